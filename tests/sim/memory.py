@@ -1,0 +1,167 @@
+"""The state spaces, with their bounds and their record of what has been written.
+
+An access is a vector of addresses, one per thread, and moves one row of `width` bytes for each.
+"""
+
+import contextlib
+import ctypes
+
+import numpy as np
+
+from .errors import AccessError
+from .parser import Variable
+
+WIDEST_ACCESS = 32
+
+
+class Region:
+    """A range of real host memory."""
+
+    def __init__(self, address: int, nbytes: int):
+        self.start, self.end = address, address + nbytes
+        # The view is widened so that rows line up with addresses; its margins are never touched.
+        self.base = address - address % WIDEST_ACCESS
+        length = round_up(self.end - self.base, WIDEST_ACCESS)
+        self.bytes = np.frombuffer((ctypes.c_char * length).from_address(self.base), np.uint8)
+
+
+class Memory:
+    """One device's global memory: the ranges of host memory that kernels may touch."""
+
+    def __init__(self):
+        self.regions: list[Region] = []
+
+    def map(self, address: int, nbytes: int) -> None:
+        """Expose host memory, which the caller keeps alive. Ranges may overlap or repeat."""
+        self.regions.append(Region(address, nbytes))
+
+    def unmap(self, address: int) -> None:
+        """Undo the latest `map` at this address."""
+        for region in self.regions[::-1]:
+            if region.start == address:
+                return self.regions.remove(region)
+        raise ValueError(f"nothing is mapped at {address:#x}")
+
+    @contextlib.contextmanager
+    def mapped(self, *ranges: tuple[int, int]):
+        with contextlib.ExitStack() as stack:
+            for address, nbytes in ranges:
+                self.map(address, nbytes)
+                stack.callback(self.unmap, address)
+            yield self
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _rows(data, width: int):
+    return data.view(f"V{width}")
+
+
+class GlobalSpace:
+    def __init__(self, regions: list[Region]):
+        self.regions = regions
+
+    def _locate(self, addresses, width: int):
+        """Yield each region's rows, the threads that fall in it, and the row of each."""
+        pending = np.arange(len(addresses))
+        while len(pending):
+            first = int(addresses[0])
+            region = next((r for r in self.regions if r.start <= first <= r.end - width), None)
+            if region is None:
+                raise AccessError(f"{width} bytes at global address {first:#x} are out of bounds")
+            inside = (addresses >= region.start) & (addresses <= region.end - width)
+            index = (addresses[inside] - region.base) // width
+            yield _rows(region.bytes, width), pending[inside], index
+            pending, addresses = pending[~inside], addresses[~inside]
+
+    def load(self, threads, addresses, width: int):
+        result = np.empty(len(addresses), f"V{width}")
+        for rows, which, index in self._locate(addresses, width):
+            result[which] = rows[index]
+        return result
+
+    def store(self, threads, addresses, values) -> None:
+        for rows, which, index in list(self._locate(addresses, values.itemsize)):
+            rows[index] = values[which]
+
+
+class Layout:
+    """Addresses for the variables of one space, with gaps so that an overrun hits nothing."""
+
+    GAP = 128
+
+    def __init__(self, variables: list[Variable]):
+        self.variables = variables
+        self.addresses, end = {}, 0
+        for variable in variables:
+            if variable.size is not None:
+                # No better aligned than declared, so that a kernel cannot rely on luck.
+                start = round_up(end + self.GAP, 2 * variable.alignment) + variable.alignment
+                self.addresses[variable.name], end = start, start + variable.size
+        self.dynamic_start = round_up(end + self.GAP, 1024) if self._unsized() else end
+        self.addresses.update(dict.fromkeys(self._unsized(), self.dynamic_start))
+
+    def _unsized(self) -> list[str]:
+        return [variable.name for variable in self.variables if variable.size is None]
+
+
+# What is known of each byte of an arena. Values 1 to 32 name the warp that wrote the byte since
+# the last barrier: warps run in step here, which would otherwise hide a missing barrier.
+_SETTLED, _UNWRITTEN, _OUTSIDE = 0, 254, 255
+
+
+class Arena:
+    """A param, const, shared or local space. Thread i sees copy `owners[i]`."""
+
+    def __init__(self, name, layout: Layout, owners=None, warps=None, dynamic_bytes: int = 0):
+        self.name, self.owners, self.warps = name, owners, warps
+        self.size = round_up(layout.dynamic_start + dynamic_bytes + 1, WIDEST_ACCESS)
+        copies = 1 if owners is None else int(owners[-1]) + 1
+        self.bytes = np.zeros((copies, self.size), np.uint8)
+        self.marks = np.full((copies, self.size), _OUTSIDE, np.uint8)
+        for variable in layout.variables:
+            start = layout.addresses[variable.name]
+            end = start + (dynamic_bytes if variable.size is None else variable.size)
+            self.marks[:, start:end] = _SETTLED if owners is None else _UNWRITTEN
+            initial = np.frombuffer(variable.initial, np.uint8)
+            self.bytes[:, start : start + len(initial)] = initial
+
+    def _locate(self, threads, addresses, width: int):
+        """The row of each access, and the marks of its bytes."""
+        index = np.minimum(addresses, self.size - width).astype(np.intp)
+        if self.owners is not None:
+            index += self.owners[threads] * self.size
+        index //= width
+        marks = self.marks.reshape(-1, width).take(index, axis=0)
+        if marks.max() == _OUTSIDE:
+            self._refuse(addresses, marks == _OUTSIDE, "are out of bounds")
+        return index, marks
+
+    def _refuse(self, addresses, bad, why: str):
+        address = int(addresses[bad.any(axis=1)][0])
+        raise AccessError(f"{bad.shape[1]} bytes at {self.name} address {address:#x} {why}")
+
+    def load(self, threads, addresses, width: int):
+        index, marks = self._locate(threads, addresses, width)
+        if marks.any():
+            if (bad := marks == _UNWRITTEN).any():
+                self._refuse(addresses, bad, "are unwritten")
+            if (bad := (marks != _SETTLED) & (marks != self.warps[threads, None] + 1)).any():
+                self._refuse(addresses, bad, "were written by another warp, with no barrier since")
+        return _rows(self.bytes.ravel(), width).take(index)
+
+    def store(self, threads, addresses, values) -> None:
+        if self.owners is None:
+            raise AccessError(f"the {self.name} space is read-only")
+        width = values.itemsize
+        index, _ = self._locate(threads, addresses, width)
+        _rows(self.bytes.ravel(), width)[index] = values
+        mark = _SETTLED if self.warps is None else self.warps[threads, None] + 1
+        self.marks.reshape(-1, width)[index] = mark
+
+    def settle(self, copies) -> None:
+        """A barrier has made these copies' writes visible to every warp."""
+        marks = self.marks[copies]
+        self.marks[copies] = marks * (marks >= _UNWRITTEN)

@@ -82,7 +82,7 @@ def strip_comments(text: str) -> str:
 def parse_number(text: str) -> int:
     """An integer literal, or the bits of a hexadecimal float literal."""
     if re.fullmatch(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}", text):
-        return int(text[2:], 16)
+        return int.from_bytes(bytes.fromhex(text[2:]), "big")
     try:
         return int(text.removesuffix("U"), 0)
     except ValueError:

@@ -112,7 +112,7 @@ def test_three_dimensional_launches_and_chosen_blocks(arch):
         out[b * 30 + (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + t] = b + 1;"""
     out = np.zeros((24, 30), np.uint32)
     launch(cuda("u32* out", body, arch), (4, 3, 2), (2, 3, 5), out, only_blocks=[1, 6, 23])
-    assert (out.T == [b + 1 if b in (1, 6, 23) else 0 for b in range(24)]).all()
+    assert ([b + 1 if b in (1, 6, 23) else 0 for b in range(24)] == out.T).all()
 
 
 def test_threads_that_return_early_are_not_waited_for(arch):

@@ -1,0 +1,101 @@
+#include "cpu.h"
+
+#if FASTNOISE_X86
+#include "x86.h"
+
+namespace fastnoise {
+namespace {
+
+FASTNOISE_INLINE int lowest_bit(u64 bits) {
+#if defined(_MSC_VER)
+  return int(_tzcnt_u64(bits));
+#else
+  return __builtin_ctzll(bits);
+#endif
+}
+
+// A word sits in the low half of a 64-bit lane, as the multiplier wants. The high half is ignored.
+struct Avx512 : X86 {
+  using Word = __m512i;
+  static constexpr int kLanes = 8, kGroup = 4;
+  static constexpr _MM_PERM_ENUM kSwap = _MM_PERM_CDAB;
+
+  static void multiply(Word x, u32 m, Word& high, Word& low) {
+    low = _mm512_mul_epu32(x, splat(m));
+    high = _mm512_shuffle_epi32(low, kSwap);
+  }
+  static Word mix(Word a, Word b, u32 key) {
+    return _mm512_ternarylogic_epi32(a, b, splat(key), 0x96);
+  }
+  static Word splat(u32 x) { return _mm512_set1_epi32(i32(x)); }
+  // In the order that store() undoes.
+  static Word count(u32 first) {
+    return _mm512_add_epi32(splat(first), _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7));
+  }
+  static void store(const Word (&x)[4], u32* out) {
+    const Word front = _mm512_mask_shuffle_epi32(x[0], 0xAAAA, x[1], kSwap);
+    const Word back = _mm512_mask_shuffle_epi32(x[2], 0xAAAA, x[3], kSwap);
+    _mm512_store_si512(out, _mm512_unpacklo_epi64(front, back));
+    _mm512_store_si512(out + 16, _mm512_unpackhi_epi64(front, back));
+  }
+
+  static void swap_pairs(const u32* in, u32* out) {
+    _mm512_store_si512(out, _mm512_shuffle_epi32(_mm512_load_si512(in), kSwap));
+  }
+
+  static void to_float16(const float* in, u16* out) {
+    const __m256i half = _mm512_cvtps_ph(_mm512_load_ps(in), _MM_FROUND_TO_NEAREST_INT);
+    _mm256_store_si256(reinterpret_cast<__m256i*>(out), half);
+  }
+
+  static void from_float16(const u16* in, float* out) {
+    _mm512_store_ps(out, _mm512_cvtph_ps(_mm256_load_si256(reinterpret_cast<const __m256i*>(in))));
+  }
+
+  // The top eight octaves stay in registers. The one value in 256 that lies outside is redone.
+  using X86::quantiles;
+  static void quantiles(const float* t, float* z, int n) {
+    __m512 top[4][4];
+    for (int k = 0; k < 4; ++k) {
+      for (int j = 0; j < 4; ++j) top[k][j] = _mm512_load_ps(tables.top[k] + 16 * j);
+    }
+    u16 outside[kBatch / 16] = {};
+    for (int i = 0; i < n; i += 16) {
+      const Word signed_t = _mm512_load_si512(t + i);
+      const Word bits = _mm512_and_si512(signed_t, splat(0x7FFFFFFF));
+      const Word row = _mm512_srli_epi32(bits, 20);
+      const __mmask16 upper = _mm512_test_epi32_mask(row, splat(32)), lower = _knot_mask16(upper);
+      // The first permute leaves the row numbers in the lanes that the second one fills.
+      const auto coefficient = [&](int k) {
+        const __m512 half = _mm512_mask2_permutex2var_ps(top[k][0], row, lower, top[k][1]);
+        return _mm512_mask2_permutex2var_ps(top[k][2], _mm512_castps_si512(half), upper, top[k][3]);
+      };
+      const __m512 x = _mm512_castsi512_ps(bits);
+      __m512 sum = _mm512_fmadd_ps(coefficient(3), x, coefficient(2));
+      sum = _mm512_fmadd_ps(sum, x, coefficient(1));
+      sum = _mm512_fmadd_ps(sum, x, coefficient(0));
+      _mm512_store_si512(z + i,
+                         _mm512_ternarylogic_epi32(_mm512_castps_si512(sum), signed_t, bits, 0x96));
+      const Word from_top = _mm512_sub_epi32(row, splat(kFirstRow32 + 256));
+      outside[i / 16] = _mm512_cmpge_epu32_mask(from_top, splat(64));
+    }
+    // Listing them without branches first leaves one hard-to-predict loop instead of eight.
+    int places[kBatch + 1], count = 0;
+    for (int i = 0; i < n; i += 64) {
+      u64 bits;
+      memcpy(&bits, outside + i / 16, sizeof bits);
+      do {
+        places[count] = i + lowest_bit(bits | 1ull << 63);
+        count += bits != 0;
+      } while (bits &= bits - 1);
+    }
+    for (int k = 0; k < count; ++k) z[places[k]] = look_up(t[places[k]]);
+  }
+};
+
+}  // namespace
+
+const Path avx512_path{"avx512", kernels<Avx512>};
+
+}  // namespace fastnoise
+#endif

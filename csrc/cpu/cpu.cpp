@@ -1,0 +1,121 @@
+// Chooses an instruction set, and cuts jobs up for threads.
+#include "cpu.h"
+
+#include <string.h>
+
+#include <algorithm>
+
+#include "threads.h"
+
+#if FASTNOISE_X86 && defined(_MSC_VER)
+#include <intrin.h>
+#elif FASTNOISE_X86
+#include <cpuid.h>
+#endif
+
+namespace fastnoise {
+namespace {
+
+#if FASTNOISE_X86
+u32 cpuid(int leaf, int reg) {
+  int r[4] = {};
+#if defined(_MSC_VER)
+  __cpuidex(r, leaf, 0);
+#else
+  __cpuid_count(leaf, 0, r[0], r[1], r[2], r[3]);
+#endif
+  return u32(r[reg]);
+}
+
+// The register files that the operating system saves.
+u32 saved_registers() {
+#if defined(_MSC_VER)
+  return u32(_xgetbv(0));
+#else
+  u32 low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+#endif
+}
+
+bool has(u32 bits, u32 wanted) { return (bits & wanted) == wanted; }
+
+bool has_avx2() {
+  constexpr u32 fma = 1 << 12, osxsave = 1 << 27, avx = 1 << 28, f16c = 1 << 29, avx2 = 1 << 5;
+  return cpuid(0, 0) >= 7 && has(cpuid(1, 2), fma | osxsave | avx | f16c) &&
+         has(cpuid(7, 1), avx2) && has(saved_registers(), 0x06);
+}
+
+bool has_avx512() {
+  constexpr u32 f = 1 << 16, dq = 1 << 17, bw = 1 << 30, vl = 1u << 31;
+  return has_avx2() && has(cpuid(7, 1), f | dq | bw | vl) && has(saved_registers(), 0xE6);
+}
+#endif
+
+Pieces cut(const View& view) {
+  Pieces pieces{view, view.dims[view.run], 0, 1, view.dims[view.run].size < 64};
+  // When another dimension is nearer in memory, short pieces keep their cache lines for it.
+  pieces.length = std::min<u64>(pieces.run.size, view.run == 0 ? 4096 : 128);
+  Dim* dims = pieces.view.dims;
+  dims[view.run] = {(pieces.run.size + pieces.length - 1) / pieces.length, {}};
+  if (pieces.read_ahead) {
+    std::sort(dims, dims + view.ndim, [](const Dim& a, const Dim& b) {
+      return a.steps.key != b.steps.key ? a.steps.key < b.steps.key
+                                        : a.steps.position < b.steps.position;
+    });
+    pieces.view.run = -1;  // Each run is one piece.
+  }
+  for (int d = 0; d < view.ndim; ++d) pieces.count *= dims[d].size;
+  return pieces;
+}
+
+}  // namespace
+
+Tables tables;
+
+void set_tables(const void* f32, const void* f64) {
+  memcpy(tables.f32, f32, sizeof tables.f32);
+  memcpy(tables.f64, f64, sizeof tables.f64);
+  for (int row = 256; row < 320; ++row) {
+    for (int k = 0; k < 4; ++k) tables.top[k][(row + (127 - 9) * 8) % 64] = tables.f32[row][k];
+  }
+}
+
+const Path* const* paths() {
+#if FASTNOISE_X86
+  static const Path* const all[] = {&avx512_path, &avx2_path, &portable_path, nullptr};
+  static const int unusable = has_avx512() ? 0 : has_avx2() ? 1 : 2;
+  return all + unusable;
+#elif FASTNOISE_ARM
+  static const Path* const all[] = {&neon_path, &portable_path, nullptr};
+  return all;
+#else
+  static const Path* const all[] = {&portable_path, nullptr};
+  return all;
+#endif
+}
+
+void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const Span* spans, size_t count,
+          int threads) {
+  const auto kernel = path.kernels(op, dtype).span;
+  const u64 bytes = element_bytes(dtype);
+  u64 total = 0;
+  for (size_t s = 0; s < count; ++s) total += spans[s].count;
+  parallel_for(threads, total, 1, [&](u64 begin, u64 end) {
+    u64 first = 0;
+    for (const Span* span = spans; first < end; first += span++->count) {
+      if (first + span->count <= begin) continue;
+      const u64 from = std::max(begin, first) - first, to = std::min(end - first, span->count);
+      kernel(draw, {span->address + from * bytes, span->start + from, to - from});
+    }
+  });
+}
+
+void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const View& view, int threads) {
+  const auto kernel = path.kernels(op, dtype).pieces;
+  const Pieces pieces = cut(view);
+  parallel_for(threads, pieces.count, pieces.length,
+               [&](u64 begin, u64 end) { kernel(draw, pieces, begin, end); });
+}
+
+}  // namespace fastnoise

@@ -1,0 +1,55 @@
+// The CPU back end. It knows nothing of Python, so that it can be cross-compiled and run alone.
+#pragma once
+
+#include <stddef.h>
+
+#include "../job.h"
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define FASTNOISE_X86 1
+#elif defined(__aarch64__) || defined(_M_ARM64)
+#define FASTNOISE_ARM 1
+#endif
+
+namespace fastnoise {
+
+struct Tables {
+  alignas(64) float f32[321][4];
+  alignas(64) double f64[513][9];
+  // The top eight octaves of f32 by coefficient, at the low six bits of abs(t)'s bits >> 20.
+  alignas(64) float top[4][64];
+};
+
+extern Tables tables;
+void set_tables(const void* f32, const void* f64);
+
+// A view is cut into pieces: at most `length` elements along the run each. The run's place in
+// `dims` counts those pieces, and the first dimension varies fastest.
+struct Pieces {
+  View view;
+  Dim run;
+  u64 length, count;
+  bool read_ahead;  // Runs are short, and the next one probably continues this one's positions.
+};
+
+// The kernels of one operation and dtype.
+struct Kernels {
+  void (*span)(const Draw&, const Span&);
+  void (*pieces)(const Draw&, const Pieces&, u64 begin, u64 end);
+};
+
+// The kernels for one instruction set.
+struct Path {
+  const char* name;
+  Kernels (*kernels)(Op, Dtype);
+};
+
+extern const Path portable_path, avx2_path, avx512_path, neon_path;
+
+// The paths that this CPU can run, fastest first, ending in a null pointer.
+const Path* const* paths();
+
+void fill(const Path&, Op, Dtype, const Draw&, const Span* spans, size_t count, int threads);
+void fill(const Path&, Op, Dtype, const Draw&, const View&, int threads);
+
+}  // namespace fastnoise

@@ -1,0 +1,235 @@
+// The CPU kernels, compiled once for each instruction set.
+//
+// They work in stages over buffers that stay in the first cache. Most stages are plain loops over
+// ops.h, which the compiler vectorises. An `Isa` supplies those that it cannot:
+//   Word, multiply, mix     lanes for philox(); kLanes of them, kGroup vectors at a time
+//   splat, count, store     make counters, and write blocks in order
+//   quantiles(t, z, n)      the tables; n is a multiple of 16
+//   swap_pairs, to_float16, from_float16    16 values at a time
+#pragma once
+
+#include "../ops.h"
+#include "cpu.h"
+
+namespace fastnoise {
+namespace {
+
+constexpr int kBatch = 512;  // Positions that go through the stages together.
+constexpr int kSlack = 160;  // Stages work in whole vectors, and may run this far past the end.
+
+FASTNOISE_INLINE u64 least(u64 a, u64 b) { return a < b ? a : b; }
+
+// A tensor over a byte buffer need not be aligned even to its elements.
+template <class T>
+FASTNOISE_INLINE T load(u64 address, u64 index) {
+  T value;
+  memcpy(&value, reinterpret_cast<const char*>(address) + index * sizeof value, sizeof value);
+  return value;
+}
+
+template <class T>
+FASTNOISE_INLINE void store(u64 address, u64 index, T value) {
+  memcpy(reinterpret_cast<char*>(address) + index * sizeof value, &value, sizeof value);
+}
+
+// At least `count` blocks, from counter (low, high, stream) on.
+template <class Isa>
+void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count, u32* __restrict out) {
+  for (int b = 0; b < count; b += Isa::kGroup * Isa::kLanes) {
+    typename Isa::Word x[Isa::kGroup][4];
+    FASTNOISE_UNROLL
+    for (int g = 0; g < Isa::kGroup; ++g) {
+      x[g][0] = Isa::count(low + u32(b + g * Isa::kLanes));
+      x[g][1] = Isa::splat(high);
+      x[g][2] = Isa::splat(u32(stream));
+      x[g][3] = Isa::splat(u32(stream >> 32));
+    }
+    philox<Isa>(x, keys);
+    FASTNOISE_UNROLL
+    for (int g = 0; g < Isa::kGroup; ++g) Isa::store(x[g], out + 4 * (b + g * Isa::kLanes));
+  }
+}
+
+template <class Isa, Op op, Dtype dtype>
+class Writer {
+  using Real = typename Types<dtype>::Real;
+  using Stored = typename Types<dtype>::Stored;
+
+ public:
+  explicit Writer(const Draw& draw) : draw_(draw) {
+    memcpy(c_, constants(draw, Real()), sizeof c_);
+    use(draw.keys ? load<Key>(draw.keys, 0) : draw.key);
+  }
+
+  // `count` elements at consecutive positions. `at` locates the first, and `step` the next.
+  void run(const View& view, Steps at, const Steps& step, u64 count, bool read_ahead) {
+    if (at.key != key_index_) use(load<Key>(draw_.keys, key_index_ = at.key));
+    while (count) {
+      const u64 position = key_.offset + view.start + at.position;
+      if (position - first_ >= held_) generate(position, read_ahead ? kBatch : count);
+      const u64 n = least(count, first_ + held_ - position);
+      write(z_ + (position - first_), int(n), view, at, step);
+      advance(at, step, n);
+      count -= n;
+    }
+  }
+
+ private:
+  void use(const Key& key) {
+    key_ = key;
+    keys_ = round_keys(key.seed);
+    held_ = 0;
+  }
+
+  // Fills z_ with the unscaled values of up to `wanted` positions. A batch ends where counter
+  // word 0 wraps, so that word 1 is constant within it.
+  void generate(u64 position, u64 wanted) {
+    const u64 block = position / 4;
+    first_ = block * 4;
+    held_ = least(least(position % 4 + wanted, kBatch), (1ull << 34) - first_ % (1ull << 34));
+    const int n = int(held_ + 15) & ~15;
+    alignas(64) u32 w[kBatch + kSlack];
+    alignas(64) Real t[kBatch];
+    Real* const first = kUsesTable<op> ? t : z_;
+    blocks<Isa>(keys_, u32(block), counter_high<op>(block, false), key_.stream, n / 4, w);
+    if constexpr (sizeof(Real) == 4) {
+      for (int i = 0; i < n; i += 16) {
+        alignas(64) u32 neighbours[16];
+        Isa::swap_pairs(w + i, neighbours);
+        for (int j = 0; j < 16; ++j) first[i + j] = from_words<op>(w[i + j], neighbours[j], c_);
+      }
+      if constexpr (kUsesTable<op>) Isa::quantiles(t, z_, n);
+    } else {
+      alignas(64) u32 v[kBatch + kSlack];
+      blocks<Isa>(keys_, u32(block), counter_high<op>(block, true), key_.stream, n / 4, v);
+      for (int i = 0; i < n; ++i) first[i] = from_words<op>(w[i], v[i], c_);
+      if constexpr (kUsesTable<op>) Isa::quantiles(t, z_, n);
+    }
+  }
+
+  void write(const Real* __restrict z, int n, const View& view, const Steps& at, const Steps& step) {
+    const u64 out = view.address + at.out * sizeof(Stored), stride = step.out;
+    const auto scale_at = [&](u64 i) {
+      return view.scales ? c_[kScale] * load<Real>(view.scales, at.scale + i * step.scale)
+                         : c_[kScale];
+    };
+    const auto shift_at = [&](u64 i) {
+      return view.shifts ? load<Real>(view.shifts, at.shift + i * step.shift) : c_[kShift];
+    };
+    const auto each = [&](auto scale, auto shift) {
+      if (stride == 1) return write_each(z, n, out, Unit(), scale, shift);
+      write_each(z, n, out, stride, scale, shift);
+    };
+    const Real scale = scale_at(0), shift = shift_at(0);
+    if constexpr (op == kNormal || op == kAdd) {
+      if (step.scale == 1 && step.shift == 1) {  // A mean and a sigma for every element.
+        const u64 scales = view.scales + at.scale * sizeof(Real);
+        const u64 shifts = view.shifts + at.shift * sizeof(Real);
+        return each([=, factor = c_[kScale]](u64 i) { return factor * load<Real>(scales, i); },
+                    [=](u64 i) { return load<Real>(shifts, i); });
+      }
+      if (step.scale || step.shift) return write_each(z, n, out, stride, scale_at, shift_at);
+    }
+    each([=](u64) { return scale; }, [=](u64) { return shift; });
+  }
+
+  struct Unit {
+    constexpr operator u64() const { return 1; }
+  };
+
+  template <class Stride, class Scale, class Shift>
+  void write_each(const Real* __restrict z, int n, u64 out, Stride stride, Scale scale, Shift shift) {
+    const Real c[] = {0, 0, c_[kLowest], c_[kHighest]};  // A copy that `out` cannot alias.
+    if constexpr (dtype == kFloat16) {
+      alignas(64) u16 half[kBatch];
+      alignas(64) float y[kBatch];
+      const int last = (n - 1) & ~15;
+      if constexpr (op == kAdd) {
+        memset(half + last, 0, 16 * sizeof *half);
+        for (int i = 0; i < n; ++i) half[i] = load<u16>(out, i * u64(stride));
+        for (int i = 0; i < n; i += 16) Isa::from_float16(half + i, y + i);
+      } else {
+        memset(y + last, 0, 16 * sizeof *y);
+      }
+      for (int i = 0; i < n; ++i) y[i] = finish<op>(z[i], scale(i), op == kAdd ? y[i] : shift(i), c);
+      for (int i = 0; i < n; i += 16) Isa::to_float16(y + i, half + i);
+      for (int i = 0; i < n; ++i) store(out, i * u64(stride), half[i]);
+    } else {
+      for (int i = 0; i < n; ++i) {
+        const u64 index = i * u64(stride);
+        if constexpr (dtype == kBfloat16) {
+          const float x = op == kAdd ? from_bfloat16(load<u16>(out, index)) : shift(i);
+          store(out, index, to_bfloat16(finish<op>(z[i], scale(i), x, c)));
+        } else {
+          const Real x = op == kAdd ? load<Real>(out, index) : shift(i);
+          store(out, index, finish<op>(z[i], scale(i), x, c));
+        }
+      }
+    }
+  }
+
+  alignas(64) Real z_[kBatch];  // The values at positions first_ to first_ + held_.
+  u64 first_ = 0, held_ = 0, key_index_ = 0;
+  Real c_[kConstants];
+  const Draw& draw_;
+  Key key_;
+  RoundKeys keys_;
+};
+
+template <class Isa, Op op, Dtype dtype>
+void fill_span(const Draw& draw, const Span& span) {
+  View view;
+  view.address = span.address;
+  view.start = span.start;
+  view.scales = view.shifts = 0;
+  Writer<Isa, op, dtype>(draw).run(view, {}, {1, 1, 0, 0, 0}, span.count, false);
+}
+
+template <class Isa, Op op, Dtype dtype>
+void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
+  const View& view = pieces.view;
+  Writer<Isa, op, dtype> writer(draw);
+  u64 index[kMaxDims], rest = begin;
+  Steps at{};
+  for (int d = 0; d < view.ndim; rest /= view.dims[d++].size) {
+    advance(at, view.dims[d].steps, index[d] = rest % view.dims[d].size);
+  }
+  for (u64 piece = begin; piece < end; ++piece) {
+    const u64 done = view.run < 0 ? 0 : index[view.run] * pieces.length;
+    Steps first = at;
+    advance(first, pieces.run.steps, done);
+    writer.run(view, first, pieces.run.steps, least(pieces.run.size - done, pieces.length),
+               pieces.read_ahead);
+    for (int d = 0; d < view.ndim; ++d) {
+      advance(at, view.dims[d].steps, 1);
+      if (++index[d] < view.dims[d].size) break;
+      advance(at, view.dims[d].steps, 0 - index[d]);
+      index[d] = 0;
+    }
+  }
+}
+
+template <class Isa, Op op, Dtype dtype>
+constexpr Kernels kKernels{fill_span<Isa, op, dtype>, fill_pieces<Isa, op, dtype>};
+
+template <class Isa, Op op>
+constexpr Kernels kByDtype[] = {kKernels<Isa, op, kFloat16>, kKernels<Isa, op, kBfloat16>,
+                                kKernels<Isa, op, kFloat32>, kKernels<Isa, op, kFloat64>};
+
+template <class Isa>
+Kernels kernels(Op op, Dtype dtype) {
+  switch (op) {
+    case kNormal: return kByDtype<Isa, kNormal>[dtype];
+    case kAdd: return kByDtype<Isa, kAdd>[dtype];
+    case kUniform: return kByDtype<Isa, kUniform>[dtype];
+    case kTruncated: return kByDtype<Isa, kTruncated>[dtype];
+    default: return kKernels<Isa, kSortKey, kInt64>;
+  }
+}
+
+// The table, one value at a time.
+FASTNOISE_INLINE float look_up(float t) { return quantile(t, tables.f32[table_row(t)]); }
+FASTNOISE_INLINE double look_up(double t) { return quantile(t, tables.f64[table_row(t)]); }
+
+}  // namespace
+}  // namespace fastnoise

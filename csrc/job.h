@@ -1,0 +1,86 @@
+// What a kernel is asked to do. Mirrors fastnoise/_backends/job.py.
+// NVRTC compiles this file too, so it includes no system header.
+#pragma once
+
+// Internal linkage matters on the CPU: this code is compiled once for each instruction set, and
+// the linker must not pick the AVX-512 copy for everyone.
+#if defined(__CUDACC__)
+#define FASTNOISE_INLINE static __device__ __forceinline__
+#define FASTNOISE_UNROLL _Pragma("unroll")
+#elif defined(_MSC_VER)
+#define FASTNOISE_INLINE static __forceinline
+#define FASTNOISE_UNROLL
+#else
+#define FASTNOISE_INLINE static inline __attribute__((always_inline))
+#define FASTNOISE_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace fastnoise {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i32 = int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum Op { kNormal, kAdd, kUniform, kTruncated, kSortKey };
+enum Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kInt64 };
+enum Constant {
+  kScale, kShift, kLowest, kHighest,
+  kWidth, kBelowLow, kBelowHigh, kAboveLow, kAboveHigh,
+  kConstants
+};
+
+constexpr int kMaxDims = 8;
+constexpr u64 kMaxViewElements = 1 << 30;  // So that a GPU indexes a view in 32 bits.
+
+FASTNOISE_INLINE u64 element_bytes(Dtype dtype) {
+  return dtype < kFloat32 ? 2 : dtype == kFloat32 ? 4 : 8;
+}
+
+struct Key {
+  u64 seed, stream, offset;
+};
+
+// Contiguous elements at consecutive positions. `start` counts from the key's offset.
+struct Span {
+  u64 address, start, count;
+};
+
+// One step along a dimension moves this far in each array (in elements), and in the stream.
+struct Steps {
+  u64 out, position, key, scale, shift;
+};
+
+FASTNOISE_INLINE void advance(Steps& at, const Steps& step, u64 times) {
+  at.out += times * step.out;
+  at.position += times * step.position;
+  at.key += times * step.key;
+  at.scale += times * step.scale;
+  at.shift += times * step.shift;
+}
+
+struct Dim {
+  u64 size;
+  Steps steps;
+};
+
+// Any view. Dimensions are in order of memory stride, smallest first. Along dimension `run`,
+// positions are consecutive and the key is fixed.
+struct View {
+  u64 address, start;
+  u64 scales, shifts;  // Addresses of per-element parameters in the working type, or 0.
+  i32 ndim, run;
+  Dim dims[kMaxDims];
+};
+
+struct Draw {
+  Key key;
+  u64 keys;  // Address of keys in the device's memory that replace `key`, or 0.
+  union {    // In the working type.
+    float f32[kConstants];
+    double f64[kConstants];
+  };
+};
+
+}  // namespace fastnoise

@@ -1,0 +1,221 @@
+// fastnoise._C: turns Python's job tuples into structs. It uses CPython's limited API and nothing
+// of torch's, so one build serves every version of both. fastnoise/_C.pyi documents it.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+#include <new>
+#include <stdexcept>
+#include <vector>
+
+#include "cpu/threads.h"
+#include "cuda/launch.h"
+
+namespace fastnoise {
+namespace {
+
+struct PythonError {};  // Python's error indicator is set.
+
+void check_python() {
+  if (PyErr_Occurred()) throw PythonError();
+}
+
+void require(bool condition, const char* message) {
+  check_python();
+  if (!condition) throw std::invalid_argument(message);
+}
+
+u64 integer(PyObject* object) { return PyLong_AsUnsignedLongLongMask(object); }
+u64 item(PyObject* tuple, Py_ssize_t index) { return integer(PyTuple_GetItem(tuple, index)); }
+
+// (op, dtype, constants, spans, dims, run, scales, shifts, row), then seed, stream, offset and keys.
+class Job {
+ public:
+  explicit Job(PyObject* const* args) {
+    PyObject* job = args[0];
+    require(PyTuple_Size(job) == 9, "a job has nine fields");
+    const u64 op_code = item(job, 0), dtype_code = item(job, 1);
+    require(op_code <= kSortKey && dtype_code <= kInt64 &&
+                (op_code == kSortKey) == (dtype_code == kInt64),
+            "no such kernel");
+    op = Op(op_code);
+    dtype = Dtype(dtype_code);
+    draw = {{integer(args[1]), integer(args[2]), integer(args[3])}, integer(args[4]), {}};
+    read_constants(PyTuple_GetItem(job, 2));
+    read_spans(PyTuple_GetItem(job, 3));
+    read_view(job);
+    check_python();
+  }
+
+  Op op;
+  Dtype dtype;
+  Draw draw;
+  const Span* spans = &first_;
+  size_t span_count;
+  u64 elements = 0;
+  View view;  // Only if view.ndim is not 0.
+
+ private:
+  void read_constants(PyObject* tuple) {
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    require(count <= kConstants, "too many constants");
+    IeeeMode mode;
+    for (int k = 0; k < kConstants; ++k) {
+      // Volatile, so that the conversion cannot move out from under the mode.
+      const volatile double value = k < count ? PyFloat_AsDouble(PyTuple_GetItem(tuple, k)) : 0;
+      if (dtype >= kFloat64) draw.f64[k] = value;
+      else const_cast<volatile float&>(draw.f32[k]) = float(value);
+    }
+  }
+
+  void read_spans(PyObject* tuple) {
+    const Py_ssize_t size = PyTuple_Size(tuple);
+    require(size > 0 && size % 3 == 0, "spans come as address, start and count");
+    span_count = size_t(size / 3);
+    for (Py_ssize_t i = 0; i < size; i += 3) {
+      first_ = {item(tuple, i), item(tuple, i + 1), item(tuple, i + 2)};
+      require(first_.count > 0, "a span is empty");
+      elements += first_.count;
+      if (size > 3) many_.push_back(first_);
+    }
+    if (size > 3) spans = many_.data();
+  }
+
+  void read_view(PyObject* job) {
+    PyObject* dims = PyTuple_GetItem(job, 4);
+    view.ndim = i32(PyTuple_Size(dims));
+    if (view.ndim == 0) return;
+    view.address = first_.address;
+    view.start = first_.start;
+    view.run = i32(item(job, 5));
+    view.scales = item(job, 6);
+    view.shifts = item(job, 7);
+    if (draw.keys) draw.keys += item(job, 8) * sizeof(Key);
+    require(view.ndim <= kMaxDims && view.run >= 0 && view.run < view.ndim &&
+                elements <= kMaxViewElements,
+            "a view is out of range");
+    for (int d = 0; d < view.ndim; ++d) {
+      PyObject* dim = PyTuple_GetItem(dims, d);
+      require(PyTuple_Size(dim) == 6, "a dimension has six fields");
+      view.dims[d] = {item(dim, 0),
+                      {item(dim, 1), item(dim, 2), item(dim, 3), item(dim, 4), item(dim, 5)}};
+    }
+  }
+
+  Span first_;
+  std::vector<Span> many_;
+};
+
+class WithoutGil {
+ public:
+  explicit WithoutGil(bool release) : state_(release ? PyEval_SaveThread() : nullptr) {}
+  ~WithoutGil() {
+    if (state_) PyEval_RestoreThread(state_);
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+const char* bytes_of_size(PyObject* object, size_t size) {
+  require(PyBytes_Size(object) == Py_ssize_t(size), "wrong number of bytes");
+  return PyBytes_AsString(object);
+}
+
+const Path& path_at(PyObject* index) {
+  const Path* const* path = paths();
+  for (u64 skip = integer(index); skip && *path; --skip) ++path;
+  require(*path != nullptr, "no such CPU path");
+  return **path;
+}
+
+PyObject* py_set_tables(PyObject* const* args) {
+  set_tables(bytes_of_size(args[0], sizeof tables.f32), bytes_of_size(args[1], sizeof tables.f64));
+  Py_RETURN_NONE;
+}
+
+PyObject* py_cpu_paths(PyObject* const*) {
+  PyObject* names = PyList_New(0);
+  for (const Path* const* path = paths(); names && *path; ++path) {
+    PyObject* name = PyUnicode_FromString((*path)->name);
+    if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+    Py_XDECREF(name);
+  }
+  return names;
+}
+
+PyObject* py_cpu_fill(PyObject* const* args) {
+  const Path& path = path_at(args[0]);
+  const int threads = int(integer(args[1]));
+  const Job job(args + 2);
+  {
+    const WithoutGil released(job.elements >= kSerialElements);
+    if (job.view.ndim) fill(path, job.op, job.dtype, job.draw, job.view, threads);
+    else fill(path, job.op, job.dtype, job.draw, job.spans, job.span_count, threads);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* py_cuda_launch(PyObject* const* args) {
+  CudaKernel kernel;
+  memcpy(&kernel, bytes_of_size(args[0], sizeof kernel), sizeof kernel);
+  void* stream = reinterpret_cast<void*>(integer(args[1]));
+  const Job job(args + 2);
+  int result;
+  {
+    const WithoutGil released(true);  // A launch waits when the device's queue is full.
+    result = job.view.ndim ? launch(kernel, stream, job.draw, job.view)
+                           : launch(kernel, stream, job.dtype, job.draw, job.spans, job.span_count);
+  }
+  return PyLong_FromLong(result);
+}
+
+PyObject* py_exactly(PyObject* const* args) {
+  const IeeeMode mode;
+  return PyObject_CallObject(args[0], args[1]);
+}
+
+PyObject* py_advise_huge_pages(PyObject* const* args) {
+  const u64 address = integer(args[0]), bytes = integer(args[1]);
+  check_python();
+  advise_huge_pages(address, bytes);
+  Py_RETURN_NONE;
+}
+
+template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>
+PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != arity) return PyErr_Format(PyExc_TypeError, "expected %zd arguments", arity);
+  try {
+    return function(args);
+  } catch (const PythonError&) {
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  }
+  return nullptr;
+}
+
+template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>
+PyMethodDef method(const char* name) {
+  const auto erased = reinterpret_cast<void (*)()>(&guarded<function, arity>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef methods[] = {
+    method<py_set_tables, 2>("set_tables"),
+    method<py_cpu_paths, 0>("cpu_paths"),
+    method<py_cpu_fill, 7>("cpu_fill"),
+    method<py_cuda_launch, 7>("cuda_launch"),
+    method<py_exactly, 2>("exactly"),
+    method<py_advise_huge_pages, 2>("advise_huge_pages"),
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "fastnoise._C", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace fastnoise
+
+PyMODINIT_FUNC PyInit__C() { return PyModuleDef_Init(&fastnoise::definition); }

@@ -1,0 +1,129 @@
+// From words to values: the arithmetic of docs/stream.md, shared by the CPU and CUDA kernels.
+// A new operation goes here.
+#pragma once
+
+#include "philox.h"
+
+#if defined(__FAST_MATH__) || defined(_M_FP_FAST)
+#error "fastnoise needs IEEE arithmetic: build without fast-math"
+#endif
+#if !defined(__CUDACC__)
+#include <math.h>
+#include <string.h>
+#endif
+
+namespace fastnoise {
+
+template <class To, class From>
+FASTNOISE_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From), "sizes differ");
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+FASTNOISE_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
+FASTNOISE_INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
+
+// How a dtype is held in memory, and the working type that it is computed in.
+template <Dtype> struct Types { using Stored = u16; using Real = float; };
+template <> struct Types<kFloat32> { using Stored = float; using Real = float; };
+template <> struct Types<kFloat64> { using Stored = double; using Real = double; };
+template <> struct Types<kInt64> { using Stored = double; using Real = double; };  // Bits, only moved.
+
+FASTNOISE_INLINE const float* constants(const Draw& draw, float) { return draw.f32; }
+FASTNOISE_INLINE const double* constants(const Draw& draw, double) { return draw.f64; }
+
+// In what follows `extra` is w[i ^ 1] for float, and v[i] for double.
+
+FASTNOISE_INLINE float signed_uniform(u32 w, u32 extra, float) {
+#if defined(__CUDACC__)
+  // f * 2^24 as a bit pattern is the float f * 2^-125, and subnormals cost a GPU nothing.
+  return fused(bit_cast<float>(__byte_perm(extra, 0x8000, 0x4054)), 0x1p125f, float(i32(w)));
+#else
+  return fused(float(i32(extra & 255)) + 0.5f, 0x1p-8f, float(i32(w)));
+#endif
+}
+
+FASTNOISE_INLINE double signed_uniform(u32 w, u32 extra, double) {
+  return fused(double(extra) + 0.5, 0x1p-32, double(i32(w)));
+}
+
+FASTNOISE_INLINE float unit_uniform(u32 w, u32, float) { return float(i32(w >> 8)) * 0x1p-24f; }
+
+FASTNOISE_INLINE double unit_uniform(u32 w, u32 extra, double) {
+  return fused(double(i32(extra >> 11)), 0x1p-53, double(w) * 0x1p-32);
+}
+
+template <class Real>
+FASTNOISE_INLINE Real clamp(Real x, Real lowest, Real highest) {
+  x = x < lowest ? lowest : x;
+  return x > highest ? highest : x;
+}
+
+// Works from the nearer tail, where floats are dense, so bounds far out lose no precision.
+template <class Real>
+FASTNOISE_INLINE Real truncate(Real s, const Real* c) {
+  const Real below_low = c[kBelowLow], below_high = c[kBelowHigh];
+  const Real above_low = c[kAboveLow], above_high = c[kAboveHigh];
+  const Real below = fused(s, c[kWidth], s > 0 ? below_low : below_high);
+  const Real above = fused(-s, c[kWidth], s > 0 ? above_low : above_high);
+  const Real least = Real(sizeof(Real) == 4 ? 0x1p-9 : 0x1p-33);
+  const Real t = clamp(below <= above ? below : above, least, Real(0x1p31));
+  return below <= above ? t : -t;
+}
+
+template <Op op>
+constexpr bool kUsesTable = op != kUniform && op != kSortKey;
+
+// Step 1: t for an operation that uses the table, else the unscaled value itself.
+template <Op op, class Real>
+FASTNOISE_INLINE Real from_words(u32 w, u32 extra, const Real* c) {
+  if constexpr (op == kSortKey) return bit_cast<double>(u64(w) << 32 | extra);
+  else if constexpr (op == kUniform) return unit_uniform(w, extra, Real());
+  else if constexpr (op == kTruncated) return truncate(signed_uniform(w, extra, Real()), c);
+  else return signed_uniform(w, extra, Real());
+}
+
+// Step 2: z from t and its table row.
+constexpr int kRows32 = 321, kFirstRow32 = (127 - 9) * 8;
+constexpr int kRows64 = 513, kFirstRow64 = (1023 - 33) * 8;
+
+FASTNOISE_INLINE u32 table_row(float t) { return (bit_cast<u32>(t) >> 20 & 0x7FF) - kFirstRow32; }
+
+FASTNOISE_INLINE u32 table_row(double t) {
+  return (u32(bit_cast<u64>(t) >> 49) & 0x3FFF) - kFirstRow64;
+}
+
+FASTNOISE_INLINE float quantile(float t, const float* row) {
+  const float x = fabsf(t);
+  const float z = fused(fused(fused(row[3], x, row[2]), x, row[1]), x, row[0]);
+  return bit_cast<float>(bit_cast<u32>(z) ^ (bit_cast<u32>(t) & 0x80000000u));
+}
+
+FASTNOISE_INLINE double quantile(double t, const double* row) {
+  const u64 bits = bit_cast<u64>(t);
+  const double x = bit_cast<double>((bits & ((1ull << 49) - 1)) | 1023ull << 52) - 1.0625;
+  double z = row[8];
+  FASTNOISE_UNROLL
+  for (int k = 7; k >= 0; --k) z = fused(z, x, row[k]);
+  return bit_cast<double>(bit_cast<u64>(z) ^ (bits & 1ull << 63));
+}
+
+// Step 3: the result in the working type. For kAdd, `shift` is the element's old value.
+template <Op op, class Real>
+FASTNOISE_INLINE Real finish(Real z, Real scale, Real shift, const Real* c) {
+  if constexpr (op == kSortKey) return z;
+  else if constexpr (op == kNormal || op == kAdd) return fused(scale, z, shift);
+  else return clamp(fused(scale, z, shift), c[kLowest], c[kHighest]);
+}
+
+FASTNOISE_INLINE float from_bfloat16(u16 x) { return bit_cast<float>(u32(x) << 16); }
+
+// In integers, because x86's own instruction flushes subnormals and GPUs before sm_80 have none.
+FASTNOISE_INLINE u16 to_bfloat16(float x) {
+  const u32 bits = bit_cast<u32>(x);
+  return u16((x != x ? 0x7FC00000u : bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+}  // namespace fastnoise

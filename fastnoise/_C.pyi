@@ -1,0 +1,30 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+def set_tables(table32: bytes, table64: bytes, /) -> None: ...
+def cpu_paths() -> list[str]:
+    """The instruction sets that this CPU can run, fastest first."""
+
+def cpu_fill(
+    path: int, threads: int, job: tuple[Any, ...], seed: int, stream: int, offset: int, keys: int, /
+) -> None:
+    """Runs a job on `cpu_paths()[path]`."""
+
+def cuda_launch(
+    kernel: bytes,
+    cuda_stream: int,
+    job: tuple[Any, ...],
+    seed: int,
+    stream: int,
+    offset: int,
+    keys: int,
+    /,
+) -> int:
+    """Launches a job and returns a CUresult. `kernel` is a CudaKernel (csrc/cuda/launch.h)."""
+
+def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
+    """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""
+
+def advise_huge_pages(address: int, nbytes: int, /) -> None: ...

@@ -1,0 +1,31 @@
+"""Fast Gaussian noise for PyTorch, with the same bits on every GPU and CPU.
+
+A seed names an endless array of random numbers, and a draw copies a window of it.
+"""
+
+from ._backends import use_backend
+from ._draws import (
+    add_normal_,
+    normal_,
+    rand,
+    randn,
+    randn_like,
+    randperm,
+    trunc_normal_,
+    uniform_,
+)
+from ._generator import Generator
+
+__version__ = "1.0.0"
+__all__ = [
+    "Generator",
+    "add_normal_",
+    "normal_",
+    "rand",
+    "randn",
+    "randn_like",
+    "randperm",
+    "trunc_normal_",
+    "uniform_",
+    "use_backend",
+]

@@ -1,0 +1,120 @@
+"""Chooses the back end for a device, and falls back when one cannot be trusted.
+
+A back end is a function `load(device, variant)` that returns a Kernel (see job.py) or raises.
+"""
+
+import contextlib
+import contextvars
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from . import cpu, cuda, guard
+from .capture import outside_capture
+from .job import VARIANTS, Kernel, Variant
+
+NAMES = ("auto", "cuda", "triton", "cpu", "cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-portable")
+
+
+def _load_triton(device: torch.device, variant: Variant) -> Kernel:
+    from . import triton  # Slow to import, and often absent.
+
+    return triton.load(device, variant)
+
+
+LOADERS = {"cuda": cuda.load, "triton": _load_triton}
+
+
+def _valid(name: str, what: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{what} must be one of {', '.join(NAMES)}; got {name!r}")
+    return name
+
+
+forced = contextvars.ContextVar(
+    "forced", default=_valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACKEND")
+)
+failures: dict[tuple[str, torch.device], str] = {}
+_kernels: dict[tuple[str, torch.device, Variant], Kernel] = {}
+# The same for the cuda back end, by (device index, *variant), which is quicker to look up.
+checked_cuda: dict[tuple[int, int, int, bool], Kernel] = {}
+_loading = threading.RLock()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Forces a back end in this thread. If it cannot run, draws raise instead of falling back.
+
+    "cuda" and "triton" apply to GPU tensors. "cpu" fills every tensor on the CPU and copies;
+    "cpu-avx512", "cpu-avx2", "cpu-neon" and "cpu-portable" also choose the instruction set.
+    "auto" is the default, unless the variable FASTNOISE_BACKEND names another.
+    The bits are the same from all of them.
+
+    >>> with fastnoise.use_backend("cpu-portable"):
+    ...     fastnoise.randn(2, seed=12345)
+    tensor([ 0.9162, -0.8944])
+    """
+    token = forced.set(_valid(name, "the back end"))
+    try:
+        yield
+    finally:
+        forced.reset(token)
+
+
+def candidates(device: torch.device) -> tuple[str, ...]:
+    """The back ends that can write to a device's memory, best first, apart from the CPU's."""
+    if device.type == "cuda" and not torch.version.hip:
+        return ("cuda", "triton")
+    return ("triton",) if device.type in ("cuda", "xpu") else ()
+
+
+def choose(device: torch.device, variant: Variant) -> tuple[str, Kernel]:
+    """A back end's name and its checked kernel. One named "cpu..." needs the CPU's memory."""
+    name = forced.get()
+    if name == "auto":
+        for candidate in candidates(device):
+            warned = (candidate, device) in failures
+            if kernel := _checked(candidate, device, variant):
+                return candidate, kernel
+            if not warned:
+                message = f"{_refusal(candidate, device)}. Falling back; the values stay the same."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+    elif name in LOADERS and (device.type != "cpu" or candidates(device)):
+        if kernel := _checked(name, device, variant):
+            return name, kernel
+        raise RuntimeError(f"{_refusal(name, device)}. It was forced, so there is no fallback.")
+    elif name in LOADERS and not torch.accelerator.is_available():
+        raise RuntimeError(f"the {name} back end was forced, but torch sees no GPU")
+    path = name[4:] if name.startswith("cpu-") else cpu.PATHS[0]
+    return f"cpu-{path}", cpu.load(path)
+
+
+def _refusal(name: str, device: torch.device) -> str:
+    return f"fastnoise cannot use its {name} back end on {device}: {failures[name, device]}"
+
+
+def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None:
+    """One failure disqualifies all of a back end's kernels on that device."""
+    key = name, device, variant
+    if key not in _kernels and (name, device) not in failures:
+        with _loading, outside_capture(device):
+            try:
+                if key not in _kernels:
+                    kernel = LOADERS[name](device, variant)
+                    guard.check(kernel, device, variant)
+                    _kernels[key] = kernel
+                    if name == "cuda":
+                        checked_cuda[device.index, variant.op, variant.dtype, variant.strided] = (
+                            kernel
+                        )
+            except torch.OutOfMemoryError:  # No fault of the back end's, and it may pass.
+                raise
+            except Exception as error:
+                failures[name, device] = f"{type(error).__name__}: {error}"
+                if name == "cuda":
+                    for other in VARIANTS:
+                        checked_cuda.pop((device.index, *other), None)
+    return None if (name, device) in failures else _kernels[key]

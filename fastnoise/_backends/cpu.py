@@ -1,0 +1,22 @@
+"""The CPU back end: csrc/cpu, on the instruction set asked for."""
+
+import torch
+
+from .. import _C
+from .._stream import table32, table64
+from .job import Job, Kernel
+
+_C.set_tables(table32().tobytes(), table64().tobytes())
+PATHS = _C.cpu_paths()
+
+
+def load(path: str = PATHS[0]) -> Kernel:
+    """One kernel serves every variant."""
+    if path not in PATHS:
+        raise RuntimeError(f"this CPU cannot run {path}; it can run {', '.join(PATHS)}")
+    index = PATHS.index(path)
+
+    def kernel(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
+        _C.cpu_fill(index, torch.get_num_threads(), job, seed, stream, offset, keys)
+
+    return kernel

@@ -1,0 +1,47 @@
+"""The few calls of NVIDIA's driver API that fastnoise makes from Python."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
+
+
+class Driver:
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+        self.call("cuInit", 0)
+
+    def call(self, name: str, *args: object) -> None:
+        self.check(name, getattr(self._library, name)(*args))
+
+    def get(self, kind: Any, name: str, *args: object) -> int:
+        """Calls a function whose first parameter receives a result of C type `kind`."""
+        result = kind()
+        self.call(name, ctypes.byref(result), *args)
+        return int(result.value or 0)
+
+    def check(self, name: str, result: int) -> None:
+        if result:
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorName(result, ctypes.byref(text))
+            raise RuntimeError(f"{name}: {text.value.decode() if text.value else result}")
+
+    def address(self, name: str) -> int:
+        return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value or 0
+
+    @contextlib.contextmanager
+    def current(self, context: int) -> Iterator[None]:
+        self.call("cuCtxPushCurrent_v2", ctypes.c_void_p(context))
+        try:
+            yield
+        finally:
+            self.get(ctypes.c_void_p, "cuCtxPopCurrent_v2")
+
+
+@functools.cache
+def installed() -> Driver:
+    return Driver("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

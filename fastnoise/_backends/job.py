@@ -1,0 +1,105 @@
+"""What a back end is asked to do, in plain numbers. Mirrors csrc/job.h."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+NORMAL, ADD, UNIFORM, TRUNCATED, SORT_KEY = range(5)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+MAX_DIMS = 8
+MAX_VIEW_ELEMENTS = 2**30
+# On a GPU a lone tensor below this size goes as a view, whose kernel starts sooner.
+SMALL = 2**20
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+class Variant(NamedTuple):
+    """Names one kernel of a back end. A strided kernel takes the jobs that have `dims`."""
+
+    op: int
+    dtype: int
+    strided: bool
+
+
+VARIANTS = [
+    Variant(op, dtype, strided)
+    for op in range(SORT_KEY + 1)
+    for dtype in ([4] if op == SORT_KEY else range(4))
+    for strided in (False, True)
+]
+
+
+class Dim(NamedTuple):
+    """A size, then how far one step moves in the output, the stream, the keys and parameters."""
+
+    size: int
+    out: int
+    position: int
+    key: int = 0
+    scale: int = 0
+    shift: int = 0
+
+
+class Job(NamedTuple):
+    """Contiguous spans, or (with `dims`) one view."""
+
+    op: int
+    dtype: int
+    # scale, shift, lowest, highest, width, below_low, below_high, above_low, above_high. Those
+    # that the operation does not use may be left off. The back end rounds them to the working type.
+    constants: tuple[float, ...]
+    # Flat triples of address, start and count, none empty. `start` counts from the key's offset.
+    spans: tuple[int, ...]
+    dims: tuple[Dim, ...] = ()  # In order of memory stride, smallest first.
+    run: int = 0  # The dimension along which positions are consecutive and the key is fixed.
+    scales: int = 0  # Address of per-element factors of the scale, in the working type, or 0.
+    shifts: int = 0  # Address of per-element shifts, in the working type, or 0.
+    row: int = 0  # The index of the first element's key.
+
+
+# (job, seed, stream, offset, keys). Unless it is 0, `keys` is the address on the device of rows of
+# three 64-bit words (seed, stream, offset), which replace the three arguments before it.
+Kernel = Callable[[Job, int, int, int, int], None]
+
+
+def merge(dims: Sequence[Dim]) -> list[Dim]:
+    """The fewest dimensions that say the same, in order of memory stride."""
+    merged: list[Dim] = []
+    for dim in sorted((dim for dim in dims if dim.size > 1), key=lambda dim: dim.out):
+        if merged and dim[1:] == tuple(merged[-1].size * step for step in merged[-1][1:]):
+            merged[-1] = Dim(merged[-1].size * dim.size, *merged[-1][1:])
+        else:
+            merged.append(dim)
+    return merged
+
+
+def views(job: Job, dims: Sequence[Dim]) -> Iterator[Job]:
+    """`job` over `dims`, halved until each part is within the kernels' limits."""
+    dims = merge(dims)
+    runs = [d for d, dim in enumerate(dims) if dim.position == 1 and not dim.key]
+    if not runs:
+        dims.append(Dim(1, 0, 1))
+    address, start = job.spans[:2]
+    count = math.prod(dim.size for dim in dims)
+    if len(dims) <= MAX_DIMS and count <= MAX_VIEW_ELEMENTS:
+        run = runs[0] if runs else len(dims) - 1
+        yield job._replace(spans=(address, start, count), dims=tuple(dims), run=run)
+        return
+    pick = min if len(dims) > MAX_DIMS else max
+    dim = dims.pop(dims.index(pick((d for d in dims if d.size > 1), key=lambda d: d.size)))
+    half, dtype = dim.size // 2, DTYPES[job.dtype]
+    real = working_type(dtype).itemsize
+    second = job._replace(
+        spans=(address + half * dim.out * dtype.itemsize, start + half * dim.position),
+        scales=job.scales + half * dim.scale * real,
+        shifts=job.shifts + half * dim.shift * real,
+        row=job.row + half * dim.key,
+    )
+    yield from views(job, [*dims, dim._replace(size=half)])
+    yield from views(second, [*dims, dim._replace(size=dim.size - half)])

@@ -1,0 +1,107 @@
+"""One draw, start to end: check everything, plan, take the key, write."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _checks, _keys
+from ._backends.job import ADD, SORT_KEY, TRUNCATED
+from ._constants import constants
+from ._plan import Plan, Window, positions
+
+
+class Operation(NamedTuple):
+    """What to compute.
+
+    `scalars` are (sigma, mean) for NORMAL, (sigma, alpha) for ADD, (low, high) for UNIFORM and
+    (sigma, mean, low, high) for TRUNCATED. A sigma that is a tensor has the scalar 1, a mean 0.
+    """
+
+    op: int
+    scalars: tuple[float, ...] = ()
+    sigma: Tensor | None = None
+    mean: Tensor | None = None
+    trusted: bool = False  # The caller has its own rule for the values in `sigma`.
+
+
+_DTYPES = {SORT_KEY: (torch.int64,), TRUNCATED: _checks.REAL}
+
+
+def fill(target: Any, operation: Operation, generator: Any, seed: Any, offset: Any) -> Any:
+    """Returns `target`, or a list of what it yielded."""
+    tensors = _checks.tensors(target, _DTYPES.get(operation.op, _checks.FLOATING))
+    source = _keys.source(generator, seed, offset)
+    for name, value in (("sigma", operation.sigma), ("mean", operation.mean)):
+        if value is not None:
+            _checks.parameter(name, value, tensors)
+    if source.by_row:
+        for tensor in tensors:
+            if tensor.shape[:1] != (len(source.generators),):
+                raise ValueError(
+                    f"got {len(source.generators)} generators for a tensor of shape"
+                    f" {tuple(tensor.shape)}; give one for each row of dimension 0"
+                )
+    _fill_now(tensors, operation, source)
+    return target if isinstance(target, Tensor | list | tuple) else tensors
+
+
+def _fill_now(tensors: list[Tensor], operation: Operation, source: _keys.Source) -> None:
+    op, scalars, sigma, mean, trusted = operation
+    rows = len(source.generators) if source.by_row else 1
+    windows: list[Window] = []
+    sharded: list[Tensor] = []
+    count = 0
+    for tensor in tensors:
+        _checks.writable(tensor)
+        if tensor.is_meta or not tensor.numel():
+            constants(op, scalars, tensor.dtype)  # Bad arguments are bad at any size.
+            continue
+        window = Window(tensor, count, None, 0, sigma, mean)
+        count += positions(tensor) // rows
+        if is_dtensor(tensor):
+            from . import _dtensor
+
+            windows += _dtensor.shards(window, source.by_row)
+            sharded.append(tensor)
+        else:
+            windows.append(window)
+    if not count:
+        return
+    for window in windows:
+        _require_memory(window.tensor, window.sigma, window.mean)
+    if sigma is not None and not trusted and not is_dtensor(sigma):
+        _checks.sigma_values(sigma)
+    plan = Plan(op, scalars, windows, source.by_row)
+
+    tracked = [tensor for tensor in tensors if _is_tracked(tensor)]
+    for tensor in tracked:
+        tensor.copy_(tensor)  # Moves nothing, but raises if autograd forbids writing to this view.
+    key = source.take(count, {window.tensor.device for window in windows})
+    if sharded and source.seed is None and not source.generators:
+        key = _dtensor.agree(key, sharded)
+    if op != ADD:
+        for tensor in tracked:
+            tensor.zero_()  # Tells autograd that the old values no longer matter.
+    plan.run(key)
+    torch.autograd.graph.increment_version(sharded)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Without importing torch.distributed, which is slow."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _require_memory(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"a {type(tensor).__name__} is not plain memory; fill a plain tensor")

@@ -1,0 +1,90 @@
+"""Where a draw gets its key: seed=, generator=, or torch's CPU generator."""
+
+import array
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _checks
+from ._backends.capture import capturing
+from ._cursor import key_table
+from ._generator import Generator, take_at_replay, take_each
+from ._stream import END
+
+# (seed, stream, offset), or a table of them (see key_table) on any device.
+Key = tuple[int, int, int] | Tensor
+Generators = Generator | Sequence[Generator] | None
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.generator: Generator | None = None  # The default, inside fastnoise.patch(generator).
+        self.words = array.array("Q", [0, 0])
+        self.tensor: Tensor | None = None  # Over `words`. Kept, as making one is slow.
+
+
+per_thread = _PerThread()
+
+
+def default_key() -> tuple[int, int, int]:
+    if (tensor := per_thread.tensor) is None:
+        with torch.inference_mode(False):
+            tensor = per_thread.tensor = torch.frombuffer(per_thread.words, dtype=torch.int64)
+    tensor.random_(-(2**63), None)
+    seed, stream = per_thread.words
+    return seed, stream, 0
+
+
+class Source(NamedTuple):
+    """Checked key arguments. Nothing moves until `take`."""
+
+    generators: Sequence[Generator] = ()
+    by_row: bool = False
+    seed: int | None = None
+    offset: int = 0
+
+    def take(self, count: int, devices: set[torch.device]) -> Key:
+        """The key of a draw that uses `count` positions (in each row, if by row)."""
+        if self.seed is not None:
+            _checks.window(self.offset, count)
+            return self.seed, 0, self.offset
+        if any(map(capturing, devices)):
+            if not self.generators:
+                raise RuntimeError(
+                    "a draw with no generator takes its key on the host, so each replay of this"
+                    " graph would repeat the noise; pass generator=fastnoise.Generator(seed)"
+                )
+            if len(devices) > 1:
+                raise RuntimeError("a captured draw cannot span devices; draw on each separately")
+            return take_at_replay(self.generators, count, *devices)
+        if self.by_row:
+            return key_table(take_each(self.generators, count))
+        return self.generators[0]._take(count) if self.generators else default_key()
+
+
+def source(generator: Any, seed: Any, offset: Any) -> Source:
+    offset = _checks.integer("offset", offset, 0, END)
+    if seed is not None:
+        if generator is not None:
+            raise ValueError("give seed= or generator=, not both")
+        return Source(seed=_checks.word("seed", seed), offset=offset)
+    if offset:
+        raise ValueError(f"offset={offset} needs seed=; to move a Generator, set its offset")
+    if generator is None:
+        generator = per_thread.generator
+        return Source() if generator is None else Source((generator,))
+    by_row = isinstance(generator, list | tuple)
+    generators = tuple(generator) if by_row else (generator,)
+    for each in generators:
+        if isinstance(each, torch.Generator):
+            raise TypeError(
+                "generator is a torch.Generator; pass fastnoise.Generator(seed), or seed=, instead"
+            )
+        if not isinstance(each, Generator):
+            raise TypeError(
+                f"generator must be a fastnoise.Generator or a list of them; got {each!r}"
+            )
+    return Source(generators, by_row)

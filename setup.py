@@ -1,0 +1,74 @@
+"""Builds fastnoise._C. It needs a C++17 compiler, and neither torch nor nvcc."""
+
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+# Equal bits depend on the floating-point flags. They come last, so they override CFLAGS.
+GNU = [
+    "-std=c++17",
+    "-O3",  # Vectorises the plain loops.
+    "-g0",
+    "-fvisibility=hidden",
+    "-fno-fast-math",  # No reordering, no approximations.
+    "-ffp-contract=off",  # A multiply and an add are fused only where the source says so.
+    "-fno-trapping-math",  # Lets comparisons become vector selects. Changes no value.
+    "-fno-math-errno",  # Likewise for fma and sqrt.
+    "-fno-wrapv",  # Python's own -fwrapv hinders the vectoriser.
+]
+MSVC = ["/std:c++17", "/O2", "/EHsc", "/fp:precise"]  # From 2022 on, precise never contracts.
+
+# Only these files may use wider instructions: they run after a check of the CPU.
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
+X86_GNU = {"avx2": AVX2, "avx512": AVX512}
+X86_MSVC = {"avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]}
+
+
+def flags(source: str, msvc: bool) -> list[str]:
+    wide = (X86_MSVC if msvc else X86_GNU).get(Path(source).stem, [])
+    if sys.platform == "darwin":  # One command may build for both architectures.
+        wide = [word for flag in wide for word in ("-Xarch_x86_64", flag)]
+    elif not sysconfig.get_platform().endswith(("x86_64", "amd64")):
+        wide = []
+    return (MSVC if msvc else GNU) + wide
+
+
+class BuildExt(build_ext):
+    """Compiles each file with its own flags."""
+
+    def build_extension(self, ext: Extension) -> None:
+        msvc = self.compiler.compiler_type == "msvc"
+        compile_all = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: object) -> list[str]:
+            def compile_one(source: str) -> str:
+                return compile_all([source], **options | {"extra_postargs": flags(source, msvc)})[0]
+
+            with ThreadPoolExecutor(1 if msvc else 4) as pool:
+                return list(pool.map(compile_one, sources))
+
+        self.compiler.compile = compile_each
+        super().build_extension(ext)
+
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=[
+            Extension(
+                "fastnoise._C",
+                sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
+                depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
+                libraries=["dl", "pthread"] if sys.platform == "linux" else [],
+                define_macros=[("Py_LIMITED_API", "0x030A0000")],
+                py_limited_api=True,
+                language="c++",
+            )
+        ],
+        cmdclass={"build_ext": BuildExt},
+        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    )

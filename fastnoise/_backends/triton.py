@@ -1,0 +1,163 @@
+"""The Triton back end: compiles a kernel at its first use, and packs jobs into its arguments.
+
+It goes round Triton's `kernel[grid](...)`, which is slower, needs tensors, and compiles again
+whenever an integer's size or factors change.
+"""
+
+import array
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from .. import _C
+from .job import DTYPES, MAX_DIMS, Dim, Job, Kernel, Variant
+from .triton_kernels import LINE, fastnoise_dense, fastnoise_strided
+from .triton_stream import new_table
+
+DENSE_BLOCK, DENSE_WARPS = 1024, 4  # Elements in a tile; half as many of the 64-bit types.
+DENSE_TILES = 16  # The most for one program. Its set-up is then a few per cent of its work.
+DENSE_PROGRAMS = 4096  # A program gets more than one tile only while this many programs remain.
+STRIDED_BLOCK, STRIDED_WARPS = 512, 4
+MAX_SPANS = 32  # In one launch. Each is four arguments, which every dense launch pays for.
+
+_CONSTANTS = 9
+_STORED = (tl.float16, tl.bfloat16, tl.float32, tl.float64, tl.int64)  # In the order of DTYPES.
+_NO_SPANS = (0, 0, 0, 2**31 - 1) * MAX_SPANS  # No program reaches them.
+
+# (programs, the kernel's run-time arguments)
+Launch = Callable[[int, tuple[Any, ...]], None]
+
+
+class Tuning(NamedTuple):
+    """No value depends on it. `block` and `warps` are powers of two, and `block` is at least 4."""
+
+    block: int
+    warps: int
+    tiles: int
+    programs: int
+
+
+def default_tuning(variant: Variant) -> Tuning:
+    if variant.strided:
+        return Tuning(STRIDED_BLOCK, STRIDED_WARPS, 1, 1)
+    block = DENSE_BLOCK // 2 if real_type(variant) == torch.float64 else DENSE_BLOCK
+    return Tuning(block, DENSE_WARPS, DENSE_TILES, DENSE_PROGRAMS)
+
+
+def real_type(variant: Variant) -> torch.dtype:
+    return torch.float64 if DTYPES[variant.dtype].itemsize == 8 else torch.float32
+
+
+table = functools.cache(new_table)  # Never freed, since a graph may hold its address.
+
+
+def load(device: torch.device, variant: Variant) -> Kernel:
+    if device.type not in ("cuda", "xpu"):
+        raise RuntimeError(f"{device} is not a GPU that Triton serves")
+    gpu, driver, index = getattr(torch, device.type), triton.runtime.driver.active, device.index
+    with gpu.device(index):
+        if (served := driver.get_active_torch_device()) != device:
+            raise RuntimeError(f"the installed Triton serves {served.type}, not {device.type}")
+        compiled = compile(variant)
+        run = compiled.run  # Loads the code on the current device.
+    current_stream = driver.get_current_stream
+    constexprs = (None,) * len(compiled.src.constants)  # Triton's launcher counts them.
+
+    def launch(programs: int, args: tuple[Any, ...]) -> None:
+        previous = gpu._exchange_device(index)
+        try:
+            # Naming `compiled` here keeps it alive; Triton unloads the code when it is collected.
+            where = current_stream(index), compiled.function, compiled.packed_metadata
+            run(programs, 1, 1, *where, None, None, None, *args, *constexprs)  # No hooks.
+        finally:
+            gpu._maybe_exchange_device(previous)
+
+    return bind(variant, table(device, real_type(variant)).data_ptr(), launch)
+
+
+def compile(
+    variant: Variant, target: GPUTarget | None = None, tuning: Tuning | None = None
+) -> CompiledKernel:
+    """For `target`, which needs no GPU, or else for the current device."""
+    target = target or triton.runtime.driver.active.get_current_target()
+    block, warps, _, _ = tuning or default_tuning(variant)
+    bits = 8 * real_type(variant).itemsize
+    types: list[Any] = [f"*fp{bits}", ("u64",) * 4, (f"u{bits}",) * _CONSTANTS]
+    if variant.strided:
+        dims = (("u32",) * 3 + ("i64",) * 5,) * MAX_DIMS
+        types += ("u64", "i64", "u64", "u64"), ("i32",) * 4 + ("i64",) * 3 + (dims,)
+    else:
+        types += "i32", ("u64", "i64", "i64", "i32") * MAX_SPANS
+    constants = {
+        "OP": variant.op,
+        "DTYPE": _STORED[variant.dtype],
+        "BLOCK": block,
+        "THREADS": warps * target.warp_size,
+    }
+    function = fastnoise_strided if variant.strided else fastnoise_dense
+    signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    source = ASTSource(function, signature, constants, {(0,): [["tt.divisibility", 16]]})
+    options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    return triton.compile(source, target=target, options=options)
+
+
+def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = None) -> Kernel:
+    """All of a Kernel but the launch itself. `table` is an address on the device."""
+    block, _, most_tiles, least_programs = tuning or default_tuning(variant)
+    itemsize, line = DTYPES[variant.dtype].itemsize, LINE.value
+    real, word = "dQ" if itemsize == 8 else "fI"
+    unpack, zeros = struct.Struct(word * _CONSTANTS).unpack, (0.0,) * _CONSTANTS
+
+    def patterns(constants: tuple[float, ...]) -> tuple[int, ...]:
+        return unpack(_C.exactly(array.array, (real, (constants + zeros)[:_CONSTANTS])))
+
+    def dense(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
+        common = table, (seed, stream, offset, keys), patterns(job.constants)
+        for done in range(0, len(job.spans), 3 * MAX_SPANS):
+            batch = job.spans[done : done + 3 * MAX_SPANS]
+            tiles = min(sum(batch[2::3]) // (block * least_programs) or 1, most_tiles)
+            spans: list[int] = []
+            programs = 0
+            for s in range(0, len(batch), 3):
+                address, start, count = batch[s : s + 3]
+                spans += address, start, count, programs
+                lead = address % line // itemsize
+                lag = 3 if keys else (offset + start - lead) % 4
+                programs += -(-(lead + lag + count) // (tiles * block))
+            launch(programs, (*common, tiles, (*spans, *_NO_SPANS[len(spans) :])))
+
+    def strided(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
+        address, start, _ = job.spans
+        shape = _shape(job.dims, job.run, not keys and (offset + start) % 4 == 0)
+        key = seed, stream, offset, keys and keys + 24 * job.row
+        view = address, start, job.scales, job.shifts
+        launch(-(-4 * shape[0] // block), (table, key, patterns(job.constants), view, shape))
+
+    return strided if variant.strided else dense
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(dims: tuple[Dim, ...], run: int, starts_block: bool) -> tuple[Any, ...]:
+    """The strided kernel's `shape`. Along the run it counts Philox blocks instead of elements."""
+    size, out, _, _, scale, shift = dims[run]
+    # Unless every run starts a block, some need an extra one at the end.
+    in_phase = starts_block and all(d == run or dim.position % 4 == 0 for d, dim in enumerate(dims))
+    counted = [*dims[:run], Dim((size + (3 if in_phase else 6)) // 4, 0, 0), *dims[run + 1 :]]
+    counted += [Dim(1, 0, 0)] * (MAX_DIMS - len(dims))
+    items = math.prod(dim.size for dim in counted)
+    packed = tuple((*_divisor(dim.size), *dim[1:]) for dim in counted)
+    return items, len(dims), run, size, out, scale, shift, packed
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """For n below 2^31, n // value is (mulhi(n, multiplier) + n) >> bits."""
+    bits = (value - 1).bit_length()
+    return value, ((2**bits - value) << 32) // value + 1, bits

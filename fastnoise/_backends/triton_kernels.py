@@ -1,0 +1,195 @@
+"""The two Triton kernels. triton.py gives their arguments' types and values.
+
+Triton deals the elements of a flat tensor out to threads in turn. The kernels order their work to
+suit that, so that a reshape is free and a warp writes neighbouring elements.
+No value depends on it.
+"""
+
+# Triton reads the annotations of a jitted function, so they cannot be Python's types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
+import triton
+import triton.language as tl
+
+from .triton_stream import ADD, NORMAL, finish, unscaled, words
+
+LINE = tl.constexpr(128)  # Tiles start on a cache line, in bytes.
+
+
+@triton.jit
+def fastnoise_dense(
+    table,
+    key,
+    constants,
+    tiles,
+    spans,
+    OP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
+):
+    """Contiguous spans. A program writes up to `tiles` tiles of BLOCK elements, in one span."""
+    SIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
+    program = tl.program_id(0)
+    address, start, count, first_program = spans[0], spans[1], spans[2], spans[3]
+    if program >= spans[7]:
+        for s in tl.static_range(4, len(spans), 4):
+            reached = program >= spans[s + 3]
+            address = tl.where(reached, spans[s], address)
+            start = tl.where(reached, spans[s + 1], start)
+            count = tl.where(reached, spans[s + 2], count)
+            first_program = tl.where(reached, spans[s + 3], first_program)
+    seed, stream, offset = _read_key(key, 0)
+    c = _floats(constants, table)
+
+    # Tiles begin on a Philox block, at or just before a cache line.
+    lead = (address % LINE // SIZE).to(tl.int64)
+    lag = (offset + start - lead) & 3
+    begin = (program - first_program).to(tl.int64) * tiles * BLOCK - lead - lag
+    block = (offset + start + begin) >> 2
+    address += (begin * SIZE).to(tl.uint64)
+    skip = tl.maximum(-begin, 0).to(tl.int32)
+    end = tl.minimum(count - begin, tiles * BLOCK).to(tl.int32)
+
+    # Whole, aligned tiles, within which counter word 1 is constant.
+    quick = (lag == 0) & (skip == 0) & (block >> 32 == (block + end // 4 - 1) >> 32)
+    whole = tl.where(quick, end // BLOCK * BLOCK, 0)
+    # To store 16 bytes of a 16-bit type, a thread needs two neighbouring blocks.
+    PAIR: tl.constexpr = 2 if SIZE == 2 and BLOCK >= 8 * THREADS else 1
+    j = tl.arange(0, BLOCK // 4)
+    if PAIR == 2:
+        j = j // (2 * THREADS) * (2 * THREADS) + j % THREADS * 2 + j // THREADS % 2
+    high = (block >> 32).to(tl.uint32)
+    for i in range(0, whole // 4, BLOCK // 4):
+        z = _values(
+            (block.to(tl.uint32) + i.to(tl.uint32)) + j.to(tl.uint32),
+            high,
+            seed,
+            stream,
+            table,
+            c,
+            OP,
+        )
+        if PAIR == 2:
+            z = tl.permute(tl.reshape(z, BLOCK // 8 // THREADS, 2, THREADS, 4), 0, 2, 1, 3)
+        base = tl.multiple_of(
+            (address + i.to(tl.uint64) * (4 * SIZE)).to(tl.pointer_type(DTYPE)), 16
+        )
+        out = base + tl.arange(0, BLOCK)
+        tl.store(out, _result(out, None, tl.reshape(z, BLOCK), c[0], c[1], c, OP))
+
+    # Any elements, with narrow stores.
+    for i in range(whole, end, 4 * THREADS):
+        blocks = block + i // 4 + tl.arange(0, THREADS)
+        z = _values(blocks.to(tl.uint32), (blocks >> 32).to(tl.uint32), seed, stream, table, c, OP)
+        k = i + tl.arange(0, 4 * THREADS)
+        out = address.to(tl.pointer_type(DTYPE)) + k
+        mask = (k >= skip) & (k < end)
+        tl.store(out, _result(out, mask, tl.reshape(z, 4 * THREADS), c[0], c[1], c, OP), mask)
+
+
+@triton.jit
+def fastnoise_strided(
+    table,
+    key,
+    constants,
+    view,
+    shape,
+    OP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
+):
+    """Any view. An item is one Philox block: four neighbours along dimension `run`."""
+    address, start, scales, shifts = view
+    items, ndim, run, run_size, run_out, run_scale, run_shift, dims = shape
+    N: tl.constexpr = BLOCK // 4
+    item = tl.program_id(0) * N + tl.arange(0, N)
+    rest, along = item.to(tl.uint32), tl.zeros([N], tl.int32)
+    at_out = tl.zeros([N], tl.int64)
+    at_position, at_key, at_scale, at_shift = at_out, at_out, at_out, at_out
+    for d in tl.static_range(len(dims)):
+        if d < ndim:
+            size, multiplier, bits, out, position, row, scale, shift = dims[d]
+            quotient = (tl.umulhi(rest, multiplier) + rest) >> bits
+            index = rest - quotient * size
+            rest = quotient
+            along = tl.where(d == run, index.to(tl.int32), along)
+            at_out += index * out
+            at_position += index * position
+            at_key += index * row
+            at_scale += index * scale
+            at_shift += index * shift
+
+    seed, stream, offset = _read_key(key, at_key)
+    c = _floats(constants, table)
+    origin = offset + start + at_position
+    block = (origin >> 2) + along
+    z = _values(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream, table, c, OP)
+
+    # From here on tensors are flat: every item's first element, then every second, and so on.
+    z = tl.reshape(tl.trans(z), BLOCK)
+    first = tl.where(item < items, 4 * along - (origin & 3).to(tl.int32), -4)
+    k = _repeat(first) + tl.arange(0, BLOCK) // N
+    mask = (k >= 0) & (k < run_size)
+    scale, shift = tl.broadcast_to(c[0], BLOCK), tl.broadcast_to(c[1], BLOCK)
+    if OP == NORMAL or OP == ADD:  # noqa: SIM102, SIM109
+        if scales != 0:
+            scale *= tl.load(scales.to(table.dtype) + (_repeat(at_scale) + k * run_scale), mask)
+    if OP == NORMAL:  # noqa: SIM102
+        if shifts != 0:
+            shift = tl.load(shifts.to(table.dtype) + (_repeat(at_shift) + k * run_shift), mask)
+    at = _repeat(at_out) + k * run_out
+    out = address.to(tl.pointer_type(DTYPE))
+    result = _result(out + at, mask, z, scale, shift, c, OP)
+    at = tl.where(mask, at, -1)
+    if run == 0:  # An item's own elements are the neighbours in memory, so threads swap them.
+        at, result = _by_item(at), _by_item(result)
+    tl.store(out + at, result, at >= 0)
+
+
+@triton.jit
+def _read_key(key, row):
+    seed, stream, offset, keys = key
+    words = keys.to(tl.pointer_type(tl.int64)) + 3 * row
+    seed = tl.load(words, keys != 0, seed.to(tl.int64)).to(tl.uint64)
+    stream = tl.load(words + 1, keys != 0, stream.to(tl.int64)).to(tl.uint64)
+    return seed, stream, tl.load(words + 2, keys != 0, offset.to(tl.int64))
+
+
+@triton.jit
+def _floats(patterns, table):
+    return [pattern.to(table.dtype.element_ty, bitcast=True) for pattern in patterns]
+
+
+@triton.jit
+def _values(low, high, seed, stream, table, c, OP: tl.constexpr):
+    """The unscaled values of N blocks, with shape [N, 4]."""
+    w, extra = words(low, high, seed, stream, OP, table.dtype.element_ty)
+    N: tl.constexpr = low.shape[0]
+    z = unscaled(_stack(w), _stack(extra), table, c, OP)
+    return tl.trans(tl.reshape(z, 4, N))
+
+
+@triton.jit
+def _stack(x):
+    """Four tensors, end to end."""
+    joined = tl.join(tl.join(x[0], x[1]), tl.join(x[2], x[3]))
+    return tl.reshape(tl.permute(joined, 2, 1, 0), 4 * x[0].shape[0])
+
+
+@triton.jit
+def _repeat(x):
+    return _stack((x, x, x, x))
+
+
+@triton.jit
+def _by_item(x):
+    return tl.reshape(tl.trans(tl.reshape(x, 4, x.shape[0] // 4)), x.shape[0])
+
+
+@triton.jit
+def _result(out, mask, z, scale, shift, c, OP: tl.constexpr):
+    if OP == ADD:
+        shift = tl.load(out, mask).to(z.dtype)
+    return finish(z, scale, shift, c, OP).to(out.dtype.element_ty)

@@ -1,0 +1,143 @@
+"""From positions to values in Triton: the arithmetic of docs/stream.md, as in csrc/ops.h.
+
+Every float operation is an explicit fma or a conversion. That leaves a compiler nothing to
+contract, so these functions are also right inside users' kernels, where fusion is on.
+"""
+
+# Triton reads the annotations of a jitted function, so they cannot be Python's types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from .._stream import table32, table64
+from . import job
+
+NORMAL, ADD, UNIFORM, TRUNCATED, SORT_KEY = map(
+    tl.constexpr, (job.NORMAL, job.ADD, job.UNIFORM, job.TRUNCATED, job.SORT_KEY)
+)
+
+
+def new_table(device: torch.device, real: torch.dtype) -> torch.Tensor:
+    """What `quantile` reads. A float64 row is padded, so that it too loads 16 bytes at a time."""
+    rows = table32() if real == torch.float32 else np.pad(table64(), ((0, 0), (0, 1)))
+    table = torch.empty(rows.shape, dtype=real, device=device)  # Aligned, unlike NumPy's memory.
+    return table.copy_(torch.from_numpy(rows))
+
+
+@triton.jit
+def philox(x0, x1, seed, stream):
+    """The block whose counter starts with the uint32 words x0 and x1."""
+    x2, x3 = stream.to(tl.uint32), (stream >> 32).to(tl.uint32)
+    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        p, q = x0.to(tl.uint64) * 0xD2511F53, x2.to(tl.uint64) * 0xCD9E8D57
+        x0, x2 = (q >> 32).to(tl.uint32) ^ (x1 ^ k0), (p >> 32).to(tl.uint32) ^ (x3 ^ k1)
+        x1, x3 = q.to(tl.uint32), p.to(tl.uint32)
+        k0 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False)
+        k1 = tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+    return x0, x1, x2, x3
+
+
+@triton.jit
+def words(low, high, seed, stream, OP: tl.constexpr, REAL: tl.constexpr):
+    """A block's four words w[i], then four extras: w[i ^ 1] for float32, and v[i] for float64."""
+    high |= (1 if OP == UNIFORM else 2 if OP == TRUNCATED else 3 if OP == SORT_KEY else 0) << 29
+    w = philox(low, high, seed, stream)
+    extra = (w[1], w[0], w[3], w[2])
+    if REAL.is_fp64():
+        extra = philox(low, high | 1 << 31, seed, stream)
+    return w, extra
+
+
+@triton.jit
+def signed_uniform(w, extra, REAL: tl.constexpr):
+    whole = w.to(tl.int32).to(REAL)
+    if REAL.is_fp64():
+        return tl.fma(tl.fma(extra.to(REAL), 2.0, 1.0), 2.0**-33, whole)
+    else:
+        return tl.fma((extra << 24 | 1 << 23).to(REAL), 2.0**-32, whole)
+
+
+@triton.jit
+def unit_uniform(w, extra, REAL: tl.constexpr):
+    if REAL.is_fp64():
+        return tl.fma((w.to(tl.uint64) << 21 | extra >> 11).to(REAL), 2.0**-53, 0.0)
+    else:
+        return tl.fma((w >> 8).to(REAL), 2.0**-24, 0.0)
+
+
+@triton.jit
+def truncate(s, width, below_low, below_high, above_low, above_high):
+    below = tl.fma(s, width, tl.where(s > 0, below_low, below_high))
+    above = tl.fma(_negate(s), width, tl.where(s > 0, above_low, above_high))
+    least: tl.constexpr = 2.0**-33 if s.dtype.is_fp64() else 2.0**-9
+    t = clamp(tl.where(below <= above, below, above), least, 2.0**31)
+    return tl.where(below <= above, t, _negate(t))
+
+
+@triton.jit
+def quantile(t, table):
+    """The normal value that t stands for."""
+    if t.dtype.is_fp64():
+        bits = t.to(tl.uint64, bitcast=True)
+        row = table - (1023 - 33) * 8 * 10 + ((bits >> 49).to(tl.int32) & 0x3FFF) * 10
+        x = tl.fma((bits & (2**49 - 1) | 1024 << 52).to(tl.float64, bitcast=True), 0.5, -1.0625)
+        pairs = tl.expand_dims(row, -1) + tl.arange(0, 2)
+        z, _ = tl.split(tl.load(pairs + 8))
+        for k in tl.static_range(6, -2, -2):
+            even, odd = tl.split(tl.load(pairs + k))
+            z = tl.fma(tl.fma(z, x, odd), x, even)
+        return (z.to(tl.uint64, bitcast=True) ^ bits & 1 << 63).to(tl.float64, bitcast=True)
+    else:
+        bits = t.to(tl.uint32, bitcast=True)
+        row = table - (127 - 9) * 8 * 4 + (bits >> 20 & 0x7FF).to(tl.int32) * 4
+        c = tl.load(tl.expand_dims(row, -1) + tl.arange(0, 4))
+        even, odd = tl.split(tl.reshape(c, c.shape[:-1] + [2, 2]))  # noqa: RUF005
+        c0, c2 = tl.split(even)
+        c1, c3 = tl.split(odd)
+        x = tl.abs(t)
+        z = tl.fma(tl.fma(tl.fma(c3, x, c2), x, c1), x, c0)
+        return (z.to(tl.uint32, bitcast=True) ^ bits & 1 << 31).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def unscaled(w, extra, table, c, OP: tl.constexpr):
+    """z, or its like for another operation. `c` holds a Job's constants."""
+    REAL: tl.constexpr = table.dtype.element_ty
+    if OP == SORT_KEY:
+        return (w.to(tl.uint64) << 32 | extra).to(tl.int64)
+    elif OP == UNIFORM:
+        return unit_uniform(w, extra, REAL)
+    else:
+        t = signed_uniform(w, extra, REAL)
+        if OP == TRUNCATED:
+            t = truncate(t, c[4], c[5], c[6], c[7], c[8])
+        return quantile(t, table)
+
+
+@triton.jit
+def finish(z, scale, shift, c, OP: tl.constexpr):
+    """The result in the working type. For ADD, `shift` is the element's old value."""
+    if OP != SORT_KEY:
+        z = tl.fma(scale, z, shift)
+    if OP == UNIFORM or OP == TRUNCATED:  # noqa: SIM109
+        z = clamp(z, c[2], c[3])
+    return z
+
+
+@triton.jit
+def clamp(x, lowest, highest):
+    x = tl.where(x < lowest, lowest, x)
+    return tl.where(x > highest, highest, x)
+
+
+@triton.jit
+def _negate(x):
+    """Triton's own minus subtracts from zero."""
+    if x.dtype.is_fp64():
+        return (x.to(tl.uint64, bitcast=True) ^ 1 << 63).to(x.dtype, bitcast=True)
+    else:
+        return (x.to(tl.uint32, bitcast=True) ^ 1 << 31).to(x.dtype, bitcast=True)

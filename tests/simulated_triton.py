@@ -1,0 +1,52 @@
+"""The Triton back end without a GPU: its own launcher logic, and its PTX in the interpreter."""
+
+import functools
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from fastnoise._backends import triton as backend
+
+from .sim import Module
+
+
+def target(arch):
+    """For an NVIDIA capability such as 90, or an AMD name such as "gfx942"."""
+    return GPUTarget("cuda", arch, 32) if isinstance(arch, int) else GPUTarget("hip", arch, 64)
+
+
+def load(variant, arch, memory, **tuning):
+    """A Kernel. The caller maps the job's tensors; `tuning` replaces fields of backend.Tuning."""
+    tuning = backend.default_tuning(variant)._replace(**tuning)
+    compiled = backend.compile(variant, target(arch), tuning)
+    table = backend.table(torch.device("cpu"), backend.real_type(variant))
+
+    def launch(programs, args):
+        with memory.mapped((table.data_ptr(), table.nbytes)):
+            run(compiled, memory, programs, args)
+
+    return backend.bind(variant, table.data_ptr(), launch, tuning)
+
+
+def run(compiled, memory, programs, args, **options):
+    """Does what Triton's launcher does, given the arguments that are not constexpr."""
+    metadata = compiled.metadata
+    kernel = _module(compiled.asm["ptx"]).kernels[metadata.name]
+    types = tuple(kind for kind in compiled.src.signature.values() if kind != "constexpr")
+    scratch = [bytes(8)] * 2  # Pointers that Triton appends.
+    packed = [*_pack(types, args), *scratch]
+    kernel.launch(memory, programs, 32 * metadata.num_warps, packed, metadata.shared, **options)
+
+
+_module = functools.lru_cache(maxsize=64)(Module)
+
+
+def _pack(kind, value):
+    """Raises where an integer does not fit its type, or a tuple has the wrong length."""
+    if isinstance(kind, tuple):
+        assert type(value) is tuple
+        for pair in zip(kind, value, strict=True):
+            yield from _pack(*pair)
+    else:
+        size = 8 if kind[0] == "*" else int(kind[1:]) // 8
+        yield value.to_bytes(size, "little", signed=kind[0] == "i")

@@ -81,6 +81,12 @@ struct Draw {
     float f32[kConstants];
     double f64[kConstants];
   };
+
+  // Call it in IEEE mode. Volatile, so that the conversion cannot move out from under the mode.
+  void set(Dtype dtype, int constant, volatile double value) {
+    if (dtype >= kFloat64) f64[constant] = value;
+    else const_cast<volatile float&>(f32[constant]) = float(value);
+  }
 };
 
 }  // namespace fastnoise

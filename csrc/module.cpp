@@ -10,6 +10,7 @@
 
 #include "cpu/threads.h"
 #include "cuda/launch.h"
+#include "quick.h"
 
 namespace fastnoise {
 namespace {
@@ -61,10 +62,7 @@ class Job {
     require(count <= kConstants, "too many constants");
     IeeeMode mode;
     for (int k = 0; k < kConstants; ++k) {
-      // Volatile, so that the conversion cannot move out from under the mode.
-      const volatile double value = k < count ? PyFloat_AsDouble(PyTuple_GetItem(tuple, k)) : 0;
-      if (dtype >= kFloat64) draw.f64[k] = value;
-      else const_cast<volatile float&>(draw.f32[k]) = float(value);
+      draw.set(dtype, k, k < count ? PyFloat_AsDouble(PyTuple_GetItem(tuple, k)) : 0);
     }
   }
 
@@ -207,6 +205,8 @@ PyMethodDef methods[] = {
     method<py_cpu_paths, 0>("cpu_paths"),
     method<py_cpu_fill, 7>("cpu_fill"),
     method<py_cuda_launch, 7>("cuda_launch"),
+    method<py_set_quick, 1>("set_quick"),
+    method<py_quick, 8>("quick"),
     method<py_exactly, 2>("exactly"),
     method<py_advise_huge_pages, 2>("advise_huge_pages"),
     {},

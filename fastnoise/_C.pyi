@@ -24,6 +24,12 @@ def cuda_launch(
 ) -> int:
     """Launches a job and returns a CUresult. `kernel` is a CudaKernel (csrc/cuda/launch.h)."""
 
+def set_quick(known: tuple[Any, ...], /) -> None:
+    """Hands `quick` the objects that it works with."""
+
+def quick(
+    tensor: Any, op: int, sigma: Any, b: Any, generator: Any, seed: Any, offset: Any, new: bool, /
+) -> bool: ...
 def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
     """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""
 

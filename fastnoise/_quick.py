@@ -1,33 +1,24 @@
-"""The commonest draw, with as little Python as possible: one plain, contiguous, real tensor.
+"""The commonest draw, done in csrc/quick.cpp: one plain, contiguous, real tensor.
 
-It raises nothing of its own. Whatever is unusual or wrong it declines, having changed nothing,
-and leaves to _fill.py.
+Whatever is unusual or wrong it declines, having changed nothing, and leaves to _fill.py.
 """
 
+import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, get_num_threads
-from torch._C import (
-    _are_functorch_transforms_active,
-    _increment_version,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
-from ._backends import checked_cuda, forced
-from ._backends.job import ADD, DTYPE_CODES, SMALL
-from ._C import cpu_fill
+from . import _backends, _keys
+from ._backends.job import DTYPE_CODES, SMALL
+from ._C import quick, set_quick
 from ._checks import REAL
 from ._generator import Generator
-from ._keys import default_key, per_thread
-
-_CODES = {dtype: DTYPE_CODES[dtype] for dtype in REAL}
-_STRIDED = torch.strided
-_forced = forced.get
 
 
 def eager() -> bool:
@@ -42,73 +33,61 @@ def eager() -> bool:
 
 def fill(tensor: Any, op: int, sigma: Any, b: Any, generator: Any, seed: Any, offset: Any) -> bool:
     """`b` is the mean for NORMAL, and alpha for ADD. Returns whether it did the draw."""
-    if (
-        eager()
-        and (type(tensor) is Tensor or type(tensor) is Parameter)
-        and tensor.layout is _STRIDED
-        and tensor.is_contiguous()
-        and not (tensor.requires_grad and torch.is_grad_enabled())
-        and not (tensor.is_inference() and not torch.is_inference_mode_enabled())
-        and not (tensor.is_neg() or tensor.is_nested)
-        and forward_ad._current_level < 0
-        and fill_new(tensor, op, sigma, b, generator, seed, offset)
-    ):
-        _increment_version((tensor,))
-        return True
-    return False
+    return not is_dynamo_compiling() and quick(tensor, op, sigma, b, generator, seed, offset, False)
 
 
 def fill_new(
     tensor: Tensor, op: int, sigma: Any, b: Any, generator: Any, seed: Any, offset: Any
 ) -> bool:
     """As `fill`, for a caller that has seen `eager()` and has just made the contiguous tensor."""
-    if type(sigma) is not float or type(b) is not float:
-        if type(sigma) not in (int, float) or type(b) not in (int, float):
-            return False
-    # Far inside float32's range, so that neither overflow nor flush-to-zero can matter.
-    if not (1e-18 < sigma < 1e18 and -1e18 < b < 1e18):
-        return False
-    if op == ADD:
-        if -1e-18 < b < 1e-18:
-            return False
-        sigma = float(b) * sigma
-    dtype, count, address = _CODES.get(tensor.dtype), tensor.numel(), tensor.data_ptr()
-    if dtype is None or not count or not address or type(offset) is not int or _forced() != "auto":
-        return False
+    return quick(tensor, op, sigma, b, generator, seed, offset, True)
 
-    dims: tuple[tuple[int, ...], ...] = ()
-    if tensor.is_cpu:
-        kernel = None
-    else:
-        if not tensor.is_cuda or address % 8:
-            return False
-        index, small = tensor.get_device(), count < SMALL
-        kernel = checked_cuda.get((index, op, dtype, small))
-        if kernel is None or index != torch._C._cuda_getDevice():
-            return False
-        if seed is None and torch._C._cuda_isCurrentStreamCapturing():
-            return False
-        if small:
-            dims = ((count, 1, 1, 0, 0, 0),)
 
-    if seed is not None:
-        if generator is not None or type(seed) is not int:
-            return False
-        if not (0 <= seed < 2**64 and 0 <= offset <= 2**63 - count):
-            return False
-        stream = 0
-    elif offset:
-        return False
-    elif type(generator) is Generator:
-        seed, stream, offset = generator._take(count)
-    elif generator is None and per_thread.generator is None:
-        seed, stream, offset = default_key()
-    else:
-        return False
+def _gpu_launcher(
+    tensor: Tensor,
+    op: int,
+    dtype: int,
+    constants: tuple[float, float],
+    address: int,
+    count: int,
+    stateful: int,
+) -> Callable[..., None] | None:
+    """A function of the key alone, if the cuda back end's kernel is loaded and checked."""
+    index, small = tensor.get_device(), count < SMALL
+    kernel = _backends.checked_cuda.get((index, op, dtype, small))
+    if kernel is None or not tensor.is_cuda or address % 8 or index != torch._C._cuda_getDevice():
+        return None
+    if stateful and torch._C._cuda_isCurrentStreamCapturing():
+        return None
+    dims = ((count, 1, 1, 0, 0, 0),) if small else ()
+    job: Any = op, dtype, constants, (address, 0, count), dims, 0, 0, 0, 0
+    return functools.partial(kernel, job)
 
-    job: Any = (op, dtype, (sigma, b), (address, 0, count), dims, 0, 0, 0, 0)
-    if kernel is None:
-        cpu_fill(0, get_num_threads() if count > 4096 else 1, job, seed, stream, offset, 0)
-    else:
-        kernel(job, seed, stream, offset, 0)
-    return True
+
+_NAMES = (
+    "is_contiguous requires_grad is_inference is_neg is_nested is_cpu dtype numel data_ptr"
+    " _current_level generator _take"
+)
+# In the order of `Known` in csrc/quick.cpp.
+set_quick(
+    (
+        Tensor,
+        torch.nn.Parameter,
+        Generator,
+        {dtype: DTYPE_CODES[dtype] for dtype in REAL},
+        forward_ad,
+        _keys.per_thread,
+        "auto",
+        _len_torch_dispatch_stack,
+        _is_tracing,
+        _are_functorch_transforms_active,
+        torch.is_grad_enabled,
+        torch.is_inference_mode_enabled,
+        _backends.forced.get,
+        torch.get_num_threads,
+        torch._C._increment_version,
+        _keys.default_key,
+        _gpu_launcher,
+        *map(sys.intern, _NAMES.split()),
+    )
+)

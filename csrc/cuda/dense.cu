@@ -131,15 +131,16 @@ struct Writer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(512, 2) fastnoise_dense(const DenseParams p) {
+extern "C" __global__ void __launch_bounds__(256, 2) fastnoise_dense(const DenseParams p) {
   const SharedTable rows;
   const Key key = read_key(p.draw, 0);
   const RoundKeys keys = round_keys(key.seed);
   const u32 warps = blockDim.x / 32, chunks = p.chunks_until[p.span_count - 1];
+  // The shuffle tells the compiler that a warp's lanes agree, which frees many registers.
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   u32 s = 0;
   // Neighbouring chunks go to different blocks, so that a short job spreads over the whole chip.
-  for (u32 chunk = threadIdx.x / 32 * gridDim.x + blockIdx.x; chunk < chunks;
-       chunk += gridDim.x * warps) {
+  for (u32 chunk = warp * gridDim.x + blockIdx.x; chunk < chunks; chunk += gridDim.x * warps) {
     for (u32 last = p.span_count - 1; s < last;) {
       const u32 middle = (s + last) / 2;
       if (chunk < p.chunks_until[middle]) last = middle;

@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,13 +17,13 @@ FLOATING = (*REAL, torch.complex64, torch.complex128)
 
 
 def integer(name: str, value: Any, lowest: int, highest: int) -> int:
-    if type(value) is not int:
+    if type(value) is not int and not isinstance(value, torch.SymInt):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer; got {value!r}")
         value = operator.index(value)
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be from {lowest} to {highest}; got {value}")
-    return int(value)
+    return cast(int, value)
 
 
 def word(name: str, value: Any) -> int:
@@ -109,6 +109,15 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
+def in_memory(tensor: Tensor) -> bool:
+    """Whether its values are the bytes at its address, which no fake or wrapper tensor's are."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
 def writable(tensor: Tensor) -> None:
     """What torch's own in-place operations demand."""
     if tensor.requires_grad and torch.is_grad_enabled():
@@ -122,6 +131,10 @@ def writable(tensor: Tensor) -> None:
         raise ValueError(
             "the tensor is an inference tensor; use torch.inference_mode(), or clone it"
         )
+    unshared(tensor)
+
+
+def unshared(tensor: Tensor) -> None:
     if not tensor.is_contiguous() and _overlaps(tensor.shape, tensor.stride()):
         raise ValueError(
             f"the tensor's elements share memory, as in an expanded view (shape"

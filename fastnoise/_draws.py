@@ -11,6 +11,7 @@ from ._backends.job import ADD, NORMAL, SORT_KEY, TRUNCATED, UNIFORM
 from ._fill import Operation, fill
 from ._generator import Generator
 from ._keys import Generators
+from ._traced import batched_empty
 
 Target = TypeVar("Target", bound=Tensor | Iterable[Tensor])
 Device = torch.device | str | int | None
@@ -140,7 +141,7 @@ def randn_like(
 ) -> Tensor:
     """As `randn`, shaped like `input`. The values do not depend on its memory layout."""
     out = torch.empty_like(input, dtype=dtype, device=device, memory_format=memory_format)
-    normal_(fresh(out), generator=generator, seed=seed, offset=offset)
+    out = normal_(fresh(out), generator=generator, seed=seed, offset=offset)
     return out.requires_grad_() if requires_grad else out
 
 
@@ -184,7 +185,7 @@ def randperm(
         raise ValueError(f"{dtype} cannot hold every integer below n={n}; use torch.int64")
     if requires_grad and not dtype.is_floating_point:
         raise TypeError(f"requires_grad needs a floating-point dtype; got {dtype}")
-    keys = torch.empty(n, dtype=torch.int64, device=device)
+    keys = fresh(torch.empty(n, dtype=torch.int64, device=device))
     out: Tensor = fill(keys, Operation(SORT_KEY), generator, seed, offset).argsort(stable=True)
     return out.to(dtype).requires_grad_() if requires_grad else out.to(dtype)
 
@@ -210,8 +211,12 @@ def _shape(size: tuple[Any, ...]) -> Any:
 
 
 def fresh(tensor: Tensor) -> Tensor:
-    """Prepares a tensor that was just allocated. Its first fill is otherwise mostly page faults."""
-    plain = _quick.eager() and type(tensor) is Tensor and tensor.layout == torch.strided
-    if plain and tensor.is_cpu and tensor.nbytes >= 2**22:
-        _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    """Prepares a tensor that was just allocated, and returns the one to fill."""
+    if not _quick.eager():
+        if torch._C._are_functorch_transforms_active():  # Room for each member of a vmap.
+            return tensor + batched_empty(tensor.device).new_zeros((), dtype=tensor.dtype)
+    elif tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:
+        if tensor.nbytes >= 2**22 and _checks.in_memory(tensor):
+            # Its first fill is otherwise mostly page faults.
+            _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -1,15 +1,18 @@
 """One draw, start to end: check everything, plan, take the key, write."""
 
+import contextlib
 import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
+from torch.compiler import is_dynamo_compiling
 
-from . import _checks, _keys
+from . import _checks, _keys, _quick, _traced
 from ._backends.job import ADD, SORT_KEY, TRUNCATED
 from ._constants import constants
+from ._generator import outside_graph
 from ._plan import Plan, Window, positions
 
 
@@ -44,8 +47,36 @@ def fill(target: Any, operation: Operation, generator: Any, seed: Any, offset: A
                     f"got {len(source.generators)} generators for a tensor of shape"
                     f" {tuple(tensor.shape)}; give one for each row of dimension 0"
                 )
+    involved = tensors + [p for p in (operation.sigma, operation.mean) if p is not None]
+    if _quick.eager() and all(map(_checks.in_memory, involved)):
+        _fill_now(tensors, operation, source)
+    elif any(is_dtensor(tensor) for tensor in involved):
+        _fill_sharded(tensors, operation, source)
+    elif is_dynamo_compiling():
+        _traced.fill(tensors, operation, source)
+    else:  # A fake tensor takes no real key, even outside its mode.
+        modes = filter(None, map(maybe_get_fake_mode, involved))
+        with next(modes, contextlib.nullcontext()):
+            _traced.fill(tensors, operation, source)
+    return target if isinstance(target, (Tensor, list, tuple)) else tensors
+
+
+_NOT_TRACED = (
+    "fastnoise cannot trace or transform a draw into a DTensor; draw it outside that function"
+)
+
+
+@outside_graph(_NOT_TRACED)
+def _fill_sharded(tensors: list[Tensor], operation: Operation, source: _keys.Source) -> None:
+    """A mode that only watches is no obstacle."""
+    modes = torch._C._TorchDispatchModeKey
+    if (
+        any(map(torch._C._get_dispatch_mode, (modes.FAKE, modes.FUNCTIONAL, modes.PROXY)))
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    ):
+        raise RuntimeError(_NOT_TRACED)
     _fill_now(tensors, operation, source)
-    return target if isinstance(target, Tensor | list | tuple) else tensors
 
 
 def _fill_now(tensors: list[Tensor], operation: Operation, source: _keys.Source) -> None:
@@ -76,7 +107,7 @@ def _fill_now(tensors: list[Tensor], operation: Operation, source: _keys.Source)
         _checks.sigma_values(sigma)
     plan = Plan(op, scalars, windows, source.by_row)
 
-    tracked = [tensor for tensor in tensors if _is_tracked(tensor)]
+    tracked = [tensor for tensor in tensors if _traced.is_tracked(tensor)]
     for tensor in tracked:
         tensor.copy_(tensor)  # Moves nothing, but raises if autograd forbids writing to this view.
     key = source.take(count, {window.tensor.device for window in windows})
@@ -95,13 +126,7 @@ def is_dtensor(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def _is_tracked(tensor: Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-
-
 def _require_memory(*tensors: Tensor | None) -> None:
     for tensor in tensors:
-        if tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if tensor is not None and not _checks.in_memory(tensor):
             raise TypeError(f"a {type(tensor).__name__} is not plain memory; fill a plain tensor")

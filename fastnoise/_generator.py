@@ -1,18 +1,24 @@
 """Generator: a cursor into one stream."""
 
+import array
+import functools
 import hashlib
+import itertools
 import os
 import struct
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, SupportsIndex
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _current_graph_task_id
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
-from . import _checks
+from . import _checks, _tape
 from ._cursor import Cursor
 from ._stream import END, VERSION
 
@@ -20,6 +26,38 @@ from ._stream import END, VERSION
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+# A graph knows a Generator by its number. The random start keeps another process's from matching.
+by_number: "weakref.WeakValueDictionary[int, Generator]" = weakref.WeakValueDictionary()
+_numbers = itertools.count(int.from_bytes(os.urandom(7), "little"))
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def outside_graph(reason: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes torch.compile end its graph, and run the function as it stands."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        untraced = torch._disable_dynamo(function)
+
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+            if is_dynamo_compiling():
+                torch._dynamo.graph_break(msg=reason)
+                return untraced(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    return decorate
+
+
+# Traced, these would see the state from before the graph's own draws.
+_on_host = outside_graph(
+    "a graph can only draw from a fastnoise.Generator; make it, take its child, or read or set its"
+    " state outside the compiled function"
+)
 
 
 class Generator:
@@ -36,13 +74,13 @@ class Generator:
 
     __module__ = "fastnoise"  # Pickles name the public path.
 
+    @_on_host
     def __init__(
         self, seed: SupportsIndex, *, stream: SupportsIndex = 0, offset: SupportsIndex = 0
     ) -> None:
-        self._cursor: Cursor | None = (
-            None  # Holds the offset once a CUDA graph has captured a draw.
-        )
-        self._set(seed, stream, offset)
+        self._start(_checked(seed, stream, offset))
+        if _tape.in_backward():
+            self._made_in = _tape.recomputation()
 
     @property
     def seed(self) -> int:
@@ -53,14 +91,17 @@ class Generator:
         return self._stream
 
     @property
+    @_on_host
     def offset(self) -> int:
         """The next position to be read."""
-        return self._offset if self._cursor is None else self._cursor.read()
+        return _tape.taped("an offset", self._position) if _tape.running else self._position()
 
     @offset.setter
+    @_on_host
     def offset(self, offset: SupportsIndex) -> None:
-        self._set(self._seed, self._stream, offset)
+        self._move(_checked(self._seed, self._stream, offset))
 
+    @_on_host
     def child(self, *labels: SupportsIndex | str) -> "Generator":
         """An unrelated Generator that depends on this one's seed and stream and on `labels` alone.
 
@@ -81,39 +122,42 @@ class Generator:
         seed, stream = struct.unpack_from("<QQ", hashlib.sha256(message).digest())
         return Generator(seed, stream=stream)
 
+    @_on_host
     def state_dict(self) -> dict[str, int]:
         """Plain integers, which every later release reads."""
         with _lock:
             return dict(version=VERSION, seed=self._seed, stream=self._stream, offset=self.offset)
 
+    @_on_host
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        if not isinstance(state, Mapping):
-            raise TypeError(f"state must come from state_dict(); got {type(state).__name__}")
-        if state.get("version") != VERSION:
-            raise ValueError(
-                f"the state has stream version {state.get('version')!r}, but this fastnoise knows"
-                f" only version {VERSION}; if a later release saved it, upgrade"
-            )
-        if set(state) != {"version", "seed", "stream", "offset"}:
-            raise ValueError(f"state must hold version, seed, stream and offset; got {list(state)}")
-        self._set(state["seed"], state["stream"], state["offset"])
+        self._move(_stored(state))
 
     def __getstate__(self) -> dict[str, int]:
         return self.state_dict()
 
     def __setstate__(self, state: Mapping[str, int]) -> None:
-        self._cursor = None
-        self.load_state_dict(state)
+        self._start(_stored(state))
 
     def __repr__(self) -> str:
         return f"fastnoise.Generator({self._seed}, stream={self._stream}, offset={self.offset})"
 
-    def _set(self, seed: Any, stream: Any, offset: Any) -> None:
-        key = (
-            _checks.word("seed", seed),
-            _checks.word("stream", stream),
-            _checks.integer("offset", offset, 0, END),
-        )
+    def _start(self, key: tuple[int, int, int]) -> None:
+        self._cursor: Cursor | None = None  # Holds the offset once a CUDA graph has a draw.
+        self._made_in: tuple[int, int] | None = None  # A recomputation that may draw from it.
+        self._set(key)
+        self._number = next(_numbers)
+        by_number[self._number] = self
+        # torch.compile makes a tensor an input of the graph, where it would build a number in.
+        with torch._C._InferenceMode(False), torch._C.DisableTorchFunction():
+            self._handle = torch.frombuffer(array.array("q", [self._number]), dtype=torch.int64)
+
+    def _position(self) -> int:
+        return self._offset if self._cursor is None else self._cursor.read()
+
+    def _move(self, key: tuple[int, int, int]) -> None:
+        _tape.taped("a new state", lambda: self._set(key))
+
+    def _set(self, key: tuple[int, int, int]) -> None:
         with _lock:
             if self._cursor is not None:
                 self._cursor.write(key)
@@ -121,8 +165,10 @@ class Generator:
             # Workers are handed the parent's objects before they know that they are workers.
             self._from_parent = get_worker_info() is None
 
-    def _take(self, count: int) -> tuple[int, int, int]:
+    def _take(self, count: int, taped: bool = False) -> tuple[int, int, int]:
         """Reserves `count` positions, and returns their (seed, stream, offset)."""
+        if (_tape.running or _current_graph_task_id() != -1) and not taped:
+            return take_each((self,), count)[0]
         if self._from_parent and get_worker_info() is not None:
             warnings.warn(
                 "a DataLoader worker drew from its copy of the parent's fastnoise.Generator, so"
@@ -142,25 +188,51 @@ class Generator:
             return self._seed, self._stream, offset
 
 
+def _checked(seed: Any, stream: Any, offset: Any) -> tuple[int, int, int]:
+    words = _checks.word("seed", seed), _checks.word("stream", stream)
+    return *words, _checks.integer("offset", offset, 0, END)
+
+
+def _stored(state: Mapping[str, int]) -> tuple[int, int, int]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must come from state_dict(); got {type(state).__name__}")
+    if state.get("version") != VERSION:
+        raise ValueError(
+            f"the state has stream version {state.get('version')!r}, but this fastnoise knows"
+            f" only version {VERSION}; if a later release saved it, upgrade"
+        )
+    if set(state) != {"version", "seed", "stream", "offset"}:
+        raise ValueError(f"state must hold version, seed, stream and offset; got {list(state)}")
+    return _checked(state["seed"], state["stream"], state["offset"])
+
+
 def take_each(generators: Sequence[Generator], count: int) -> list[tuple[int, int, int]]:
     """Moves all of them or none. One that is listed twice gives consecutive windows."""
-    with _lock:
-        offsets = [generator.offset for generator in generators]
-        try:
-            return [generator._take(count) for generator in generators]
-        except Exception:
-            for generator, offset in zip(generators, offsets, strict=True):
-                generator.offset = offset
-            raise
+
+    def take() -> list[tuple[int, int, int]]:
+        with _lock:
+            keys = [(g._seed, g._stream, g._position()) for g in generators]
+            try:
+                return [generator._take(count, taped=True) for generator in generators]
+            except Exception:
+                for generator, key in zip(generators, keys, strict=True):
+                    generator._set(key)
+                raise
+
+    return _tape.taped(f"{len(generators)} x {count} positions", take, generators)
 
 
 def take_at_replay(generators: Sequence[Generator], count: int, device: torch.device) -> Tensor:
     """During capture: a table on `device` that each replay fills with the next keys."""
-    with _lock:
-        cursors = []
-        for g in generators:
-            g._cursor = g._cursor or Cursor(device, (g._seed, g._stream, g._offset))
-            g._cursor.check_capture(device)
-            cursors.append(g._cursor)
-        keys = [cursor.take(count) for cursor in cursors]
-        return keys[0] if len(keys) == 1 else torch.cat(keys)
+
+    def take() -> Tensor:
+        with _lock:
+            cursors = []
+            for g in generators:
+                g._cursor = g._cursor or Cursor(device, (g._seed, g._stream, g._offset))
+                g._cursor.check_capture(device)
+                cursors.append(g._cursor)
+            keys = [cursor.take(count) for cursor in cursors]
+            return keys[0] if len(keys) == 1 else torch.cat(keys)
+
+    return _tape.taped(f"{len(generators)} x {count} captured positions", take, generators)

@@ -1,0 +1,124 @@
+"""A draw that torch has to see: under a compiler, a transform or a mode, or on a wrapper tensor.
+
+torch.compile traces this file, so it keeps to what Dynamo can follow.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from . import _checks, _ops, _tape
+from ._backends.job import ADD
+from ._constants import constants
+from ._keys import Source
+from ._plan import positions
+
+if TYPE_CHECKING:
+    from ._fill import Operation
+
+
+def fill(tensors: list[Tensor], operation: "Operation", source: Source) -> None:
+    if not is_dynamo_compiling():
+        _check_now(tensors, operation, source)
+    tensors = [tensor for tensor in tensors if not tensor.is_meta]
+    rows = len(source.generators) if source.by_row else 1
+    if not tensors or not rows:
+        return
+    op, scalars, sigma, mean, trusted = operation
+    transformed = _are_functorch_transforms_active()
+    direct = not (transformed or torch.jit.is_tracing()) and all(
+        _ordinary(tensor) for tensor in (*tensors, sigma, mean) if tensor is not None
+    )
+    for tensor in tensors:
+        if transformed:  # Raises unless vmap's `randomness` allows a draw into this tensor.
+            tensor.new_empty(0, dtype=torch.int64).random_(1)
+        if not direct or is_tracked(tensor):
+            tensor.copy_(tensor)  # Moves nothing, but raises if torch forbids writing to it.
+
+    counts = [positions(tensor) // rows for tensor in tensors]
+    key = _key(source, sum(counts), tensors[0].device)
+    # Copies, because a parameter may be one of the tensors, and is read before any is written.
+    copy = not direct and len(tensors) > 1
+    given = [p if p is None else p.detach().clone() if copy else p.detach() for p in (sigma, mean)]
+    if direct:
+        tracked = [is_tracked(tensor) for tensor in tensors]
+        if op != ADD and any(tracked):
+            given = [p if p is None else p.clone() for p in given]
+            for tensor in tensors:
+                if is_tracked(tensor):
+                    tensor.zero_()  # Tells autograd that the old values no longer matter.
+        targets = [t.detach() if is_tracked(t) else t for t in tensors]
+        _ops.fill_(targets, key, 0, op, scalars, *given, trusted)
+        return
+    start = 0
+    for tensor, count in zip(tensors, counts, strict=True):
+        values = _ops.filled(tensor.detach(), key, start, op, scalars, *given, trusted)
+        (tensor.detach() if op == ADD else tensor).copy_(values)
+        start += count
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def batched_empty(device: torch.device) -> Tensor:
+    """No elements, but a batch dimension for each vmap whose randomness is "different"."""
+    if not _are_functorch_transforms_active():
+        return torch.empty(0, dtype=torch.float32, device=device)
+    return torch.randint(1, (0,), device="cpu").new_empty(0, dtype=torch.float32, device=device)
+
+
+def _key(source: Source, count: int, device: torch.device) -> Tensor:
+    like, seed, offset = batched_empty(device), source.seed, source.offset
+    key: Tensor
+    if seed is not None:
+        key = _ops.window(
+            like, count, [seed // 2**32, seed % 2**32, offset // 2**32, offset % 2**32]
+        )
+    elif is_dynamo_compiling():
+        key = _ops.take(like, count, [g._handle for g in source.generators], source.by_row)
+    else:  # Made here, so that they are fake where they have to be.
+        handles = [torch.tensor([g._number], device="cpu") for g in source.generators]
+        key = _ops.take(like, count, handles, source.by_row)
+    return key
+
+
+def _ordinary(tensor: Tensor) -> bool:
+    """Whether an operator of ours can write to it. Functionalization knows only strided views."""
+    if is_dynamo_compiling():
+        plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    else:
+        plain = _checks.in_memory(tensor) or type(tensor) in (FakeTensor, FunctionalTensor)
+        plain = plain and not tensor.is_neg()
+    # Dynamo cannot ask whether a view is a lazy conjugate, or the imaginary part of one.
+    return plain and not (tensor if tensor._base is None else tensor._base).dtype.is_complex
+
+
+def _check_now(tensors: list[Tensor], operation: "Operation", source: Source) -> None:
+    """What would otherwise fail after the key is taken, or not at all."""
+    if source.generators and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+        raise RuntimeError(
+            "a fastnoise.Generator cannot be part of a program made by torch.export or"
+            " torch.jit.trace; pass the noise in as an input, or draw with no generator"
+        )
+    if source.seed is None and _ops.recording() and _tape.recomputation():
+        raise RuntimeError(
+            "this trace would record a checkpoint's recomputed draw as a new one, so the gradients"
+            " would be wrong; use torch.compile, or draw outside the checkpoint"
+        )
+    for tensor in tensors:
+        constants(operation.op, operation.scalars, tensor.dtype)
+        if _checks.in_memory(tensor):
+            _checks.writable(tensor)
+    sigma = operation.sigma
+    if sigma is not None and not operation.trusted and _checks.in_memory(sigma):
+        with torch._C._DisableTorchDispatch():
+            _checks.sigma_values(sigma)

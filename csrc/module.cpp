@@ -11,6 +11,7 @@
 #include "cpu/threads.h"
 #include "cuda/launch.h"
 #include "quick.h"
+#include "replay/replay.h"
 
 namespace fastnoise {
 namespace {
@@ -168,6 +169,21 @@ PyObject* py_cuda_launch(PyObject* const* args) {
   return PyLong_FromLong(result);
 }
 
+PyObject* py_replay(PyObject* const* args) {
+  const Path& path = path_at(args[0]);
+  const int threads = int(integer(args[1]));
+  const replay::Launch launch{integer(args[2]),          integer(args[3]),
+                              integer(args[4]),          integer(args[5]),
+                              integer(args[6]),          PyFloat_AsDouble(args[7]),
+                              PyFloat_AsDouble(args[8]), integer(args[9]) != 0};
+  require(launch.address && launch.grid && launch.grid % replay::kTile == 0, "no such launch");
+  {
+    const WithoutGil released(launch.count >= kSerialElements);
+    replay::fill(path, launch, threads);
+  }
+  Py_RETURN_NONE;
+}
+
 PyObject* py_exactly(PyObject* const* args) {
   const IeeeMode mode;
   return PyObject_CallObject(args[0], args[1]);
@@ -207,6 +223,7 @@ PyMethodDef methods[] = {
     method<py_cuda_launch, 7>("cuda_launch"),
     method<py_set_quick, 1>("set_quick"),
     method<py_quick, 8>("quick"),
+    method<py_replay, 10>("replay"),
     method<py_exactly, 2>("exactly"),
     method<py_advise_huge_pages, 2>("advise_huge_pages"),
     {},

@@ -33,4 +33,19 @@ def quick(
 def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
     """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""
 
+def replay(
+    path: int,
+    threads: int,
+    address: int,
+    count: int,
+    seed: int,
+    block: int,
+    grid: int,
+    scale: float,
+    shift: float,
+    wide: bool,
+    /,
+) -> None:
+    """Fills memory as one launch of torch's CUDA normal kernel does (csrc/replay/replay.h)."""
+
 def advise_huge_pages(address: int, nbytes: int, /) -> None: ...

@@ -3,6 +3,8 @@
 A seed names an endless array of random numbers, and a draw copies a window of it.
 """
 
+from . import distributions, replay
+from . import data
 from ._backends import use_backend
 from ._draws import (
     add_normal_,
@@ -15,16 +17,21 @@ from ._draws import (
     uniform_,
 )
 from ._generator import Generator
+from .distributions import Normal
 
 __version__ = "1.0.0"
 __all__ = [
     "Generator",
+    "Normal",
     "add_normal_",
+    "data",
+    "distributions",
     "normal_",
     "rand",
     "randn",
     "randn_like",
     "randperm",
+    "replay",
     "trunc_normal_",
     "uniform_",
     "use_backend",

@@ -1,0 +1,40 @@
+#include "../cpu/threads.h"
+#include "tiles.h"
+
+namespace fastnoise {
+namespace replay {
+namespace {
+
+struct Portable {
+  using Word = u32;
+  static constexpr int kThreads = 2;
+
+  static void multiply(u32 x, u32 m, u32& high, u32& low) {
+    const u64 product = u64(x) * m;
+    high = u32(product >> 32);
+    low = u32(product);
+  }
+  static u32 mix(u32 a, u32 b, u32 key) { return a ^ b ^ key; }
+  static u32 splat(u32 x) { return x; }
+  static u32 evens(u32 first) { return first; }
+  static void store(u32 even, u32 odd, u32* out) {
+    out[0] = even;
+    out[1] = odd;
+  }
+};
+
+}  // namespace
+
+void fill([[maybe_unused]] const Path& path, const Launch& launch, int threads) {
+  Tiles* kernel = run<Portable>;
+#if FASTNOISE_X86
+  if (&path == &avx2_path) kernel = avx2_tiles;
+  if (&path == &avx512_path) kernel = avx512_tiles;
+#endif
+  const u64 lanes = launch.wide ? 2 : 4, round = launch.grid * lanes;
+  const u64 count = (launch.count + round - 1) / round * (launch.grid / kTile);
+  parallel_for(threads, count, kTile * 4, [&](u64 begin, u64 end) { kernel(launch, begin, end); });
+}
+
+}  // namespace replay
+}  // namespace fastnoise

@@ -1,0 +1,140 @@
+// Compiled once for each instruction set. Box-Muller is plain loops that the compiler vectorises.
+// An `Isa` supplies what it does badly:
+//   Word, multiply, mix, splat    lanes for philox(), as in cpu/kernels.h
+//   evens, store                  a pair of vectors holds kThreads threads: the even, then the odd
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include <type_traits>
+
+#include "../philox.h"
+#include "replay.h"
+
+namespace fastnoise {
+namespace replay {
+namespace {
+
+template <class Real>
+FASTNOISE_INLINE Real multiply_add(Real a, Real b, Real c) {
+#if defined(__AVX2__) || FASTNOISE_ARM
+  if constexpr (sizeof(Real) == 8) return fma(a, b, c);
+  else return fmaf(a, b, c);
+#else
+  return a * b + c;  // Where fma would be emulated.
+#endif
+}
+
+// cuRAND's uniforms in (0, 1], with its roundings: near 1 they decide the radius.
+FASTNOISE_INLINE float uniform(u32 x) { return float(x) * 0x1p-32f + 0x1p-33f; }
+FASTNOISE_INLINE double uniform(u32 x, u32 y) {
+  const u32 low = x ^ y << 21;  // Of 53 bits. Signed conversions vectorise everywhere.
+  const double bits = double(i32(y >> 11)) * 0x1p32 + (double(i32(low ^ 1u << 31)) + 0x1p31);
+  return bits * 0x1p-53 + 0x1p-54;
+}
+
+// 1/k + x/(k + 2) + x^2/(k + 4) + ..., up to the denominator `last`.
+template <int k, int last, class Real>
+FASTNOISE_INLINE Real atanh_series(Real x) {
+  if constexpr (k == last) return Real(1.0 / k);
+  else return multiply_add(x, atanh_series<k + 2, last>(x), Real(1.0 / k));
+}
+
+constexpr double factorial(int k) { return k < 2 ? 1 : k * factorial(k - 1); }
+
+// 1/k! + x/(k + 2)! + ...: at minus an angle's square, its cosine from k = 0 and sinc from k = 1.
+template <int k, int last, class Real>
+FASTNOISE_INLINE Real sine_series(Real x) {
+  constexpr Real first = Real(1 / factorial(k));
+  if constexpr (k + 2 > last) return first;
+  else return multiply_add(x, sine_series<k + 2, last>(x), first);
+}
+
+// sqrt(-2 log u).
+template <class Real>
+FASTNOISE_INLINE Real radius(Real u) {
+  constexpr bool wide = sizeof(Real) == 8;
+  using Bits = std::conditional_t<wide, u64, u32>;
+  constexpr int digits = wide ? 52 : 23, bias = wide ? 1023 : 127;
+  constexpr Bits root_half = Bits(wide ? 0x3FE6A09E667F3BCD : 0x3F3504F3);
+  // u = m / 2^halvings, with m between sqrt(1/2) and sqrt(2).
+  Bits bits;
+  memcpy(&bits, &u, sizeof u);
+  bits += (Bits(bias) << digits) - root_half;
+  const i32 halvings = bias - i32(bits >> digits);
+  bits = (bits & ((Bits(1) << digits) - 1)) + root_half;
+  Real m;
+  memcpy(&m, &bits, sizeof m);
+  const Real t = (m - 1) / (m + 1);  // log m = 2 atanh t.
+  const Real square =
+      Real(halvings) * Real(1.3862943611198906) - 4 * t * atanh_series<1, wide ? 19 : 9>(t * t);
+  if constexpr (wide) return sqrt(square);
+  else return sqrtf(square);
+}
+
+template <class Real>
+FASTNOISE_INLINE void rotate(Real r, Real turn, Real& sine, Real& cosine) {
+  constexpr int last = sizeof(Real) == 8 ? 17 : 9;
+  const i32 quarters = i32(4 * turn + Real(0.5));
+  const Real x = (4 * turn - Real(quarters)) * Real(1.5707963267948966);
+  const Real s = r * x * sine_series<1, last>(-x * x), c = r * sine_series<0, last>(-x * x);
+  const Real a = quarters & 1 ? c : s, b = quarters & 1 ? -s : c;
+  sine = quarters & 2 ? -a : a;
+  cosine = quarters & 2 ? -b : b;
+}
+
+template <class Isa, class Real>
+void tiles(const Launch& launch, u64 begin, u64 end) {
+  constexpr int kLanes = 16 / sizeof(Real);
+  const RoundKeys keys = round_keys(launch.seed);
+  const Real scale = Real(launch.scale), shift = Real(launch.shift);
+  const u64 grid = launch.grid, count = launch.count;
+  alignas(64) u32 w[4][kTile];
+  alignas(64) Real z[2][kTile];
+  for (u64 tile = begin; tile < end; ++tile) {
+    const u64 round = tile * kTile / grid, thread = tile * kTile % grid;
+    const u64 block = launch.block + round;
+    u64 first = round * grid * kLanes + thread;
+    if (first >= count) break;
+    for (int i = 0; i < kTile; i += 2 * Isa::kThreads) {
+      typename Isa::Word x[4][4];
+      FASTNOISE_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        x[v][0] = Isa::splat(u32(block));
+        x[v][1] = Isa::splat(u32(block >> 32));
+        x[v][2] = Isa::evens(u32(thread) + u32(i + v / 2 * Isa::kThreads + v % 2));
+        x[v][3] = Isa::splat(0);
+      }
+      philox<Isa>(x, keys);
+      FASTNOISE_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        Isa::store(x[0][k], x[1][k], &w[k][i]);
+        Isa::store(x[2][k], x[3][k], &w[k][i + Isa::kThreads]);
+      }
+    }
+    for (int lane = 0; lane < kLanes && first < count; ++lane, first += grid) {
+      if (lane % 2 == 0) {
+        const auto uniforms = [&](int k, int i) {
+          if constexpr (sizeof(Real) == 4) return uniform(w[lane + k][i]);
+          else return uniform(w[2 * k][i], w[2 * k + 1][i]);
+        };
+        // Two short loops overlap their iterations better than one long one.
+        for (int i = 0; i < kTile; ++i) z[0][i] = radius(uniforms(0, i));
+        for (int i = 0; i < kTile; ++i) rotate(z[0][i], uniforms(1, i), z[0][i], z[1][i]);
+      }
+      Real* out = reinterpret_cast<Real*>(launch.address) + first;
+      const int n = count - first < kTile ? int(count - first) : kTile;
+      for (int i = 0; i < n; ++i) out[i] = z[lane % 2][i] * scale + shift;
+    }
+  }
+}
+
+template <class Isa>
+void run(const Launch& launch, u64 begin, u64 end) {
+  (launch.wide ? tiles<Isa, double> : tiles<Isa, float>)(launch, begin, end);
+}
+
+}  // namespace
+}  // namespace replay
+}  // namespace fastnoise

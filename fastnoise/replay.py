@@ -1,0 +1,213 @@
+"""What `torch.randn(..., device="cuda")` gave on a named GPU, on any device. See docs/replay.md."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from . import _C, _checks, _gpus, _quick, _tape
+from ._backends.capture import capturing
+from ._draws import Device, _shape, fresh
+from ._generator import _lock, outside_graph
+
+__all__ = ["Generator"]
+
+_VERSION = 1
+_BLOCK = 256  # Threads in one of torch's CUDA blocks.
+_LAUNCH_BYTES = 2**31  # torch halves a larger tensor until each part can be indexed in 32 bits.
+_STAGED = 2**21  # About this many elements at a time are converted, or sent to another device.
+_DIRECT = (torch.float32, torch.float64)  # What the kernel writes.
+_on_host = outside_graph("replay draws on the host; draw outside the compiled function")
+
+
+class Generator:
+    """torch's CUDA generator after `torch.manual_seed(seed)`, on the card named by `gpu`.
+
+    `gpu` is a name such as "T4", or `(sm_count, max_threads_per_sm)`. Values match the card's to
+    about 1e-5, not to the bit.
+
+    >>> fastnoise.replay.Generator(12345, gpu="T4").randn(3)
+    tensor([ 0.5786, -0.5248, -0.2919])
+    """
+
+    _offset: int
+
+    @_on_host
+    def __init__(self, seed: SupportsIndex, gpu: str | tuple[int, int]) -> None:
+        self._made_in = _tape.recomputation()  # One that may draw from it.
+        self._set(seed, gpu, 0)
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def gpu(self) -> tuple[int, int]:
+        """The card's (sm_count, max_threads_per_sm)."""
+        return self._gpu
+
+    @property
+    def offset(self) -> int:
+        """What `get_offset()` of torch's CUDA generator would return. It can be set."""
+        return self._offset
+
+    @offset.setter
+    def offset(self, offset: SupportsIndex) -> None:
+        self._set(self._seed, self._gpu, offset)
+
+    @_on_host
+    def randn(
+        self,
+        *size: SupportsIndex | Sequence[SupportsIndex],
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+    ) -> Tensor:
+        """The card's next `torch.randn(*size, dtype=dtype)`, on `device`."""
+        out = fresh(torch.empty(_shape(size), dtype=dtype, device=device))
+        plain = type(out) is Tensor and out.is_cpu and _quick.eager()
+        if plain and out.dtype in _DIRECT and 0 < out.nbytes <= _LAUNCH_BYTES:
+            count, wide = out.numel(), out.dtype is torch.float64
+            grid, _, rounds = self._layout(count, wide)
+            seed, block = self._take(rounds)
+            threads = torch.get_num_threads()
+            _C.replay(0, threads, out.data_ptr(), count, seed, block, grid, 1.0, 0.0, wide)
+            return out
+        return self._normal_(out, 1.0, 0.0)
+
+    def state_dict(self) -> dict[str, int]:
+        """Plain integers, which every later release reads."""
+        with _lock:
+            card = {"sm_count": self._gpu[0], "max_threads_per_sm": self._gpu[1]}
+            return dict(version=_VERSION, seed=self._seed, offset=self._offset, **card)
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must come from state_dict(); got {type(state).__name__}")
+        if state.get("version") != _VERSION:
+            raise ValueError(
+                f"the state has version {state.get('version')!r}, but this fastnoise knows only"
+                f" version {_VERSION}; if a later release saved it, upgrade"
+            )
+        if set(state) != {"version", "seed", "offset", "sm_count", "max_threads_per_sm"}:
+            raise ValueError(f"state must come from a replay.Generator; got keys {list(state)}")
+        self._set(state["seed"], (state["sm_count"], state["max_threads_per_sm"]), state["offset"])
+
+    def __getstate__(self) -> dict[str, int]:
+        return self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, int]) -> None:
+        self._made_in = None
+        self.load_state_dict(state)
+
+    def __repr__(self) -> str:
+        return f"<fastnoise.replay.Generator seed={self.seed} gpu={self.gpu} offset={self.offset}>"
+
+    def _set(self, seed: Any, gpu: Any, offset: Any) -> None:
+        offset = _checks.integer("offset", offset, 0, 2**64 - 1)
+        if offset % 4:
+            raise ValueError(f"offset must be a multiple of 4, as in torch; got {offset}")
+        state = _checks.word("seed", seed), _gpus.figures(gpu), offset
+        with _lock:
+            self._seed, self._gpu, self._offset = state
+
+    def _take(self, blocks: int) -> tuple[int, int]:
+        """Reserves Philox blocks, and returns the seed and the first of them."""
+
+        def take() -> tuple[int, int]:
+            with _lock:
+                offset, self._offset = self._offset, (self._offset + 4 * blocks) % 2**64
+                return self._seed, offset // 4
+
+        if _tape.running or _tape.in_backward():
+            return _tape.taped(f"{blocks} replayed blocks", take, [self])
+        return take()
+
+    def _normal_(self, tensor: Tensor, sigma: float, mean: float) -> Tensor:
+        """The card's `tensor.normal_(mean, sigma)`."""
+        _checks.tensors(tensor, _checks.FLOATING)
+        _checks.writable(tensor)
+        if tensor.is_meta or not tensor.numel():
+            return tensor
+        _require_eager(tensor)
+        if tensor.is_complex():
+            self._normal_(torch.view_as_real(tensor), sigma / math.sqrt(2), mean)
+            return tensor
+        if tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg()):
+            self._fill(tensor, sigma, mean)
+            torch.autograd.graph.increment_version(tensor)
+            return tensor
+        # torch walks a tensor in the order of its memory, not of its indices.
+        view = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        last = sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
+        if not view.is_contiguous() and (last + 1) * view.element_size() > _LAUNCH_BYTES:
+            raise ValueError(
+                f"replay does not model a view with gaps that spans over 2**31 bytes (shape"
+                f" {tuple(tensor.shape)}, strides {tensor.stride()}); fill a contiguous tensor"
+            )
+        values = torch.empty(view.shape, dtype=view.dtype, device=view.device)
+        self._fill(values, sigma, mean)
+        view.copy_(values)
+        return tensor
+
+    def _fill(self, out: Tensor, sigma: float, mean: float) -> None:
+        """`out` is real and contiguous."""
+        total, itemsize, wide = out.numel(), out.element_size(), out.dtype == torch.float64
+        direct = out.is_cpu and out.dtype in _DIRECT and out.data_ptr() % itemsize == 0
+        real = torch.float64 if wide else torch.float32
+        parts = list(_halves(0, total, _LAUNCH_BYTES // itemsize))
+        layouts = [self._layout(count, wide) for _, count in parts]
+        # torch reserves blocks for the whole tensor before it splits it, and never uses them.
+        skipped = self._layout(total, wide)[2] if len(parts) > 1 else 0
+        seed, block = self._take(skipped + sum(rounds for _, _, rounds in layouts))
+        block += skipped
+
+        def launch(address: int, count: int, block: int, grid: int) -> None:
+            threads = torch.get_num_threads()
+            _C.replay(0, threads, address, count, seed, block, grid, sigma, mean, wide)
+
+        for (start, count), (grid, per_round, rounds) in zip(parts, layouts, strict=True):
+            if direct:
+                launch(out.data_ptr() + start * itemsize, count, block, grid)
+            else:
+                step = per_round * max(_STAGED // per_round, 1)
+                staging = torch.empty(min(step, count), dtype=real, device="cpu")
+                for done in range(0, count, step):
+                    size = min(step, count - done)
+                    launch(staging.data_ptr(), size, block + done // per_round, grid)
+                    out.view(-1)[start + done : start + done + size] = staging[:size]
+            block += rounds
+
+    def _layout(self, count: int, wide: bool) -> tuple[int, int, int]:
+        """Threads, elements in a round (one Philox block from each thread), and rounds."""
+        grid = _BLOCK * min(-(-count // _BLOCK), self._gpu[0] * (self._gpu[1] // _BLOCK))
+        per_round = grid * (2 if wide else 4)
+        return grid, per_round, -(-count // per_round)
+
+
+def _halves(start: int, count: int, most: int) -> Iterator[tuple[int, int]]:
+    if count <= most:
+        yield start, count
+    else:
+        yield from _halves(start, count // 2, most)
+        yield from _halves(start + count // 2, count - count // 2, most)
+
+
+def _require_eager(tensor: Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"replay cannot fill a {type(tensor).__name__}; fill a plain tensor")
+    keys = torch._C._TorchDispatchModeKey
+    if (
+        torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(keys.PROXY)
+        or torch._C._get_dispatch_mode(keys.FAKE)
+        or torch._C._are_functorch_transforms_active()
+        or capturing(tensor.device)
+    ):
+        raise RuntimeError(
+            "replay draws on the host, so it cannot be traced, captured or run under torch.func;"
+            " draw the noise first and pass it in"
+        )
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
+        raise ValueError("the tensor has no memory behind it (was its storage freed?); allocate it")

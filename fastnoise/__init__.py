@@ -3,9 +3,9 @@
 A seed names an endless array of random numbers, and a draw copies a window of it.
 """
 
-from . import distributions, replay
-from . import data
+from . import data, distributions, replay
 from ._backends import use_backend
+from ._checkpoint import checkpoint
 from ._draws import (
     add_normal_,
     normal_,
@@ -24,6 +24,7 @@ __all__ = [
     "Generator",
     "Normal",
     "add_normal_",
+    "checkpoint",
     "data",
     "distributions",
     "normal_",

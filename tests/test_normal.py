@@ -1,0 +1,251 @@
+"""What is particular to Normal: parameters that are numbers, and the edges of its gradient."""
+
+import math
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import distributions as td
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastnoise
+from fastnoise import Generator, Normal
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+@pytest.fixture(autouse=True)
+def _validation(monkeypatch):
+    """The first torch.compile in a process turns the default off."""
+    monkeypatch.setattr(td.Distribution, "_validate_args", True)
+
+
+def window(shape, mean, sigma, **options):
+    return fastnoise.normal_(torch.empty(shape, **options), sigma, mean=mean, seed=4)
+
+
+def draw(d, shape=(1000,), method="sample"):
+    return getattr(d, method)(shape, generator=Generator(4))
+
+
+def test_public_names():
+    assert Normal is fastnoise.distributions.Normal
+    assert issubclass(Normal, td.Normal)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("method", ["sample", "rsample"])
+def test_numbers_equal_a_fill_whether_or_not_they_were_read(dtype, method, device):
+    options = {"dtype": dtype, "device": device}
+    expected = window(1000, 0.3, 0.1, **options)
+    d = Normal(0.3, 0.1, **options)
+    assert torch.equal(draw(d, method=method), expected)
+    assert_close((d.loc, d.scale), (torch.tensor(0.3, **options), torch.tensor(0.1, **options)))
+    assert torch.equal(draw(d, method=method), expected)
+    assert torch.equal(draw(d.expand((1000,)), (), method), expected)
+    loc = torch.full((1000,), 0.25, **options, requires_grad=True)
+    assert torch.equal(draw(Normal(loc, 0.1), (), method), window(1000, 0.25, 0.1, **options))
+    assert torch.equal(draw(Normal(0.3, loc), (), method), window(1000, 0.3, 0.25, **options))
+
+
+@pytest.mark.parametrize("kind", [int, np.float64, np.float32, np.int64, bool])
+def test_other_kinds_of_number(kind):
+    d = Normal(kind(0), kind(1))
+    assert torch.equal(draw(d), window(1000, 0.0, 1.0))
+    assert repr(d) == repr(td.Normal(0, 1))
+    assert Normal(torch.zeros(2).double(), kind(1)).scale.dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    "shape", [(), [], [3], (2, 0), torch.Size([2, 3]), (np.int64(2),), (5000,)]
+)
+def test_sample_shapes(shape):
+    assert torch.equal(draw(Normal(1.0, 2.0), shape), window(tuple(shape), 1.0, 2.0))
+
+
+@pytest.mark.parametrize("library", [td, fastnoise])
+class TestBoth:
+    @pytest.mark.parametrize(
+        "args", [(0, 0), (0.0, -1.0), (0.0, 1e-50), (math.nan, 1), (0, math.nan)]
+    )
+    def test_invalid_numbers(self, library, args, monkeypatch):
+        with pytest.raises(ValueError, match="Expected parameter"):
+            library.Normal(*args)
+        expected = torch.tensor(args, dtype=torch.float32).unbind()
+        d = library.Normal(*args, validate_args=False)
+        assert_close((d.loc, d.scale), expected, equal_nan=True)
+        monkeypatch.setattr(td.Distribution, "_validate_args", False)
+        assert_close(library.Normal(*args).scale, expected[1], equal_nan=True)
+
+    def test_extreme_numbers(self, library):
+        assert library.Normal(0.0, 1e-30).sample((9,)).abs().max() < 1e-29
+        assert library.Normal(-1e50, 1.0).loc == -math.inf
+        assert library.Normal(2.0, 0.0, validate_args=False).sample() == 2
+
+    def test_bad_arguments(self, library):
+        with pytest.raises(ValueError, match="Input arguments"):
+            library.Normal([0.0], 1.0)
+        with pytest.raises(TypeError):
+            library.Normal(0.0, 1.0).sample(3)
+
+    def test_defaults_are_those_at_construction(self, library):
+        torch.set_default_dtype(torch.float64)
+        try:
+            d = library.Normal(0.0, 1.0)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        with torch.device("meta"):
+            meta = library.Normal(0.0, 1.0, validate_args=False)
+            assert d.sample((2,)).is_cpu
+        assert d.sample().dtype == d.loc.dtype == torch.float64
+        assert meta.sample().is_meta
+        assert meta.scale.is_meta
+
+    def test_first_read_in_inference_mode(self, library):
+        d, x = library.Normal(0.0, 2.0), torch.tensor(3.0, requires_grad=True)
+        with torch.inference_mode():
+            d.entropy()
+        (x * d.scale).backward()
+        assert x.grad == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d.scale.fill_(4),
+        lambda d: d.scale.data.fill_(4),
+        lambda d: d.expand(()).scale.fill_(4),
+        lambda d: setattr(d, "scale", torch.full_like(d.scale, 4)),
+        lambda d: setattr(d, "scale", 4.0),
+    ],
+)
+def test_a_changed_parameter_is_honoured(change, dtype, device):
+    d = Normal(0.3, 0.1, device=device, dtype=dtype)
+    change(d)
+    assert torch.equal(draw(d), window(1000, 0.3, 4.0, device=device, dtype=dtype))
+
+
+def test_a_number_can_start_to_require_grad():
+    d = Normal(0.0, 2.0)
+    d.scale.requires_grad_()
+    draw(d, method="rsample").sum().backward()
+    assert_close(d.scale.grad, window(1000, 0.0, 1.0).sum())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gradient_where_the_sample_has_lost_z(dtype, device):
+    options, info = {"dtype": dtype, "device": device}, torch.finfo(dtype)
+    loc = torch.tensor([info.max / 2, 1, math.inf, 0], **options, requires_grad=True)
+    scale = torch.tensor([1, info.tiny, 1, 0], **options, requires_grad=True)
+    d = Normal(loc, scale, validate_args=False)
+    x = draw(d, (), "rsample")
+    assert torch.equal(x, loc)
+    x.backward(torch.ones_like(x))
+    assert torch.equal(scale.grad, window(4, 0.0, 1.0, **options))
+    assert torch.equal(loc.grad, torch.ones_like(loc))
+
+
+def test_mixed_dtypes_promote_and_layout_does_not_matter(device):
+    loc = window((2, 3, 4, 5), 0.0, 1.0, device=device).bfloat16()
+    loc = loc.contiguous(memory_format=torch.channels_last)
+    scale = torch.full((3, 1, 1), 0.3, device=device, requires_grad=True)
+    expected = window(loc.shape, loc, 0.3, device=device)
+    for method in ("sample", "rsample"):
+        assert_close(draw(Normal(loc, scale), (), method), expected, rtol=0, atol=0)
+
+
+def test_integer_tensors_are_refused_before_the_generator_moves():
+    g = Generator(0)
+    with pytest.raises(TypeError, match="torch.int64"):
+        Normal(torch.tensor([0]), 1, generator=g).sample()
+    assert g.offset == 0
+
+
+def test_vmap():
+    def sample(scale):
+        return Normal(0.0, scale, validate_args=False).rsample((6,))
+
+    scales = torch.tensor([1.0, 2.0, 4.0], requires_grad=True)
+    same = torch.vmap(sample, randomness="same")(scales)
+    assert torch.equal(same, same[0] * scales[:, None])
+    different = torch.vmap(sample, randomness="different")(scales)
+    z = different / scales[:, None]
+    assert len(z.unique()) == 18
+    assert_close(torch.autograd.grad(different.sum(), scales)[0], z.sum(1))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiles_with_numbers(backend, device):
+    prior = Normal(0.5, 2.0, device=device)
+
+    def step(scale):
+        d = Normal(0.0, 0.1, device=device)
+        first = d.sample((8,))
+        d.loc.add_(1)
+        return first, d.rsample((8,)), prior.sample((8,)), Normal(prior.loc, scale).rsample()
+
+    torch.compiler.reset()
+    found = []
+    for function in (torch.compile(step, fullgraph=True, backend=backend), step):
+        scale = torch.full((8,), 0.3, device=device, requires_grad=True)
+        torch.manual_seed(0)
+        samples = function(scale)
+        found.append([*samples, *torch.autograd.grad(samples[-1].sum(), scale)])
+    assert_close(*found, rtol=0, atol=0)
+
+
+def test_numbers_make_no_tensors():
+    seen = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    with Record():
+        Normal(0.0, 0.1)
+    assert seen == [torch.ops.aten.empty.memory_format]
+
+
+@pytest.mark.gpu
+def test_no_host_sync():
+    def work():
+        d = Normal(0.0, 0.1, device="cuda", dtype=torch.bfloat16)
+        d.sample((64,))
+        d.entropy()
+        Normal(d.sample((64,)), 0.1, validate_args=False).rsample()
+        return d.sample((64,))
+
+    work()  # The first use of a kernel checks it.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert work().is_cuda
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_first_read_during_capture():
+    d = Normal(3.0, 2.0, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        d.mean + d.stddev
+    assert torch.equal(draw(d), window(1000, 3.0, 2.0, device="cuda"))
+
+
+def test_stored_pickles():
+    """Each holds Generator(12345), a mean of 1 and standard deviations of 0.5."""
+    stored = pickle.loads((Path(__file__).parent / "data/distributions_v1.pickle").read_bytes())
+    expected = fastnoise.normal_(torch.empty(2), 0.5, mean=1.0, seed=12345)
+    assert len(stored) == 6
+    for d in stored:
+        assert_close(d.sample((2,) if d.batch_shape + d.event_shape == () else ()), expected)
+        assert_close(d.entropy().mean() / d.event_shape.numel(), td.Normal(1.0, 0.5).entropy())
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="format 2.*upgrade"):
+        Normal.__new__(Normal).__setstate__({"version": 2})

@@ -98,6 +98,7 @@ class Job {
       require(PyTuple_Size(dim) == 6, "a dimension has six fields");
       view.dims[d] = {item(dim, 0),
                       {item(dim, 1), item(dim, 2), item(dim, 3), item(dim, 4), item(dim, 5)}};
+      require(draw.keys || !view.dims[d].steps.key, "a key for each row needs a table of keys");
     }
   }
 

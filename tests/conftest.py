@@ -1,5 +1,17 @@
+import hypothesis
 import pytest
 import torch
+
+from tests import targets
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
@@ -10,3 +22,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda:0" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=targets.MAIN)
+def backend(request):
+    """The device to put tensors on, once for each real or simulated back end."""
+    with targets.use(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,5 +1,6 @@
 """The CUDA back end: compiles a kernel at its first use, and launches it from csrc/cuda."""
 
+import math
 import struct
 from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
@@ -10,7 +11,7 @@ from .. import _C
 from . import driver, nvrtc
 from .job import Job, Kernel, Variant
 
-DENSE_THREADS, STRIDED_THREADS = 512, 128
+DENSE_THREADS, STRIDED_THREADS = 256, 128
 WAVES = 1  # The dense kernel's largest grid, in multiples of what the GPU holds at once.
 CHUNK_TILES = 16  # A chunk's set-up is then a few per cent of its work.
 _CALLED_FROM_C = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel")
@@ -53,7 +54,7 @@ def load_with(
             threads,
             c_size_t(0),
         )
-    blocks = max(resident, 1) * processors * WAVES
+    blocks = math.ceil(max(resident, 1) * processors * WAVES)
     calls = map(api.address, _CALLED_FROM_C)
     packed = struct.pack("9Q", *calls, context, function, threads, blocks, CHUNK_TILES)
 

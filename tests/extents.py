@@ -1,0 +1,19 @@
+from fastnoise._backends.job import DTYPES, working_type
+
+
+def extents(job, keys):
+    """The (address, bytes) of all that a job may touch, and no more."""
+    dtype = DTYPES[job.dtype]
+
+    def reach(field):
+        return 1 + sum((dim.size - 1) * getattr(dim, field) for dim in job.dims)
+
+    counts = [reach("out")] if job.dims else job.spans[2::3]
+    found = [(at, n * dtype.itemsize) for at, n in zip(job.spans[::3], counts, strict=True)]
+    real = working_type(dtype).itemsize
+    optional = [
+        (job.scales, reach("scale") * real),
+        (job.shifts, reach("shift") * real),
+        (keys and keys + 24 * job.row, reach("key") * 24),
+    ]
+    return found + [extent for extent in optional if extent[0]]

@@ -1,0 +1,80 @@
+"""Builds runner.cpp with setup.py's own flags, and presents it as a back end's kernel."""
+
+import ctypes
+import functools
+import hashlib
+import runpy
+import struct
+import subprocess
+from pathlib import Path
+
+import filelock
+import torch
+
+from fastnoise._stream import table32, table64
+from tests.extents import extents
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+SETUP = ROOT / "setup.py"
+SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Compiler, flags for every file, and the command that runs the result.
+BUILDS = {
+    "aarch64": ("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]),
+    "simde": ("g++", ["-O1", "-DEMULATED_AVX512", "-Wno-psabi"], []),
+    "sanitized": ("g++", SANITIZE, []),
+    "clang": ("clang++", [], []),
+}
+
+
+@functools.cache
+def build(name):
+    compiler, extra, prefix = BUILDS[name]
+    setup = runpy.run_path(str(SETUP))
+    inputs = sorted(
+        [SETUP, *ROOT.glob("csrc/*.h"), *ROOT.glob("csrc/cpu/*"), *HERE.rglob("*.[ch]*")]
+    )
+    inputs = [path for path in inputs if path.suffix != ".pyc"]
+    stamp = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr(extra).encode())
+    folder = ROOT / "build" / f"runner-{name}-{stamp.hexdigest()[:12]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    program = folder / "runner"
+    with filelock.FileLock(folder / "lock"):
+        if not program.exists():
+            for source in [HERE / "runner.cpp", *ROOT.glob("csrc/cpu/*.cpp")]:
+                flags = setup["GNU"] if name == "aarch64" else setup["flags"](source, False)
+                if name == "simde" and source.stem == "avx512":
+                    flags = [*setup["GNU"], f"-I{HERE / 'simde'}"]
+                subprocess.run([compiler, *flags, *extra, "-c", source], cwd=folder, check=True)
+            link = [compiler, *extra, *folder.glob("*.o"), "-pthread", "-o", program]
+            subprocess.run(link, check=True)
+    return [*prefix, program]
+
+
+@functools.cache
+def load(name, path):
+    """The process ends when its input closes."""
+    process = subprocess.Popen([*build(name), path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process.stdin.write(table32().tobytes() + table64().tobytes())
+
+    def send(*words, kind="Q"):
+        process.stdin.write(struct.pack(f"<{len(words)}{kind}", *words))
+
+    def kernel(job, seed, stream, offset, keys):
+        ranges = extents(job, keys)
+        send(len(ranges))
+        for address, nbytes in ranges:
+            send(address, nbytes)
+            process.stdin.write(ctypes.string_at(address, nbytes))
+        first_key = keys and keys + 24 * job.row
+        send(job.op, job.dtype, torch.get_num_threads(), seed, stream, offset, first_key)
+        send(*(*job.constants, *[0] * 9)[:9], kind="d")
+        send(len(job.spans) // 3, *job.spans, job.scales, job.shifts, len(job.dims), job.run)
+        send(*sum(job.dims, ()))
+        process.stdin.flush()
+        for address, nbytes in ranges:
+            data = process.stdout.read(nbytes)
+            assert len(data) == nbytes, f"the runner ended with status {process.wait()}"
+            ctypes.memmove(address, data, nbytes)
+
+    return kernel

@@ -1,0 +1,125 @@
+"""Threads, forks, memory and very large tensors."""
+
+import multiprocessing
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+
+import fastnoise
+from fastnoise._backends import cpu
+from tests import targets
+from tests.oracle import assert_same_bits, expected
+
+
+def python(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8])
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+def test_thread_count_changes_nothing(backend, threads, count):
+    threads(count)
+    sigma = 1e-39  # Subnormal, in case a worker thread flushes.
+    want = expected("normal", (sigma, 0), (1, 0, 5), torch.empty(1003, 601))
+    x = torch.empty(1003, 601)
+    for view in (x, x.view(601, 1003).t(), torch.empty(1003, 601, 2)[..., 0]):
+        assert_same_bits(fastnoise.normal_(view, sigma, seed=1, offset=5), want)
+    fastnoise.normal_(x.zero_().split(150), sigma, seed=1, offset=5)
+    assert_same_bits(x, want)
+
+
+@pytest.mark.parametrize("path", cpu.PATHS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_pointer_at_any_byte(path, dtype):
+    for skip in (1, 3):
+        raw = bytearray(1000 * dtype.itemsize + 8)
+        x = torch.frombuffer(raw, dtype=dtype, offset=skip, count=1000)
+        with fastnoise.use_backend(f"cpu-{path}"):
+            fastnoise.add_normal_(x, seed=1)
+        want = fastnoise.randn(1000, dtype=dtype, seed=1).numpy().tobytes()
+        assert raw == bytes(skip) + want + bytes(8 - skip)
+
+
+def test_more_than_2_to_the_32_elements(device):
+    count = 2**32 + 1001
+    free = (
+        psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info()[0]
+    )
+    if free < 2.3 * count:
+        pytest.skip("needs 10 GB of free memory")
+    for name in ("cpu",) if device.type == "cpu" else ("cuda", "triton"):
+        with fastnoise.use_backend(name):
+            x = fastnoise.randn(count, dtype=torch.bfloat16, device=device, seed=1, offset=3)
+            for at in (0, 2**31 - 500, 2**32 - 500, count - 1000):
+                part = x[at : at + 1000]
+                assert_same_bits(part, expected("normal", (1, 0), (1, 0, 3 + at), part))
+            far_apart = x[:: 2**31]
+            assert_same_bits(
+                fastnoise.normal_(far_apart, seed=2), fastnoise.randn(3, seed=2).bfloat16()
+            )
+        del x, part, far_apart
+
+
+@pytest.mark.parametrize("draw", [fastnoise.normal_, fastnoise.uniform_])  # Shortcut and general.
+def test_other_threads_run_during_a_big_fill(threads, draw):
+    threads(1)
+    x, seen = torch.zeros(2**24), False
+    values = x.numpy()
+    for _ in range(50):  # A try is lost if this thread is not scheduled in time.
+        values[:] = 0
+        worker = threading.Thread(target=draw, args=(x,), kwargs={"seed": 1})
+        worker.start()
+        while worker.is_alive() and not seen:
+            seen = values[0] != 0 and values[-1] == 0
+        worker.join()
+        if seen:
+            break
+    assert seen, "never saw the fill half done"
+
+
+def _fill(x):
+    torch.set_num_threads(2)
+    fastnoise.normal_(x, seed=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_hang(threads):
+    threads(2)
+    want, got = fastnoise.randn(2**21, seed=1), torch.zeros(2**21).share_memory_()
+    child = multiprocessing.get_context("fork").Process(target=_fill, args=(got,), daemon=True)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert_same_bits(got, want)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+def test_in_a_new_process():
+    """A child that imports after the fork, peak memory, workers that flush, and import cost."""
+    python("""
+import os, resource, signal, sys, torch
+torch.set_flush_denormal(True)  # The pool's threads inherit this when they start.
+torch.set_num_threads(2)
+x = torch.ones(2**24)
+if (pid := os.fork()) == 0:
+    signal.alarm(60)
+    import fastnoise
+    fastnoise.normal_(x)
+    os._exit(0)
+assert os.waitpid(pid, 0)[1] == 0
+import fastnoise
+assert not {"triton", "torch._dynamo", "torch.distributed.tensor", "mpmath"} & set(sys.modules)
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
+fastnoise.add_normal_(x.view(4096, 4096).t())
+fastnoise.normal_(x, 1e-39, seed=1)
+assert peak() - before < 8192, "kilobytes, beside a tensor of 65536"
+assert x.view(torch.int32).bitwise_and(2**31 - 1).count_nonzero() > 0.999 * len(x)
+""")

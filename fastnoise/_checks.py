@@ -106,7 +106,9 @@ def tensors(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+    # Dynamo admits no sparse tensor, and may not ask for a layout while it traces a backward.
+    strided = torch.compiler.is_dynamo_compiling() or tensor.layout == torch.strided
+    return strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def in_memory(tensor: Tensor) -> bool:

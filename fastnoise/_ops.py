@@ -105,14 +105,27 @@ _library._register_effectful_op("fastnoise::take", EffectType.ORDERED)
 
 @torch.library.register_torch_dispatch(take, FunctionalTensorMode, lib=_library)
 def _mark_kept(mode: Any, *call: Any) -> Any:
+    from torch._functorch import config
+
     meta = traceback.current_meta
-    if (before := meta.get("recompute")) is None:
-        return mode.__torch_dispatch__(*call)
+    before = meta.get("recompute")
+    regional = meta.get("custom", {}).get("_region_activation_memory_budget")
+    if 0 in (
+        config.activation_memory_budget,
+        regional,
+        meta.get("memory_budget"),
+    ):  # No mark holds.
+        raise RuntimeError(
+            "with an activation memory budget of 0, backward would draw new noise; set the budget"
+            " above 0, or use seed="
+        )
     meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
     try:
         return mode.__torch_dispatch__(*call)
     finally:
-        meta["recompute"] = before
+        del meta["recompute"]
+        if before is not None:
+            meta["recompute"] = before
 
 
 @torch.library.register_torch_dispatch(take, checkpoint._CachingTorchDispatchMode, lib=_library)
@@ -174,6 +187,7 @@ def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:
 
 def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, op: int, *rest: Any) -> None:
     for tensor in tensors:
+        _checks.unshared(tensor)
         constants(op, tuple(rest[0]), tensor.dtype)
 
 
@@ -184,8 +198,9 @@ def _filled(tensor: Tensor, key: Tensor, start: int, op: int, *rest: Any) -> Ten
 
 
 def _filled_fake(tensor: Tensor, *rest: Any) -> Tensor:
-    _fill_fake([tensor], *rest)
-    return tensor.new_empty(tensor.shape)
+    out = tensor.new_empty(tensor.shape)
+    _fill_fake([out], *rest)
+    return out
 
 
 _FILL = (

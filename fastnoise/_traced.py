@@ -31,13 +31,10 @@ def fill(tensors: list[Tensor], operation: "Operation", source: Source) -> None:
     if not tensors or not rows:
         return
     op, scalars, sigma, mean, trusted = operation
-    transformed = _are_functorch_transforms_active()
-    direct = not (transformed or torch.jit.is_tracing()) and all(
+    direct = not (_are_functorch_transforms_active() or torch.jit.is_tracing()) and all(
         _ordinary(tensor) for tensor in (*tensors, sigma, mean) if tensor is not None
     )
     for tensor in tensors:
-        if transformed:  # Raises unless vmap's `randomness` allows a draw into this tensor.
-            tensor.new_empty(0, dtype=torch.int64).random_(1)
         if not direct or is_tracked(tensor):
             tensor.copy_(tensor)  # Moves nothing, but raises if torch forbids writing to it.
 
@@ -78,6 +75,11 @@ def batched_empty(device: torch.device) -> Tensor:
 
 def _key(source: Source, count: int, device: torch.device) -> Tensor:
     like, seed, offset = batched_empty(device), source.seed, source.offset
+    if source.generators and torch.compiler._is_exporting_flag:
+        raise RuntimeError(
+            "a fastnoise.Generator cannot be part of an exported program; pass the noise in as an"
+            " input, or draw with no generator"
+        )
     key: Tensor
     if seed is not None:
         key = _ops.window(
@@ -104,10 +106,11 @@ def _ordinary(tensor: Tensor) -> bool:
 
 def _check_now(tensors: list[Tensor], operation: "Operation", source: Source) -> None:
     """What would otherwise fail after the key is taken, or not at all."""
-    if source.generators and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+    # Its optimiser turns a key into a constant, and it sees no arithmetic on sizes.
+    if torch.jit.is_tracing() and (source.seed is None or len(tensors) > 1):
         raise RuntimeError(
-            "a fastnoise.Generator cannot be part of a program made by torch.export or"
-            " torch.jit.trace; pass the noise in as an input, or draw with no generator"
+            "torch.jit.trace can record only a draw into one tensor with seed=; pass the noise in"
+            " as an input, or use torch.export"
         )
     if source.seed is None and _ops.recording() and _tape.recomputation():
         raise RuntimeError(
@@ -116,9 +119,21 @@ def _check_now(tensors: list[Tensor], operation: "Operation", source: Source) ->
         )
     for tensor in tensors:
         constants(operation.op, operation.scalars, tensor.dtype)
-        if _checks.in_memory(tensor):
-            _checks.writable(tensor)
+        (_checks.writable if _checks.in_memory(tensor) else _checks.unshared)(tensor)
+        if _are_functorch_transforms_active():
+            _check_batched(tensor)
     sigma = operation.sigma
     if sigma is not None and not operation.trusted and _checks.in_memory(sigma):
         with torch._C._DisableTorchDispatch():
             _checks.sigma_values(sigma)
+
+
+def _check_batched(tensor: Tensor) -> None:
+    members = batched_empty(tensor.device)
+    try:
+        tensor.detach().new_empty(0).copy_(members)
+    except RuntimeError:
+        raise RuntimeError(
+            'vmap has randomness="different", but the tensor is unbatched, so it cannot hold each'
+            " member's draw; use fastnoise.randn_like, or fill a batched tensor"
+        ) from None

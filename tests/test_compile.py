@@ -1,0 +1,415 @@
+"""Compiled draws equal eager ones: in value, in gradient, and in where they leave each generator."""
+
+import functools
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+from torch.utils import checkpoint as plain
+
+import fastnoise
+from fastnoise import Generator, _ops
+from fastnoise._backends.job import ADD, NORMAL, UNIFORM
+from tests.test_transforms import DRAWS, negative, ramp
+
+same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+compilers = pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+
+
+@pytest.fixture(autouse=True)
+def _forget_compilations():
+    torch._dynamo.reset()
+
+
+def check(function, program, compiler="aot_eager", graphs=1, **options):
+    """`program(function)` gives the same with `function` compiled. Returns what it gave."""
+    compiled = torch.compile(function, backend=compiler, fullgraph=graphs is not None, **options)
+    results = []
+    for each in (function, compiled):
+        torch.manual_seed(0)
+        with torch._dynamo.config.patch(recompile_limit=graphs or 8):  # Fatal, with fullgraph.
+            results.append((program(each), torch.get_rng_state()))
+    same(results[1], results[0])
+    return results[1][0]
+
+
+def steps(function, shapes=((2, 3),) * 3, device="cpu"):
+    """Training steps on `function(x, g)`, with eager draws between, and two Generators in turn."""
+    generators, seen = [Generator(1), Generator(2**64 - 1, stream=9, offset=2**62 + 1)], []
+    for step, shape in enumerate(shapes):
+        g, x = generators[step % 2], torch.full(shape, 2.0, device=device, requires_grad=True)
+        y = function(x, g)
+        between = fastnoise.randn(1, generator=g), fastnoise.randn(1)
+        seen.append((y, between, torch.autograd.grad(y, x, torch.ones_like(y)), g.offset))
+    return seen
+
+
+@compilers
+@pytest.mark.parametrize("stateful", ["default", "generator"])
+def test_two_draws_three_times_give_six_results(stateful, compiler, device):
+    def function(g):
+        return [fastnoise.randn(4, device=device, generator=g) for _ in range(2)]
+
+    def program(function):
+        g = Generator(0) if stateful == "generator" else None
+        return [value for _ in range(3) for value in function(g)]
+
+    assert len(torch.cat(check(function, program, compiler)).unique()) == 24
+
+
+@pytest.mark.parametrize("key", ["default", "generator", "seed"])
+def test_every_draw(key, device):
+    def function(x, g):
+        keywords = {"default": {}, "generator": {"generator": g}, "seed": {"seed": -3}}[key]
+        return torch.stack([draw(x, **keywords) for draw in DRAWS.values()]) * x
+
+    check(function, functools.partial(steps, device=device))
+
+
+def test_views_that_change_the_values():
+    def function(x, g):
+        bits = torch.zeros(2, 3, dtype=torch.int32)
+        fastnoise.normal_(bits.view(torch.float32)[1], generator=g)
+        pairs = torch.view_as_real(z := torch.complex(x, x))
+        fastnoise.add_normal_(pairs[0], generator=g)
+        return bits, z, negative(x, generator=g)
+
+    check(function, lambda function: function(ramp(), Generator(0)))
+
+
+@compilers
+def test_order_and_unused_draws(compiler, device):
+    def function(x, g):
+        draws = [fastnoise.randn_like(x, generator=key) for key in (g, None) * 4]
+        rows = fastnoise.randn_like(x, generator=[g, g])
+        # Used backwards, with two left out; and one product, which no compiler can round otherwise.
+        return x * torch.stack([rows, *draws[:1:-1]])[:, None][3], torch.stack(draws[:1:-1])
+
+    def program(function):
+        g, x = Generator(0), ramp(device=device)
+        return [(function(x, g), g.offset) for _ in range(2)]
+
+    check(function, program, compiler)
+
+
+@compilers
+def test_dynamic_shapes(compiler, device):
+    def function(x, g):
+        noise = fastnoise.add_normal_(fastnoise.randn(x.shape, device=device), 0.5, generator=g)
+        return x * noise[:, fastnoise.randperm(x.shape[1], generator=g, device=device)]
+
+    program = functools.partial(steps, shapes=[(2, 3), (5, 7), (4, 9)], device=device)
+    check(function, program, compiler, dynamic=True)
+
+
+def test_a_size_that_depends_on_data():
+    def program(function):
+        g = Generator(0)
+        return [(function(ramp(), limit, g), g.offset) for limit in torch.tensor([2, 9, 4])]
+
+    def function(x, limit, g):
+        return fastnoise.randn_like(x[x > limit], generator=g), fastnoise.randn_like(x[x > limit])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(function, program)
+
+
+@compilers
+def test_seeds_and_offsets_vary_without_recompiling(compiler, device):
+    seeds = [5, 6, 0, 1, 2**32, 2**63, 2**64 - 1, -1, -(2**63)]
+    offsets = [7, 8, 1, 0, 2**63 - 4, 2**32, 2**34 - 1, 5, 2**62]
+    check(
+        lambda seed, offset: fastnoise.randn(4, device=device, seed=seed, offset=offset),
+        lambda function: [*map(function, seeds, offsets)],
+        compiler,
+        graphs=2,  # Dynamo takes an integer for a constant until it first changes.
+    )
+
+
+@compilers
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_changing_sigma_is_never_stale(dynamic, compiler):
+    check(
+        lambda x, sigma: fastnoise.add_normal_(x, sigma, alpha=-sigma, seed=0),
+        lambda function: [function(ramp(), sigma) for sigma in (0.1, 0.2, 0.3, 0.1)],
+        compiler,
+        graphs=3,
+        dynamic=dynamic,
+    )
+
+
+def test_modules_that_own_generators_share_a_graph():
+    class Layer(torch.nn.Module):
+        def __init__(self, seed):
+            super().__init__()
+            self.generator = Generator(seed)
+
+        def forward(self, x):
+            return fastnoise.randn_like(x, generator=self.generator)
+
+    check(lambda layer: layer(ramp()), lambda function: [function(Layer(i)) for i in range(4)])
+
+
+@compilers
+def test_rsample(compiler, device):
+    def function(x, g):
+        return fastnoise.Normal(x, x.detach() * 2, generator=g).rsample() * 2 + 0 * x
+
+    def both(x, g):
+        return fastnoise.Normal(x.detach(), x, validate_args=False).rsample(), function(x, g)
+
+    check(lambda x, g: torch.stack(both(x, g)), functools.partial(steps, device=device), compiler)
+
+
+def noisy(x, g):
+    for key in (g, None):
+        x = x * fastnoise.randn_like(x, generator=key)
+    return x
+
+
+def nothing_saved(context, op, *args, **kwargs):
+    return plain.CheckpointPolicy.MUST_RECOMPUTE
+
+
+SELECTIVE = functools.partial(plain.create_selective_checkpoint_contexts, nothing_saved)
+CHECKPOINTS = {
+    "ours": lambda x, g: fastnoise.checkpoint(noisy, x, g),
+    "reentrant": lambda x, g: fastnoise.checkpoint(noisy, x, g, use_reentrant=True),
+    "torch": lambda x, g: plain.checkpoint(noisy, x, g, use_reentrant=False),
+    "selective": lambda x, g: fastnoise.checkpoint(noisy, x, g, context_fn=SELECTIVE),
+    "nested": lambda x, g: fastnoise.checkpoint(
+        lambda x: noisy(fastnoise.checkpoint(noisy, x, g), g), x
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler"), [*((name, "aot_eager") for name in CHECKPOINTS), ("ours", "inductor")]
+)
+def test_a_checkpoint_inside(name, compiler, device):
+    reference = (lambda x, g: noisy(noisy(x, g), g)) if name == "nested" else noisy
+    torch.manual_seed(0)
+    expected = steps(reference, device=device)
+    compiled = torch.compile(CHECKPOINTS[name], backend=compiler, fullgraph=True)
+    torch.manual_seed(0)
+    same(steps(compiled, device=device), expected)
+
+
+def test_a_checkpoint_keeps_keys_and_not_noise():
+    saved = []
+    compiled = torch.compile(CHECKPOINTS["ours"], backend="aot_eager", fullgraph=True)
+    x = torch.ones(1000, requires_grad=True)
+    compiled(x, Generator(0))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compiled(x, Generator(0))
+    assert sum(t.numel() for t in saved if t is not x) == 6
+
+
+def test_a_checkpoint_that_breaks_the_graph():
+    def function(x, g):
+        return fastnoise.checkpoint(lambda x: noisy(noisy(x, g), g.child(g.offset)), x * 2)
+
+    check(function, steps, graphs=None)
+
+
+def test_a_checkpoint_outside():
+    def program(function):
+        return steps(lambda x, g: fastnoise.checkpoint(function, x, g))
+
+    check(noisy, program)
+    compiled = torch.compile(noisy, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+        steps(lambda x, g: plain.checkpoint(compiled, x, g, use_reentrant=False))
+
+
+@pytest.mark.parametrize("budget", [1e-9, 0.3, 0.7])
+def test_a_memory_budget(budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        check(lambda x, g: noisy(noisy(x, g), g), steps, "aot_eager_decomp_partition")
+
+
+def test_no_memory_budget_at_all_is_refused():
+    budget = torch._functorch.config.patch(activation_memory_budget=0)
+    with budget, pytest.raises(Exception, match="set the budget above 0"):
+        check(noisy, steps, "aot_eager_decomp_partition")
+
+
+def test_a_draw_in_backward():
+    class Shake(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, g):
+            ctx.g = g
+            return noisy(x, g)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return noisy(grad, ctx.g), None
+
+    check(lambda x, g: Shake.apply(x, g), steps)
+
+
+def test_inductor_fills_in_place(device):
+    def function(x, parameters, g):
+        with torch.no_grad():
+            fastnoise.add_normal_(parameters, 0.1, generator=g)
+        fastnoise.normal_(x[1:, ::2], generator=g)
+        return fastnoise.randn(50, device=device)
+
+    def program(function):
+        x = ramp(device=device)
+        parameters = [torch.nn.Parameter(ramp(n, device=device)) for n in (1, 2)]
+        result = function(x, parameters, Generator(0))
+        assert all(tensor._version for tensor in (x, *parameters))
+        return result, x, parameters
+
+    _, (code,) = run_and_get_code(check, function, program, "inductor")
+    calls = code[code.index("def partition_0" if "def partition_0" in code else "def call") :]
+    assert calls.count("= torch.ops.fastnoise.take") == 3
+    assert "_fused" not in calls  # A copy would need a kernel,
+    assert ".copy_(" not in calls
+
+
+def test_in_place_on_a_tracked_input():
+    def function(x, y, g):
+        fastnoise.add_normal_(x, generator=g)
+        fastnoise.normal_(y[0], generator=g)
+
+    def step(function, x, g):
+        function(a := x * 3, b := x * 5, g)
+        return a * b
+
+    check(function, lambda function: steps(functools.partial(step, function)))
+
+
+def test_empty_and_meta_tensors_take_no_key():
+    def function(g):
+        fastnoise.randn(3, device="meta", generator=g), fastnoise.randn(3, device="meta")
+        return fastnoise.randn(0), fastnoise.randn(2, 0, generator=[g, g])
+
+    check(function, lambda function: (function(g := Generator(0)), g.offset))
+
+
+@pytest.mark.parametrize(
+    "context", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+)
+def test_under_a_context(context):
+    def function(x, g):
+        return [DRAWS[name](x, generator=g) for name in ("randn", "list", "tensors")], negative(x)
+
+    def program(function):
+        x = ramp()
+        with context():
+            return function(x, Generator(0))
+
+    check(function, program)
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmap_inside(randomness):
+    def function(x, g):
+        return torch.vmap(lambda row: noisy(row, g) * fastnoise.rand(3), randomness=randomness)(x)
+
+    check(function, steps)
+
+
+def test_state_is_read_and_set_between_graphs():
+    def function(x, g):
+        x = noisy(x, g)
+        seen, state = g.offset, g.state_dict()
+        g.offset += 5
+        x = noisy(x, g.child(seen))
+        g.load_state_dict(state | {"seed": 7})
+        return noisy(noisy(x, g), Generator(seen))
+
+    check(function, steps, graphs=None)
+
+
+@pytest.mark.parametrize("use", [lambda g: g.offset, lambda g: g.child(0), lambda g: Generator(0)])
+def test_one_graph_cannot_hold_state(use):
+    compiled = torch.compile(lambda x, g: (x + 1, use(g)), backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match="outside the compiled function"):
+        compiled(ramp(), Generator(0))
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (lambda x, g: fastnoise.normal_(x, -1.0, generator=g), "must not be negative"),
+        (lambda x, g: fastnoise.normal_(x, 1e39, generator=g), "beyond the range"),
+        (lambda x, g: fastnoise.normal_(x[0].expand(2, 3), generator=g), "share memory"),
+        (lambda x, g: fastnoise.normal_(x, generator=[g]), "one for each row"),
+        (lambda x, g: fastnoise.normal_(x, seed=0, offset=2**63 - 1), "would end past"),
+        (lambda x, g: fastnoise.normal_(x, -x, seed=0), "must not be negative"),
+    ],
+)
+def test_bad_input_changes_nothing(bad, message):
+    x, g = ramp(), Generator(0)
+    with pytest.raises(Exception, match=message):
+        torch.compile(bad, backend="aot_eager")(x, g)
+    same((x, g.offset), (ramp(), 0))
+
+
+def test_a_leaf_is_refused():
+    compiled = torch.compile(lambda x: fastnoise.add_normal_(x, seed=0), backend="aot_eager")
+    with pytest.raises(Exception, match="leaf"):
+        compiled(ramp().requires_grad_())
+
+
+def test_opcheck(device):
+    like, x = torch.empty(0, device=device), ramp(device=device)
+    key = torch.tensor([[1, 2, 3], [4, 5, 6]], device=device)
+    opcheck = torch.library.opcheck
+    opcheck(_ops.take, (like, 6, [], False))
+    g = Generator(0)
+    opcheck(_ops.take, (like, 0, [g._handle], True))  # Moving it would make two runs differ.
+    opcheck(_ops.window, (like.expand(2, 0), 6, [1, 2, 3, 4]))
+    opcheck(_ops.fill_, ([x.clone(), x.double()], key, 2, ADD, [1.0, 0.5], x[0], None, False))
+    opcheck(_ops.fill_, ([x.clone().T], key[0], 0, UNIFORM, [0.0, 1.0], None, None, False))
+    opcheck(_ops.filled, (x, key, 2, NORMAL, [1.0, 0.0], x[0], x, False))
+
+
+def captured(function):
+    function()  # Compiles.
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        return graph, function()
+
+
+@pytest.mark.gpu
+@compilers
+def test_capture_of_compiled_code_moves_on(compiler):
+    def function(g):
+        draw = functools.partial(fastnoise.randn, 100, device="cuda")
+        return draw(generator=g), draw(generator=g), draw(seed=2**64 - 1, offset=5)
+
+    g, eager = Generator(0), Generator(0, offset=200)
+    compiled = torch.compile(function, backend=compiler, fullgraph=True)
+    graph, results = captured(lambda: compiled(g))
+    for _ in range(3):
+        graph.replay()
+        same(results, function(eager))
+    assert g.offset == eager.offset
+
+
+@pytest.mark.gpu
+def test_capture_of_compiled_code_refuses_the_default_key():
+    compiled = torch.compile(lambda x: fastnoise.randn_like(x + 1), backend="aot_eager")
+    x = ramp(device="cuda")
+    with pytest.raises(RuntimeError, match="would repeat the noise"):
+        captured(lambda: compiled(x))
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_moves_on():
+    def function(x, g, seed):
+        return noisy(x * 2, g) * fastnoise.randn_like(x, seed=seed)
+
+    def program(function):
+        g, x = Generator(0), ramp(device="cuda")
+        return [function(x, g, seed).clone() for seed in range(2, 8)], g.offset
+
+    results = []
+    for each in (function, torch.compile(function, mode="reduce-overhead", fullgraph=True)):
+        torch.manual_seed(0)
+        results.append(program(each))
+    same(*results)

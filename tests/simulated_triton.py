@@ -1,6 +1,7 @@
 """The Triton back end without a GPU: its own launcher logic, and its PTX in the interpreter."""
 
 import functools
+import struct
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -47,6 +48,8 @@ def _pack(kind, value):
         assert type(value) is tuple
         for pair in zip(kind, value, strict=True):
             yield from _pack(*pair)
+    elif kind == "fp32":
+        yield struct.pack("<f", value)
     else:
         size = 8 if kind[0] == "*" else int(kind[1:]) // 8
         yield value.to_bytes(size, "little", signed=kind[0] == "i")

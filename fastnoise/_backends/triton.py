@@ -18,13 +18,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from .. import _C
-from .job import DTYPES, MAX_DIMS, Dim, Job, Kernel, Variant
+from .job import DTYPES, MAX_DIMS, TRUNCATED, Dim, Job, Kernel, Variant
 from .triton_kernels import LINE, fastnoise_dense, fastnoise_strided
 from .triton_stream import new_table
 
-DENSE_BLOCK, DENSE_WARPS = 1024, 4  # Elements in a tile; half as many of the 64-bit types.
-DENSE_TILES = 16  # The most for one program. Its set-up is then a few per cent of its work.
-DENSE_PROGRAMS = 4096  # A program gets more than one tile only while this many programs remain.
+DENSE_BLOCK, DENSE_WARPS = 2048, 4  # The elements in a tile, and the warps that share them.
+DENSE_TILES = 8  # The most for one program. Its set-up is then a few per cent of its work.
+DENSE_PROGRAMS = 2048  # A program gets more than one tile only while this many programs remain.
 STRIDED_BLOCK, STRIDED_WARPS = 512, 4
 MAX_SPANS = 32  # In one launch. Each is four arguments, which every dense launch pays for.
 
@@ -37,10 +37,10 @@ Launch = Callable[[int, tuple[Any, ...]], None]
 
 
 class Tuning(NamedTuple):
-    """No value depends on it. `block` and `warps` are powers of two, and `block` is at least 4."""
+    """The constants above, for one kernel. No value depends on them."""
 
-    block: int
-    warps: int
+    block: int  # A power of two, at least 4.
+    warps: int  # A power of two.
     tiles: int
     programs: int
 
@@ -48,8 +48,9 @@ class Tuning(NamedTuple):
 def default_tuning(variant: Variant) -> Tuning:
     if variant.strided:
         return Tuning(STRIDED_BLOCK, STRIDED_WARPS, 1, 1)
-    block = DENSE_BLOCK // 2 if real_type(variant) == torch.float64 else DENSE_BLOCK
-    return Tuning(block, DENSE_WARPS, DENSE_TILES, DENSE_PROGRAMS)
+    # Where an element costs more, a shorter tile hides the loop as well, and compiles sooner.
+    cost = 4 if real_type(variant) == torch.float64 else 2 if variant.op == TRUNCATED else 1
+    return Tuning(DENSE_BLOCK // cost, DENSE_WARPS, DENSE_TILES, DENSE_PROGRAMS)
 
 
 def real_type(variant: Variant) -> torch.dtype:

@@ -1,8 +1,8 @@
 """The two Triton kernels. triton.py gives their arguments' types and values.
 
 Triton deals the elements of a flat tensor out to threads in turn. The kernels order their work to
-suit that, so that a reshape is free and a warp writes neighbouring elements.
-No value depends on it.
+suit that, so that a reshape is free and a warp writes neighbouring elements. That is for speed
+alone: the values are right in any layout.
 """
 
 # Triton reads the annotations of a jitted function, so they cannot be Python's types.
@@ -31,6 +31,7 @@ def fastnoise_dense(
     """Contiguous spans. A program writes up to `tiles` tiles of BLOCK elements, in one span."""
     SIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
     program = tl.program_id(0)
+    # A span is four arguments. They cannot be indexed at run time, so the search is written out.
     address, start, count, first_program = spans[0], spans[1], spans[2], spans[3]
     if program >= spans[7]:
         for s in tl.static_range(4, len(spans), 4):
@@ -47,7 +48,7 @@ def fastnoise_dense(
     lag = (offset + start - lead) & 3
     begin = (program - first_program).to(tl.int64) * tiles * BLOCK - lead - lag
     block = (offset + start + begin) >> 2
-    address += (begin * SIZE).to(tl.uint64)
+    base = address.to(tl.pointer_type(DTYPE)) + begin
     skip = tl.maximum(-begin, 0).to(tl.int32)
     end = tl.minimum(count - begin, tiles * BLOCK).to(tl.int32)
 
@@ -59,31 +60,20 @@ def fastnoise_dense(
     j = tl.arange(0, BLOCK // 4)
     if PAIR == 2:
         j = j // (2 * THREADS) * (2 * THREADS) + j % THREADS * 2 + j // THREADS % 2
-    high = (block >> 32).to(tl.uint32)
-    for i in range(0, whole // 4, BLOCK // 4):
-        z = _values(
-            (block.to(tl.uint32) + i.to(tl.uint32)) + j.to(tl.uint32),
-            high,
-            seed,
-            stream,
-            table,
-            c,
-            OP,
-        )
+    low, high = (block + j).to(tl.uint32), (block >> 32).to(tl.uint32)
+    for i in tl.range(0, whole, BLOCK):
+        z = _values(low + (i.to(tl.uint32) >> 2), high, seed, stream, table, c, OP)
         if PAIR == 2:
             z = tl.permute(tl.reshape(z, BLOCK // 8 // THREADS, 2, THREADS, 4), 0, 2, 1, 3)
-        base = tl.multiple_of(
-            (address + i.to(tl.uint64) * (4 * SIZE)).to(tl.pointer_type(DTYPE)), 16
-        )
-        out = base + tl.arange(0, BLOCK)
+        out = tl.multiple_of(base + i, 16) + tl.arange(0, BLOCK)
         tl.store(out, _result(out, None, tl.reshape(z, BLOCK), c[0], c[1], c, OP))
 
     # Any elements, with narrow stores.
-    for i in range(whole, end, 4 * THREADS):
+    for i in tl.range(whole, end, 4 * THREADS):
         blocks = block + i // 4 + tl.arange(0, THREADS)
         z = _values(blocks.to(tl.uint32), (blocks >> 32).to(tl.uint32), seed, stream, table, c, OP)
         k = i + tl.arange(0, 4 * THREADS)
-        out = address.to(tl.pointer_type(DTYPE)) + k
+        out = base + k
         mask = (k >= skip) & (k < end)
         tl.store(out, _result(out, mask, tl.reshape(z, 4 * THREADS), c[0], c[1], c, OP), mask)
 
@@ -150,11 +140,12 @@ def fastnoise_strided(
 
 @triton.jit
 def _read_key(key, row):
+    """From memory if there is an address, else from the arguments."""
     seed, stream, offset, keys = key
-    words = keys.to(tl.pointer_type(tl.int64)) + 3 * row
-    seed = tl.load(words, keys != 0, seed.to(tl.int64)).to(tl.uint64)
-    stream = tl.load(words + 1, keys != 0, stream.to(tl.int64)).to(tl.uint64)
-    return seed, stream, tl.load(words + 2, keys != 0, offset.to(tl.int64))
+    stored = keys.to(tl.pointer_type(tl.int64)) + 3 * row
+    seed = tl.load(stored, keys != 0, seed.to(tl.int64)).to(tl.uint64)
+    stream = tl.load(stored + 1, keys != 0, stream.to(tl.int64)).to(tl.uint64)
+    return seed, stream, tl.load(stored + 2, keys != 0, offset.to(tl.int64))
 
 
 @triton.jit
@@ -185,6 +176,7 @@ def _repeat(x):
 
 @triton.jit
 def _by_item(x):
+    """From every item's first element, then every second and so on, to item after item."""
     return tl.reshape(tl.trans(tl.reshape(x, 4, x.shape[0] // 4)), x.shape[0])
 
 

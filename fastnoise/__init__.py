@@ -17,6 +17,7 @@ from ._draws import (
     uniform_,
 )
 from ._generator import Generator
+from ._patch import patch
 from .distributions import Normal
 
 __version__ = "1.0.0"
@@ -28,6 +29,7 @@ __all__ = [
     "data",
     "distributions",
     "normal_",
+    "patch",
     "rand",
     "randn",
     "randn_like",

@@ -33,10 +33,11 @@ class Generator:
     """
 
     _offset: int
+    _made_in: tuple[int, int] | None  # A checkpoint's recomputation that may draw from it.
 
     @_on_host
     def __init__(self, seed: SupportsIndex, gpu: str | tuple[int, int]) -> None:
-        self._made_in = _tape.recomputation()  # One that may draw from it.
+        self._made_in = _tape.recomputation()
         self._set(seed, gpu, 0)
 
     @property
@@ -51,11 +52,11 @@ class Generator:
     @property
     def offset(self) -> int:
         """What `get_offset()` of torch's CUDA generator would return. It can be set."""
-        return self._offset
+        return _tape.taped("an offset", lambda: self._offset)
 
     @offset.setter
     def offset(self, offset: SupportsIndex) -> None:
-        self._set(self._seed, self._gpu, offset)
+        _tape.taped("a new state", lambda: self._set(self._seed, self._gpu, offset))
 
     @_on_host
     def randn(
@@ -80,9 +81,22 @@ class Generator:
         """Plain integers, which every later release reads."""
         with _lock:
             card = {"sm_count": self._gpu[0], "max_threads_per_sm": self._gpu[1]}
-            return dict(version=_VERSION, seed=self._seed, offset=self._offset, **card)
+            return dict(version=_VERSION, seed=self._seed, offset=self.offset, **card)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        _tape.taped("a new state", lambda: self._load(state))
+
+    def __getstate__(self) -> dict[str, int]:
+        return self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, int]) -> None:
+        self._made_in = None
+        self._load(state)
+
+    def __repr__(self) -> str:
+        return f"<fastnoise.replay.Generator seed={self.seed} gpu={self.gpu} offset={self.offset}>"
+
+    def _load(self, state: Mapping[str, int]) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f"state must come from state_dict(); got {type(state).__name__}")
         if state.get("version") != _VERSION:
@@ -93,16 +107,6 @@ class Generator:
         if set(state) != {"version", "seed", "offset", "sm_count", "max_threads_per_sm"}:
             raise ValueError(f"state must come from a replay.Generator; got keys {list(state)}")
         self._set(state["seed"], (state["sm_count"], state["max_threads_per_sm"]), state["offset"])
-
-    def __getstate__(self) -> dict[str, int]:
-        return self.state_dict()
-
-    def __setstate__(self, state: Mapping[str, int]) -> None:
-        self._made_in = None
-        self.load_state_dict(state)
-
-    def __repr__(self) -> str:
-        return f"<fastnoise.replay.Generator seed={self.seed} gpu={self.gpu} offset={self.offset}>"
 
     def _set(self, seed: Any, gpu: Any, offset: Any) -> None:
         offset = _checks.integer("offset", offset, 0, 2**64 - 1)

@@ -245,6 +245,21 @@ def test_compiled_code_moves_on():
         assert torch.equal(compiled(torch.ones(4)), 1 + twin.randn(4))
 
 
+def test_checkpointing():
+    def layer(x):
+        g.offset += 8
+        return x * g.randn(4)
+
+    g, x = replay.Generator(0, gpu="T4"), torch.ones(4, requires_grad=True)
+    y = fastnoise.checkpoint(layer, x)
+    g.randn(4)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+    assert g.offset == 16
+    with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+        torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False).sum().backward()
+
+
 def test_torch_is_left_alone():
     state = torch.get_rng_state()
     with torch.inference_mode():

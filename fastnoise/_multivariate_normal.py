@@ -1,7 +1,6 @@
 """MultivariateNormal, which keeps a diagonal covariance as a vector."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.distributions import MultivariateNormal as TorchMultivariateNormal
 from torch.distributions import kl
 from torch.distributions.utils import lazy_property
+from torch.types import _size
 
 from . import _diagonal, _sampling
 from ._draws import Device
@@ -83,8 +83,9 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
                 f"Expected parameter scale_diag to be positive, but found invalid values:\n{value}"
             )
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "MultivariateNormal":
-        new: MultivariateNormal = self._get_checked_instance(MultivariateNormal, _instance)
+    def expand(self, batch_shape: _size, _instance: Any = None) -> "MultivariateNormal":
+        new: MultivariateNormal
+        new = self._get_checked_instance(MultivariateNormal, _instance)  # type: ignore[no-untyped-call]
         batch_shape = torch.Size(batch_shape)
         new.generator, new.loc = self.generator, self.loc.expand(*batch_shape, -1)
         new._scale, new._factor, new._watched = self._scale, self._factor, self._watched
@@ -141,14 +142,14 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
             return super().variance
         return scale.square().expand(self.batch_shape + self.event_shape)
 
-    def sample(self, sample_shape: Sequence[int] = (), *, generator: Generators = None) -> Tensor:
+    def sample(self, sample_shape: _size = (), *, generator: Generators = None) -> Tensor:
         """`generator` stands in for the distribution's own, for this call."""
         with torch.no_grad():
             if generator is None:  # A subclass's rsample may take only torch's arguments.
                 return self.rsample(sample_shape)
             return self.rsample(sample_shape, generator=generator)
 
-    def rsample(self, sample_shape: Sequence[int] = (), *, generator: Generators = None) -> Tensor:
+    def rsample(self, sample_shape: _size = (), *, generator: Generators = None) -> Tensor:
         """The same bits as `sample`, with gradients."""
         generator = self.generator if generator is None else generator
         loc, scale, shape = self.loc, self._deviations(), self._extended_shape(sample_shape)
@@ -167,7 +168,7 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
 
     def log_prob(self, value: Tensor) -> Tensor:
         if (scale := self._shortcut()) is None:
-            return super().log_prob(value)  # type: ignore[no-any-return]
+            return super().log_prob(value)  # type: ignore[no-any-return, no-untyped-call]
         if self._validate_args:
             self._validate_sample(value)
         distance = ((value - self.loc) / scale).square().sum(-1)
@@ -175,7 +176,7 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
 
     def entropy(self) -> Tensor:
         if self._factor is not None:  # torch reads only its diagonal.
-            return super().entropy()  # type: ignore[no-any-return]
+            return super().entropy()  # type: ignore[no-any-return, no-untyped-call]
         assert self._scale is not None
         constant = 0.5 * self.event_shape[0] * (1 + math.log(math.tau))
         return (constant + self._scale.log().sum(-1)).expand(self.batch_shape)

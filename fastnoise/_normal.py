@@ -2,13 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributions.utils import broadcast_all
+from torch.types import _size
 
 from . import _quick, _sampling
 from ._backends.capture import capturing
@@ -95,13 +95,13 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
             host = like.new_empty(0, device="cpu")
             torch.distributions.Normal(_full(mean, host), _full(sigma, host), True)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Normal":
-        new: Normal = self._get_checked_instance(Normal, _instance)
-        super().expand(batch_shape, new)
+    def expand(self, batch_shape: _size, _instance: Any = None) -> "Normal":
+        new: Normal = self._get_checked_instance(Normal, _instance)  # type: ignore[no-untyped-call]
+        super().expand(batch_shape, new)  # type: ignore[no-untyped-call]
         new.generator, new._numbers = self.generator, self._numbers
         return new
 
-    def sample(self, sample_shape: Sequence[int] = (), *, generator: Generators = None) -> Tensor:
+    def sample(self, sample_shape: _size = (), *, generator: Generators = None) -> Tensor:
         """`generator` stands in for the distribution's own, for this call."""
         if generator is None:
             generator = self.generator
@@ -122,7 +122,7 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
             return out
         return _sampling.draw(fresh(out), mean, sigma, generator)
 
-    def rsample(self, sample_shape: Sequence[int] = (), *, generator: Generators = None) -> Tensor:
+    def rsample(self, sample_shape: _size = (), *, generator: Generators = None) -> Tensor:
         """The same bits as `sample`, with gradients to `loc` and `scale`."""
         known = self.__dict__
         if "loc" in known or "scale" in known or "_like" not in known:

@@ -1,12 +1,14 @@
 """What the distributions share: the draw, its gradient, and their arguments and pickles."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
 
-from . import _checks, _fill, _keys, _ops, _quick, _traced
+from . import _checks, _fill, _keys, _ops, _quick, _small, _traced
 from ._backends.job import NORMAL
 from ._draws import fresh
 from ._fill import Operation
@@ -57,7 +59,10 @@ def empty(shape: Sequence[int], loc: Tensor, scale: Tensor) -> Tensor:
 
 def draw(out: Tensor, loc: float | Tensor, scale: float | Tensor, generator: Generators) -> Tensor:
     """Fills `out`, which comes from `empty`, with `loc + scale * z`."""
-    if not (_quick.eager() and _quick.fill_new(out, NORMAL, scale, loc, generator, None, 0)):
+    plain = _quick.eager() and type(out) is Tensor
+    if plain and _quick.fill_new(out, NORMAL, scale, loc, generator, None, 0):
+        return out
+    if not plain or _small.sample(out, loc, scale, generator) is None:
         _fill.fill(out, _operation(loc, scale), generator, None, 0)
     return out
 
@@ -84,6 +89,8 @@ def recorded(
     torch's arithmetic rounds differently from the kernel's, and from one device to the next. So the
     formula is there only for autograd to record, and the kernel overwrites its values.
     """
+    if _quick.eager() and (out := _small.sample(z, *values, generator, formula)) is not None:
+        return out
     operation, source = _operation(*values), _keys.source(generator, None, 0)
     _checks.tensors(z, _checks.REAL)
     parameters = {"scale": operation.sigma, "loc": operation.mean}
@@ -107,7 +114,10 @@ def recorded(
         return out
     if not torch.compiler.is_dynamo_compiling():
         _traced._check_now([z], operation, source)
-    key = _traced._key(source, z.numel() // rows, z.device)
+    # A fake tensor takes no real key, even outside its mode.
+    mode = None if torch.compiler.is_dynamo_compiling() else maybe_get_fake_mode(z)
+    with mode or contextlib.nullcontext():
+        key = _traced._key(source, z.numel() // rows, z.device)
     normals, result = (_ops.filled(z, key, 0, *each) for each in (_STANDARD, operation))
     out = formula(normals).contiguous()
     out.detach().copy_(result)

@@ -254,6 +254,7 @@ def test_compiles_whole(kind, device):
         d = make(fd, kind, loc, spread)
         return d.rsample((3,)), d.sample((2,))
 
+    td.Distribution.set_default_validate_args(False)  # As torch.compile does.
     torch.compiler.reset()
     found = []
     for function in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):

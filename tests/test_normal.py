@@ -1,5 +1,6 @@
 """What is particular to Normal: parameters that are numbers, and the edges of its gradient."""
 
+import itertools
 import math
 import pickle
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import distributions as td
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -158,6 +160,62 @@ def test_mixed_dtypes_promote_and_layout_does_not_matter(device):
         assert_close(draw(Normal(loc, scale), (), method), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("small", [0, 2**20])
+def test_broadcasting(dtype, small, device, monkeypatch):
+    """Small samples take a path of their own."""
+    monkeypatch.setattr(fastnoise._small, "SMALL", small)
+    options = {"dtype": dtype, "device": device}
+    pool = fastnoise.uniform_(torch.empty(2**10, **options), 0.5, 2.0, seed=0)
+    box = pool[1:61].view(3, 4, 5)
+    views = [pool[7], pool[3:13:2], box, box[:, :1], box[:1, :, :1], pool[:20].view(5, 4).T]
+    # The last pair has more dimensions than a kernel takes.
+    tangled = pool[:32].view(2, 1, 2, 1, 2, 1, 2, 1, 2), pool[32:48].view(2, 1, 2, 1, 2, 1, 2, 1)
+    for loc, scale in [*itertools.product(views, views), tangled]:
+        for shape in ((), (3, 1)):
+            d = Normal(loc, scale.detach().requires_grad_())
+            full = shape + d.batch_shape
+            expected = window(full, loc, scale, **options)
+            assert torch.equal(draw(d, shape), expected)
+            x = draw(d, shape, "rsample")
+            assert torch.equal(x, expected)
+            z = window(full, 0.0, 1.0, **options)
+            (gradient,) = torch.autograd.grad(x, d.scale, torch.ones_like(x))
+            assert torch.equal(gradient, z.sum_to_size(d.batch_shape))
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, 3)])
+@pytest.mark.parametrize("method", ["sample", "rsample"])
+def test_an_assigned_parameter_must_broadcast(shape, method):
+    d = Normal(torch.zeros(3), 1.0, generator=Generator(0))
+    d.scale = torch.ones(shape, requires_grad=True)
+    with pytest.raises(ValueError, match="does not broadcast"):
+        getattr(d, method)()
+    assert d.generator.offset == 0
+
+
+def test_fake_tensors():
+    with FakeTensorMode():
+        scale = torch.ones(3, requires_grad=True)
+        d = Normal(0.0, scale, validate_args=False, generator=Generator(0))
+        inside = d.rsample((2,))
+    assert inside.shape == d.rsample((2,)).shape == d.sample((2,)).shape == (2, 3)
+    assert d.generator.offset == 0
+
+
+@pytest.mark.gpu
+def test_a_captured_rsample_moves_on_at_each_replay():
+    scale = torch.full((8,), 0.5, device="cuda", requires_grad=True)
+    d = Normal(1.0, scale, generator=Generator(4))
+    found = [d.rsample().detach()]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x = d.rsample().detach()
+    for _ in range(2):
+        graph.replay()
+        found.append(x.clone())
+    assert torch.equal(torch.stack(found), window((3, 8), 1.0, 0.5, device="cuda"))
+
+
 def test_integer_tensors_are_refused_before_the_generator_moves():
     g = Generator(0)
     with pytest.raises(TypeError, match="torch.int64"):
@@ -188,6 +246,7 @@ def test_compiles_with_numbers(backend, device):
         d.loc.add_(1)
         return first, d.rsample((8,)), prior.sample((8,)), Normal(prior.loc, scale).rsample()
 
+    td.Distribution.set_default_validate_args(False)  # As torch.compile does.
     torch.compiler.reset()
     found = []
     for function in (torch.compile(step, fullgraph=True, backend=backend), step):

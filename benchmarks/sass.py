@@ -41,22 +41,34 @@ def branch_target(line):
     return int(found[1], 16) if found else None
 
 
-def hot_loops(code):
-    """The innermost loops that hold 16-byte stores, each as a list of instructions."""
-    loops = []
+def stored_bytes(line):
+    if not (found := re.search(r"\bSTG\.\S*", line)):
+        return 0
+    return next((size for mark, size in [("128", 16), ("64", 8), ("16", 2)] if mark in found[0]), 4)
+
+
+def loops(code):
+    """For each innermost loop that stores, the shortest way round it that stores the most."""
+    found = []
     for end, line in code.instructions.items():
         begin = branch_target(line)
-        if begin is not None and begin < end:
-            body = [text for at, text in code.instructions.items() if begin <= at <= end]
-            inner = any(begin <= b and e <= end for b, e, _ in loops)
-            if wide_stores(body) and not inner:
-                loops.append((begin, end, body))
-    return [body for *_, body in loops]
+        if begin is None or begin >= end or any(begin <= b and e <= end for b, e, _ in found):
+            continue
+        onward = {end: [line]}  # From each address to the loop's end.
+        for at in range(end - 16, begin - 16, -16):
+            text, target = code.instructions[at], branch_target(code.instructions[at])
+            always = re.match(r"(BRA\s+0x|EXIT)", text)
+            ways = [onward[to] for to in ([] if always else [at + 16]) + [target] if to in onward]
+            if ways:
+                onward[at] = [text, *max(ways, key=lambda w: (sum(map(stored_bytes, w)), -len(w)))]
+        if any(map(stored_bytes, onward.get(begin, []))):
+            found.append((begin, end, onward[begin]))
+    return [body for *_, body in found]
 
 
-def wide_stores(body):
-    return sum(bool(re.search(r"\bSTG\.\S*128\b", line)) for line in body)
+def is_wide(body):
+    return set(map(stored_bytes, body)) == {0, 16}
 
 
 def per_element(body, itemsize):
-    return len(body) / (wide_stores(body) * 16 / itemsize)
+    return len(body) * itemsize / sum(map(stored_bytes, body))

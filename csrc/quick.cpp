@@ -2,6 +2,9 @@
 
 #include <math.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "cpu/threads.h"
 
 namespace fastnoise {
@@ -12,8 +15,8 @@ enum Known {
   kTensor, kParameter, kGenerator, kDtypes, kForwardAd, kPerThread, kAuto,
   kDispatchModes, kTracing, kTransforms, kGradEnabled, kInferenceMode, kForced, kThreads,
   kBumpVersion, kDefaultKey, kGpuLauncher,
-  kIsContiguous, kRequiresGrad, kIsInference, kIsNeg, kIsNested, kIsCpu, kDtype, kNumel, kDataPtr,
-  kCurrentLevel, kDefaultGenerator, kTake,
+  kIsContiguous, kRequiresGrad, kIsInference, kIsNeg, kIsNested, kIsCpu, kIsCuda, kGetDevice,
+  kDtype, kNumel, kDataPtr, kCurrentLevel, kDefaultGenerator, kTake,
   kKnown
 };
 PyObject* known[kKnown];
@@ -30,7 +33,9 @@ class Ref {
   PyObject* object_;
 };
 
-Ref call(Known function) { return Ref(PyObject_CallNoArgs(known[function])); }
+Ref call(Known function, PyObject* argument = nullptr) {
+  return Ref(PyObject_CallFunctionObjArgs(known[function], argument, nullptr));
+}
 Ref attribute(PyObject* object, Known name) { return Ref(PyObject_GetAttr(object, known[name])); }
 Ref method(PyObject* object, Known name, PyObject* argument = nullptr) {
   return Ref(PyObject_CallMethodObjArgs(object, known[name], argument, nullptr));
@@ -56,53 +61,85 @@ bool read(PyObject* object, double& value) {
   return !PyErr_Occurred() && fabs(value) < 1e18;
 }
 
+// Whether nothing is tracing, transforming or watching torch's operations.
+bool is_eager() {
+  if (!(no(call(kDispatchModes)) && no(call(kTracing)) && no(call(kTransforms)))) return false;
+  const Ref level = attribute(known[kForwardAd], kCurrentLevel);
+  return level && PyLong_AsLong(level) < 0;
+}
+
 bool is_plain(PyObject* tensor) {
-  if (!((is_a(tensor, kTensor) || is_a(tensor, kParameter)) && no(call(kDispatchModes)) &&
-        no(call(kTracing)) && no(call(kTransforms)) && yes(method(tensor, kIsContiguous)) &&
+  if (!((is_a(tensor, kTensor) || is_a(tensor, kParameter)) && yes(method(tensor, kIsContiguous)) &&
         no(method(tensor, kIsNeg)) && no(attribute(tensor, kIsNested)))) {
     return false;
   }
   const Ref tracked = attribute(tensor, kRequiresGrad);
   if (!no(tracked) && !(yes(tracked) && no(call(kGradEnabled)))) return false;
   const Ref inference = method(tensor, kIsInference);
-  if (!no(inference) && !(yes(inference) && yes(call(kInferenceMode)))) return false;
-  const Ref level = attribute(known[kForwardAd], kCurrentLevel);
-  return level && PyLong_AsLong(level) < 0;
+  return no(inference) || (yes(inference) && yes(call(kInferenceMode)));
 }
 
+constexpr u64 kCpu = ~0ull;
+
 struct Request {
-  Op op;
-  Dtype dtype;
+  u64 op, dtype, device, count;
   double scale, shift;
-  Span span;
   Key key;
-  bool on_cpu;
+  Span* spans;
+  size_t span_count;
 };
 
-// (tensor, op, sigma, mean or alpha, generator, seed, offset, whether the tensor is new).
-bool accept(PyObject* const* args, Request& r) {
-  PyObject *tensor = args[0], *generator = args[4], *seed = args[5];
-  u64 op, code;
-  if (!(read(args[1], op) && op <= kAdd && read(args[2], r.scale) && r.scale > 1e-18 &&
-        read(args[3], r.shift) && (op != kAdd || fabs(r.shift) > 1e-18) &&
-        read(args[6], r.key.offset) && (yes(args[7]) || is_plain(tensor)))) {
+// Adds a tensor that is not empty, and has the dtype and device of those before it.
+bool add_span(PyObject* tensor, Request& r) {
+  Span& span = r.spans[r.span_count];
+  u64 dtype, device = kCpu;
+  const Ref type = attribute(tensor, kDtype);
+  if (!(type && read(PyDict_GetItem(known[kDtypes], type), dtype) &&
+        read(method(tensor, kNumel), span.count) && span.count &&
+        read(method(tensor, kDataPtr), span.address) && span.address)) {
     return false;
   }
-  const Ref dtype = attribute(tensor, kDtype);
-  if (!(dtype && read(PyDict_GetItem(known[kDtypes], dtype), code) &&
-        read(method(tensor, kNumel), r.span.count) && r.span.count &&
-        read(method(tensor, kDataPtr), r.span.address) && r.span.address)) {
+  if (!yes(attribute(tensor, kIsCpu)) &&
+      !(!PyErr_Occurred() && yes(attribute(tensor, kIsCuda)) &&
+        read(method(tensor, kGetDevice), device) && span.address % element_bytes(Dtype(dtype)) == 0)) {
     return false;
+  }
+  if (r.span_count++ && (dtype != r.dtype || device != r.device)) return false;
+  span.start = r.count;
+  r.count += span.count;
+  r.dtype = dtype;
+  r.device = device;
+  return true;
+}
+
+// The order of spans matters to nothing else, so they are left sorted.
+bool are_apart(Request& r) {
+  Span* const end = r.spans + r.span_count;
+  std::sort(r.spans, end, [](const Span& a, const Span& b) { return a.address < b.address; });
+  return end == std::adjacent_find(r.spans, end, [&](const Span& a, const Span& b) {
+           return a.address + a.count * element_bytes(Dtype(r.dtype)) > b.address;
+         });
+}
+
+// `args` are (target, op, sigma, mean or alpha, generator, seed, offset, whether the target is new).
+bool accept(PyObject* tensors, PyObject* const* args, Request& r) {
+  PyObject *generator = args[4], *seed = args[5];
+  const bool is_new = yes(args[7]);
+  if (!(read(args[1], r.op) && r.op <= kAdd && read(args[2], r.scale) && r.scale > 1e-18 &&
+        read(args[3], r.shift) && (r.op != kAdd || fabs(r.shift) > 1e-18) &&
+        read(args[6], r.key.offset) && (is_new || is_eager()))) {
+    return false;
+  }
+  for (Py_ssize_t t = 0, size = PyTuple_Size(tensors); t < size; ++t) {
+    PyObject* tensor = PyTuple_GetItem(tensors, t);
+    if (!((is_new || is_plain(tensor)) && add_span(tensor, r))) return false;
   }
   const Ref backend = call(kForced);
-  if (!backend || PyUnicode_Compare(backend, known[kAuto]) != 0) return false;
-  r.op = Op(op);
-  r.dtype = Dtype(code);
-  r.on_cpu = yes(attribute(tensor, kIsCpu));
-  if (PyErr_Occurred()) return false;
+  if (!(backend && PyUnicode_Compare(backend, known[kAuto]) == 0 && r.count && are_apart(r))) {
+    return false;
+  }
   if (seed != Py_None) {
-    return generator == Py_None && read(seed, r.key.seed) &&
-           r.key.offset <= (1ull << 63) - r.span.count;
+    return generator == Py_None && read(seed, r.key.seed) && r.key.offset <= (1ull << 63) - r.count;
   }
   if (r.key.offset) return false;
   if (generator != Py_None) return is_a(generator, kGenerator);
@@ -110,7 +147,7 @@ bool accept(PyObject* const* args, Request& r) {
 }
 
 bool take_key(PyObject* generator, Request& r) {
-  const Ref count(PyLong_FromUnsignedLongLong(r.span.count));
+  const Ref count(PyLong_FromUnsignedLongLong(r.count));
   if (!count) return false;
   const Ref key = generator == Py_None ? call(kDefaultKey) : method(generator, kTake, count);
   return key && read(PyTuple_GetItem(key, 0), r.key.seed) &&
@@ -118,12 +155,26 @@ bool take_key(PyObject* generator, Request& r) {
 }
 
 void fill_on_cpu(const Request& r, int threads) {
+  const Dtype dtype = Dtype(r.dtype);
   Draw draw{r.key, 0, {}};
-  draw.set(r.dtype, kScale, r.scale);
-  draw.set(r.dtype, kShift, r.shift);
-  PyThreadState* state = r.span.count >= kSerialElements ? PyEval_SaveThread() : nullptr;
-  fill(*paths()[0], r.op, r.dtype, draw, &r.span, 1, threads);
+  draw.set(dtype, kScale, r.scale);
+  draw.set(dtype, kShift, r.shift);
+  PyThreadState* state = r.count >= kSerialElements ? PyEval_SaveThread() : nullptr;
+  fill(*paths()[0], Op(r.op), dtype, draw, r.spans, r.span_count, threads);
   if (state) PyEval_RestoreThread(state);
+}
+
+Ref gpu_launcher(const Request& r, bool stateful) {
+  const Ref spans(PyTuple_New(Py_ssize_t(3 * r.span_count)));
+  Py_ssize_t at = 0;
+  for (const Span* span = r.spans; spans && span < r.spans + r.span_count; ++span) {
+    for (const u64 value : {span->address, span->start, span->count}) {
+      PyTuple_SetItem(spans, at++, PyLong_FromUnsignedLongLong(value));
+    }
+  }
+  if (PyErr_Occurred()) return Ref(nullptr);
+  return Ref(PyObject_CallFunction(known[kGpuLauncher], "KKK(dd)Oi", r.device, r.op, r.dtype,
+                                   r.scale, r.shift, static_cast<PyObject*>(spans), int(stateful)));
 }
 
 }  // namespace
@@ -136,8 +187,14 @@ PyObject* py_set_quick(PyObject* const* args) {
 }
 
 PyObject* py_quick(PyObject* const* args) {
+  const bool is_list = PyList_CheckExact(args[0]) || PyTuple_CheckExact(args[0]);
+  const Ref tensors(is_list ? PySequence_Tuple(args[0]) : PyTuple_Pack(1, args[0]));
+  if (!tensors) return nullptr;
+  Span one;
+  std::vector<Span> many(is_list ? size_t(PyTuple_Size(tensors)) : 0);
   Request r{};
-  if (!accept(args, r)) {
+  r.spans = is_list ? many.data() : &one;
+  if (!accept(tensors, args, r)) {
     // An unusual tensor may raise when asked for its address. The general path explains why.
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
     PyErr_Clear();
@@ -146,24 +203,20 @@ PyObject* py_quick(PyObject* const* args) {
   const IeeeMode mode;
   if (r.op == kAdd) r.scale *= r.shift;
   const bool stateful = args[5] == Py_None;
-  u64 threads = 1;
-  if (r.on_cpu) {
-    if (r.span.count >= kSerialElements && !read(call(kThreads), threads)) return nullptr;
+  if (r.device == kCpu) {
+    u64 threads = 1;
+    if (r.count >= kSerialElements && !read(call(kThreads), threads)) return nullptr;
     if (stateful && !take_key(args[4], r)) return nullptr;
     fill_on_cpu(r, int(threads));
   } else {
-    const Ref launch(PyObject_CallFunction(known[kGpuLauncher], "Oii(dd)KKi", args[0], r.op,
-                                           r.dtype, r.scale, r.shift, r.span.address, r.span.count,
-                                           int(stateful)));
+    const Ref launch = gpu_launcher(r, stateful);
     if (launch == Py_None) Py_RETURN_FALSE;
     if (!launch || (stateful && !take_key(args[4], r))) return nullptr;
     if (!Ref(PyObject_CallFunction(launch, "KKKi", r.key.seed, r.key.stream, r.key.offset, 0))) {
       return nullptr;
     }
   }
-  if (!yes(args[7]) && !Ref(PyObject_CallFunction(known[kBumpVersion], "((O))", args[0]))) {
-    return nullptr;
-  }
+  if (!yes(args[7]) && !call(kBumpVersion, tensors)) return nullptr;
   Py_RETURN_TRUE;
 }
 

@@ -1,5 +1,5 @@
-// The commonest draw with no Python in between: one plain, contiguous, real tensor. For a small
-// tensor the checks cost more than the noise. See fastnoise/_quick.py.
+// The commonest draws with no Python in between: plain, contiguous tensors of one real dtype on one
+// device. For small tensors the checks cost more than the noise. See fastnoise/_quick.py.
 #pragma once
 
 #include <Python.h>

@@ -1,4 +1,4 @@
-"""The commonest draw, done in csrc/quick.cpp: one plain, contiguous, real tensor.
+"""The commonest draws, done in csrc/quick.cpp: plain, contiguous tensors of one dtype and device.
 
 Whatever is unusual or wrong it declines, having changed nothing, and leaves to _fill.py.
 """
@@ -44,29 +44,28 @@ def fill_new(
 
 
 def _gpu_launcher(
-    tensor: Tensor,
+    index: int,
     op: int,
     dtype: int,
     constants: tuple[float, float],
-    address: int,
-    count: int,
+    spans: tuple[int, ...],
     stateful: int,
 ) -> Callable[..., None] | None:
     """A function of the key alone, if the cuda back end's kernel is loaded and checked."""
-    index, small = tensor.get_device(), count < SMALL
+    small = len(spans) == 3 and spans[2] < SMALL
     kernel = _backends.checked_cuda.get((index, op, dtype, small))
-    if kernel is None or not tensor.is_cuda or address % 8 or index != torch._C._cuda_getDevice():
+    if kernel is None or index != torch._C._cuda_getDevice():
         return None
     if stateful and torch._C._cuda_isCurrentStreamCapturing():
         return None
-    dims = ((count, 1, 1, 0, 0, 0),) if small else ()
-    job: Any = op, dtype, constants, (address, 0, count), dims, 0, 0, 0, 0
+    dims = ((spans[2], 1, 1, 0, 0, 0),) if small else ()
+    job: Any = op, dtype, constants, spans, dims, 0, 0, 0, 0
     return functools.partial(kernel, job)
 
 
 _NAMES = (
-    "is_contiguous requires_grad is_inference is_neg is_nested is_cpu dtype numel data_ptr"
-    " _current_level generator _take"
+    "is_contiguous requires_grad is_inference is_neg is_nested is_cpu is_cuda get_device"
+    " dtype numel data_ptr _current_level generator _take"
 )
 # In the order of `Known` in csrc/quick.cpp.
 set_quick(

@@ -1,0 +1,62 @@
+# Every target but gpu-check sets up .venv first.
+PYTHON ?= python3
+TORCH ?= torch==2.14.1
+CPU_TORCH ?= torch==2.13.0
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := -m pip install --quiet --no-compile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist worksteal
+EXTENSION := fastnoise/_C.abi3.so
+
+.PHONY: demo test lint cpu-check package-check gpu-check bench instructions quality
+
+demo: $(EXTENSION)
+	$(BIN)/python examples/demo.py
+
+test: $(EXTENSION) $(VENV)/test build/nvrtc12
+	$(PYTEST)
+
+lint: $(VENV)/lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# NEON under qemu, AVX-512 through SIMDe, clang, and the sanitizers. .ci/run lists Debian's packages.
+cpu-check: $(EXTENSION) $(VENV)/test
+	$(PYTEST) -m cross
+
+# A wheel, an sdist and a git URL of the last commit, each beside an older torch.
+package-check: $(VENV)/test
+	$(BIN)/python -m tests.packages "$(CPU_TORCH)"
+
+# Uses the torch that $(PYTHON) has, and no network.
+gpu-check:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m tests.gpu_check build/gpu-check
+
+bench: $(EXTENSION) $(VENV)/test $(VENV)/peers
+	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json build/bench.json
+	$(BIN)/python -m benchmarks.report build/bench.json
+
+instructions: $(EXTENSION) $(VENV)/test
+	$(BIN)/python -m benchmarks.instructions
+
+quality: $(EXTENSION) $(VENV)/test
+	$(BIN)/python -m benchmarks.quality
+
+$(VENV)/base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP) "$(TORCH)" "setuptools>=77" --editable .
+	touch $@
+
+$(VENV)/test $(VENV)/lint $(VENV)/peers: $(VENV)/base
+	$(BIN)/python $(PIP) --no-build-isolation --editable ".[$(@F)]"
+	touch $@
+
+$(EXTENSION): setup.py $(shell find csrc -name '*.cpp' -o -name '*.h') | $(VENV)/base
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+# CUDA 13 dropped sm_50 and sm_61. This older NVRTC stays apart from torch's.
+build/nvrtc12: | $(VENV)/base
+	$(if $(filter Linux,$(shell uname)),$(BIN)/python $(PIP) --no-deps --target $@ "nvidia-cuda-nvrtc-cu12==12.9.*",mkdir -p $@)

@@ -1,0 +1,160 @@
+"""What is timed. A row is one job on one device, done by each contender in turn."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import fastnoise
+from benchmarks import peers
+from fastnoise._checks import REAL
+
+OURS, TORCH, TRITON = "fastnoise", "torch", "fastnoise, Triton"
+DEFAULT_KEY, LIMIT = "fastnoise, default key", "fill_"
+SHAPE = (1024, 128, 128)
+
+
+class Row(NamedTuple):
+    case: str
+    size: str
+    dtype: torch.dtype
+    make: Callable  # Returns the job's argument, given `dtype=` and `device=`.
+    # By name: a function from an example argument to the function that is timed.
+    contenders: dict[str, Callable]
+
+
+def plain(**functions):
+    return {name: lambda _, f=f: f for name, f in functions.items()}
+
+
+def zeros(*shape):
+    return functools.partial(torch.zeros, shape)
+
+
+def fills(device, threads, g):
+    gpu = device == "cuda"
+    for dtype in REAL:
+        for power in (6, 10, 14, 18, 22, 24, 28) if dtype == torch.float32 else (10, 24, 28):
+            contenders = plain(
+                **{
+                    OURS: lambda x: fastnoise.normal_(x, generator=g),
+                    TORCH: lambda x: x.normal_(),
+                    DEFAULT_KEY: lambda x: fastnoise.normal_(x),
+                    LIMIT: lambda x: x.fill_(1.5),
+                }
+            )
+            single = dtype == torch.float32
+            if power in ((28,) if gpu else (24,)) or (single and power == 10):
+                rivals = {
+                    "torch.func._random": (peers.stateless, True),
+                    "NumPy": (peers.numpy, not gpu and dtype.itemsize > 2),
+                    "MKL": (peers.mkl, not gpu and single and threads == 1),
+                    # JAX always uses every core, and float64 is off by default.
+                    "JAX": (peers.jax, dtype.itemsize < 8 and (gpu or threads == os.cpu_count())),
+                    "cuRAND": (peers.curand, gpu and single),
+                    "tl.randn4x": (peers.randn4x, gpu and dtype.itemsize < 8),
+                }
+                contenders |= {name: peer for name, (peer, fits) in rivals.items() if fits}
+            yield Row("fill", f"2^{power}", dtype, zeros(2**power), contenders)
+
+
+def transformer(**options):
+    return [p.detach() for p in torch.nn.Transformer(batch_first=True, **options).parameters()]
+
+
+def tensors(device, g):
+    power = 26 if device == "cuda" else 24
+    size, flat = f"2^{power}", zeros(2**power)
+    fill = plain(fastnoise=lambda x: fastnoise.normal_(x, generator=g), torch=lambda x: x.normal_())
+    odd = fill | plain(fastnoise=lambda x: fastnoise.normal_(x, seed=1, offset=1))
+    allocate = plain(
+        fastnoise=lambda x: fastnoise.randn_like(x, generator=g), torch=torch.randn_like
+    )
+
+    def add(x):
+        return fastnoise.add_normal_(x, 0.1, generator=g)
+
+    def add_each(xs):
+        for x in xs:
+            x.add_(torch.randn_like(x), alpha=0.1)
+
+    def images(**options):
+        shape = 2 ** (power - 18), 64, 64, 64
+        return torch.zeros(shape, **options).to(memory_format=torch.channels_last)
+
+    def small(**options):
+        return [torch.zeros(4096, **options) for _ in range(200)]
+
+    for dtype in (torch.float32, torch.bfloat16):
+        yield Row("aligned offset", size, dtype, flat, fill)
+        yield Row("odd offset", size, dtype, flat, odd)
+        yield Row("allocate", size, dtype, flat, allocate)
+        yield Row("add", size, dtype, flat, plain(fastnoise=add, torch=lambda x: add_each([x])))
+    lists, single = plain(fastnoise=add, torch=add_each), torch.float32
+    yield Row("allocate", "2^6", single, zeros(64), allocate)
+    yield Row("add to a list", "200 x 2^12", single, small, lists)
+    yield Row("add to a list", "nn.Transformer", single, transformer, lists)
+    yield Row("channels_last", size, single, images, fill)
+    yield Row("transposed", size, single, lambda **o: flat(**o).view(2**12, -1).t(), fill)
+    others = {
+        "uniform_": (fastnoise.uniform_, torch.Tensor.uniform_),
+        "trunc_normal_": (fastnoise.trunc_normal_, torch.nn.init.trunc_normal_),
+        "randperm": tuple(
+            lambda x, f=f: f(len(x), device=x.device) for f in (fastnoise.randperm, torch.randperm)
+        ),
+    }
+    for case, (ours, theirs) in others.items():
+        power = 20 if case == "randperm" else power
+        yield Row(case, f"2^{power}", single, zeros(2**power), plain(fastnoise=ours, torch=theirs))
+
+
+def distributions(device):
+    single, nothing = torch.float32, zeros(0)
+
+    def ours():
+        return fastnoise.Normal(0.0, 0.1, device=device)
+
+    def theirs():
+        scalars = (0.0, 0.1) if device == "cpu" else torch.tensor([0.0, 0.1], device=device)
+        return torch.distributions.Normal(*scalars)
+
+    def sampling(make, shape):
+        return lambda _: (lambda distribution: lambda _: distribution.sample(shape))(make())
+
+    for shape in ((64,), SHAPE, (1024, 256, 256)):
+        contenders = {OURS: sampling(ours, shape), TORCH: sampling(theirs, shape)}
+        yield Row("Normal.sample", "x".join(map(str, shape)), single, nothing, contenders)
+    shape = (64,) if device == "cpu" else SHAPE
+    contenders = plain(
+        fastnoise=lambda _: ours().sample(shape),
+        torch=lambda _: torch.distributions.Normal(0.0, 0.1).sample(shape).to(device),
+    )
+    case = "construct and sample" if device == "cpu" else "torch samples on the CPU and copies"
+    yield Row(case, "x".join(map(str, shape)), single, nothing, contenders)
+
+    def diagonal(kind):
+        return lambda eye: kind(eye.new_zeros(len(eye)), covariance_matrix=eye).sample((5,))
+
+    contenders = plain(
+        fastnoise=diagonal(fastnoise.distributions.MultivariateNormal),
+        torch=diagonal(torch.distributions.MultivariateNormal),
+    )
+    yield Row(
+        "MultivariateNormal", "16384", single, functools.partial(torch.eye, 16384), contenders
+    )
+    if device == "cpu":
+        replay = fastnoise.replay.Generator(0, gpu="T4")
+        contenders = plain(
+            fastnoise=lambda _: replay.randn(2**24), torch=lambda _: torch.randn(2**24)
+        )
+        yield Row("replay.randn", "2^24", single, nothing, contenders)
+
+
+def rows(device, threads):
+    g = fastnoise.Generator(0)
+    yield from fills(device, threads, g)
+    yield from tensors(device, g)
+    if device == "cuda" or threads == os.cpu_count():
+        yield from distributions(device)

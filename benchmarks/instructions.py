@@ -1,0 +1,93 @@
+"""Counts the instructions in the sm_90 hot loops, ours and torch's. Counts are not timings.
+
+It needs no GPU. The exit status is 1 if one of our kernels is over its budget.
+"""
+
+import argparse
+import mmap
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from benchmarks import sass
+from fastnoise._backends import nvrtc, triton
+from fastnoise._backends.job import ADD, DTYPE_CODES, NORMAL, Variant
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+
+class Count(NamedTuple):
+    kernel: str
+    dtype: torch.dtype
+    per_element: float
+    budget: int | None
+    registers: int
+    spilled_bytes: int
+
+    @property
+    def within_budget(self):
+        return self.budget is None or (self.per_element <= self.budget and not self.spilled_bytes)
+
+
+def count(kernel, dtype, code, budget, bodies):
+    worst = max(sass.per_element(body, dtype.itemsize) for body in bodies)
+    return Count(kernel, dtype, worst, budget, code.registers, code.spilled_bytes)
+
+
+def ours(dtype):
+    """Only loops whose every store is 16 bytes wide are counted; a kernel with none is an error."""
+    fill, add = (Variant(op, DTYPE_CODES[dtype], False) for op in (NORMAL, ADD))
+    for name, variant, aligned, odd in (("fill", fill, 24, 29), ("add", add, 28, 29)):
+        code = sass.disassemble(nvrtc.installed().compile(variant, 90).cubin)
+        wide = list(filter(sass.is_wide, sass.loops(code)))
+        shuffling = [body for body in wide if any("SHFL" in line for line in body)]
+        yield count(f"CUDA {name}", dtype, code, aligned, [b for b in wide if b not in shuffling])
+        yield count(f"CUDA {name}, odd offset", dtype, code, odd, shuffling)
+    code = sass.disassemble(triton.compile(fill, GPUTarget("cuda", 90, 32)).asm["cubin"])
+    yield count("Triton fill", dtype, code, 29, filter(sass.is_wide, sass.loops(code)))
+
+
+def torchs():
+    """From torch's CUDA library, which takes a minute to unpack."""
+    library = Path(torch.__file__).parent / "lib/libtorch_cuda.so"
+    with tempfile.TemporaryDirectory() as folder:
+        sass.cuobjdump("--extract-elf", "sm_90.cubin", library, cwd=folder)
+        for path in sorted(Path(folder).iterdir()):
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                if data.find(b"normal_and_transform") < 0:
+                    continue
+                names = set(re.findall(rb"\.text\.(\w*normal_and_transform\w*)", data))
+            for dtype, mangled in zip(DTYPES, (b"Iff", b"IN3c108BFloat16Ef"), strict=True):
+                codes = [
+                    sass.disassemble(path.read_bytes(), name.decode())
+                    for name in sorted(names)
+                    if b"normal_and_transform" + mangled in name
+                    and b"normal_kernel" in name
+                    and b"log_normal" not in name
+                    and b"kernelIfLi4" in name
+                ]
+                # One kernel for each way of indexing. Contiguous tensors take the shorter.
+                counts = [count("torch normal_", dtype, c, None, sass.loops(c)) for c in codes]
+                yield from sorted(counts, key=lambda c: c.per_element)[:1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ours", action="store_true", help="leave out torch's kernels")
+    counts = [each for dtype in DTYPES for each in ours(dtype)]
+    counts += [] if parser.parse_args().ours else torchs()
+    print("| Kernel | dtype | Instructions per element | Budget | Registers | Spilled bytes |")
+    print("| --- " * 6 + "|")
+    for kernel, dtype, each, *rest in counts:
+        cells = kernel, str(dtype).removeprefix("torch."), f"{each:.1f}", *rest
+        print("|", " | ".join("" if cell is None else str(cell) for cell in cells), "|")
+    return not all(each.within_budget for each in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

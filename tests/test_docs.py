@@ -1,0 +1,83 @@
+"""Every snippet, docstring example and example script runs."""
+
+import doctest
+import importlib
+import importlib.util
+import os
+import pkgutil
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastnoise
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = {"triton", "diffusers", "transformers", "opacus", "torchdata"}
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
+
+
+def blocks(path, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", path.read_text("utf-8"), re.M | re.S)
+
+
+def require_imports(code):
+    for name in OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.M)):
+        pytest.importorskip(name)
+
+
+@each([page for page in PAGES if blocks(page, "python")])
+def test_snippets(path, tmp_path, monkeypatch):
+    """A page's `python` blocks run in order. `py` marks one that needs a GPU or several processes."""
+    code = "\n".join(blocks(path, "python"))
+    require_imports(code)
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text(code, "utf-8")
+    runpy.run_path("page.py", run_name="__main__")
+
+
+@pytest.mark.gpu
+@each([ROOT / "docs/cuda-graphs.md"])
+def test_gpu_snippets(path):
+    exec("\n".join(blocks(path, "py")), {})
+
+
+@each(PAGES)
+def test_links_lead_somewhere(path):
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text("utf-8")):
+        assert (path.parent / link).exists(), link
+    assert path == PAGES[0] or f"(docs/{path.name})" in PAGES[0].read_text("utf-8")
+
+
+def test_docstrings():
+    runner, scope = doctest.DocTestRunner(), {"fastnoise": fastnoise, "torch": torch}
+    for found in pkgutil.walk_packages(fastnoise.__path__, "fastnoise."):
+        if "triton" not in found.name or importlib.util.find_spec("triton"):
+            module = importlib.import_module(found.name)
+            for test in doctest.DocTestFinder().find(module, globs=scope):
+                runner.run(test)
+    for name in fastnoise.__all__:  # Those that claim the package as their module.
+        if getattr(getattr(fastnoise, name), "__module__", None) == "fastnoise":
+            for test in doctest.DocTestFinder().find(getattr(fastnoise, name), globs=scope):
+                runner.run(test)
+    assert runner.failures == 0
+    assert runner.tries > 20
+
+
+@each(sorted(ROOT.glob("examples/*.py")))
+def test_examples(path):
+    if path.name != "triton_kernel.py":  # It explains itself when Triton is missing.
+        require_imports(path.read_text("utf-8"))
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    launcher = torchrun.split() if path.name == "sharded_init.py" else []
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    environment = os.environ | loopback | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, *launcher, path], check=True, timeout=300, env=environment)

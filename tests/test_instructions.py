@@ -1,0 +1,34 @@
+"""The sm_90 hot loops stay within their budgets. These are counts, not timings."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from benchmarks import instructions, sass
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_budgets(dtype):
+    counts = list(instructions.ours(dtype))
+    assert [count.budget for count in counts] == [24, 29, 28, 29, 29]
+    assert [count for count in counts if not count.within_budget] == []
+    # Philox alone takes nine, so less would mean that the wrong loop was read.
+    assert min(count.per_element for count in counts) > 15
+
+
+def test_the_counter_follows_the_path_that_stores():
+    lines = [
+        "MOV R0, RZ",
+        "@P0 BRA 0x40",  # Skips a rare case.
+        "CALL.REL 0x900",
+        "MOV R1, R2",
+        "@P1 BRA 0x60",  # Would skip the store.
+        "STG.E.128 [R2], R4",
+        "@P2 BRA 0x10",
+        "EXIT",
+    ]
+    (body,) = sass.loops(sass.Code(dict(zip(range(0, 128, 16), lines, strict=True)), 8, 0))
+    assert (sass.is_wide(body), sass.per_element(body, 2)) == (True, 0.5)
+    assert not instructions.Count("", torch.float32, 24.1, 24, 8, 0).within_budget
+    assert not instructions.Count("", torch.float32, 20.0, 24, 8, 4).within_budget

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._contextlib import context_decorator
 
@@ -123,6 +124,9 @@ class _Mode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if _patch_calls.handler(func, kwargs) is None:
+            if is_dynamo_compiling() and func is torch.ops.higher_order.tag_activation_checkpoint:
+                # Its body would be traced with this mode off, and get torch's noise.
+                torch._dynamo.graph_break(msg="fastnoise.patch runs a checkpoint eagerly")
             return func(*args, **kwargs)
         return _covered(self, func, args, kwargs)
 
@@ -140,7 +144,7 @@ def _covered(mode: _Mode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def carried(function: F) -> F:
     """For fastnoise.checkpoint: `function`, under the present patch whenever it is called."""
-    if torch.compiler.is_dynamo_compiling() or (mode := _innermost()) is None:
+    if is_dynamo_compiling() or (mode := _innermost()) is None:
         return function
     return cast(F, functools.partial(_call_under, mode, function))
 

@@ -1,5 +1,6 @@
 """patch(strict=True). It watches the dispatcher, to see inside composite functions too."""
 
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Tagged as random, but they draw nothing from torch.
 _NOT_DRAWS = ("aten::_fused_sdp_choice", "aten::_nested_tensor_softmax_with_shape", "fastnoise::")
+_BODIES = (FunctionType, torch.nn.Module)
 
 
 class Strict(TorchDispatchMode):
@@ -17,6 +19,8 @@ class Strict(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):  # It runs its bodies with no mode on.
+            args = [self._watched(a) if isinstance(a, _BODIES) else a for a in args]
         random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         if random and _draws(func._schema, args, kwargs):
             raise RuntimeError(
@@ -25,6 +29,13 @@ class Strict(TorchDispatchMode):
                 " strict=False"
             )
         return func(*args, **kwargs)
+
+    def _watched(self, body: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return body(*args, **kwargs)
+
+        return watched
 
 
 def _draws(schema: Any, args: Any, kwargs: dict[str, Any]) -> bool:

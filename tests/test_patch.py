@@ -469,6 +469,18 @@ def test_strict_allows_what_draws_nothing(mode, device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_strict_sees_into_higher_order_operators():
+    def branch(taken):
+        return torch.cond(
+            torch.tensor(taken), lambda x: x.bernoulli(), lambda x: -x, (torch.ones(2),)
+        )
+
+    with patch(strict=True):
+        assert branch(False).tolist() == [-1, -1]
+        with pytest.raises(RuntimeError, match="does not cover"):
+            branch(True)
+
+
 def test_strict_allows_seeds():
     def epoch():
         torch.manual_seed(0)
@@ -513,7 +525,6 @@ def train(wrap, source, device, backward_inside=False):
     return x.grad.tolist(), patch(default)(noise)().tolist()
 
 
-@pytest.mark.xfail(strict=True, raises=RuntimeError, reason="checkpoint does not use carried()")
 @pytest.mark.parametrize("backward_inside", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("source", SOURCES)
@@ -541,6 +552,22 @@ def test_plain_checkpoint_is_refused(source, reentrant):
     ):
         with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
             train(wrap, source, "cpu")
+
+
+def test_compiled_checkpoints():
+    def run(checkpoint):
+        def function(x):
+            return checkpoint(lambda x: x * torch.randn_like(x), x + 0, use_reentrant=False)
+
+        torch.compiler.reset()
+        x = torch.ones(4, requires_grad=True)
+        with patch(Generator(7)):
+            y = torch.compile(function, backend="aot_eager")(x)
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    assert [torch.equal(each, z(4)) for each in run(fastnoise.checkpoint)] == [True, True]
+    with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+        run(plain_checkpoint)
 
 
 def test_checkpoint_by_module_hooks_is_refused():

@@ -1,14 +1,12 @@
 """Activation checkpointing that covers Generators."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import _get_current_function_mode_stack
 
-from . import _tape
+from . import _patch, _tape
 from ._keys import per_thread
 
 T = TypeVar("T")
@@ -35,19 +33,15 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         if is_dynamo_compiling():
             return function(*args, **kwargs)  # The graph keeps its keys; see _ops.py.
         if not (replay := bool(first)):
-            first.extend(([], per_thread.generator, _patches()))
-        entries, default, patches = first
-        with contextlib.ExitStack() as stack:  # Backward runs outside any fastnoise.patch.
-            stack.callback(setattr, per_thread, "generator", per_thread.generator)
-            per_thread.generator = default
-            for mode in patches if patches != _patches() else ():
-                stack.enter_context(mode)
-            return _tape.call(lambda: function(*args, **kwargs), entries, replay)
+            first.extend(([], per_thread.generator, _patch.carried(function)))
+        # Backward may run after a patch has ended, or on another thread.
+        entries, default, patched = first
+        outer, per_thread.generator = per_thread.generator, default
+        try:
+            result: T = _tape.call(lambda: patched(*args, **kwargs), entries, replay)
+            return result
+        finally:
+            per_thread.generator = outer
 
     result: T = torch.utils.checkpoint.checkpoint(run, *args, **{"use_reentrant": False, **kwargs})
     return result
-
-
-def _patches() -> list[Any]:
-    modes = _get_current_function_mode_stack()
-    return [mode for mode in modes if type(mode).__module__.startswith("fastnoise.")]

@@ -30,7 +30,7 @@ def normal_(
     """Fills `tensor` with `mean + sigma * z`, and returns it.
 
     The second argument is sigma, unlike in `torch.nn.init.normal_`. `sigma` and `mean` may be
-    tensors that broadcast. `tensor` may be an iterable of tensors, which take consecutive positions.
+    tensors that broadcast. `tensor` may be an iterable of tensors, taking consecutive positions.
 
     The key comes from `generator`, which moves on (a list gives one to each row of dimension 0);
     or from `seed` and `offset`, which hold no state; or else from torch's CPU generator.
@@ -215,8 +215,12 @@ def fresh(tensor: Tensor) -> Tensor:
     if not _quick.eager():
         if torch._C._are_functorch_transforms_active():  # Room for each member of a vmap.
             return tensor + batched_empty(tensor.device).new_zeros((), dtype=tensor.dtype)
-    elif tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:
-        if tensor.nbytes >= 2**22 and _checks.in_memory(tensor):
-            # Its first fill is otherwise mostly page faults.
-            _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    elif (
+        tensor.layout == torch.strided
+        and tensor.is_cpu
+        and type(tensor) is Tensor
+        and tensor.nbytes >= 2**22
+        and _checks.in_memory(tensor)
+    ):  # Its first fill is otherwise mostly page faults.
+        _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

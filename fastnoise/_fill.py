@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -30,10 +30,11 @@ class Operation(NamedTuple):
     trusted: bool = False  # The caller has its own rule for the values in `sigma`.
 
 
+T = TypeVar("T")
 _DTYPES = {SORT_KEY: (torch.int64,), TRUNCATED: _checks.REAL}
 
 
-def fill(target: Any, operation: Operation, generator: Any, seed: Any, offset: Any) -> Any:
+def fill(target: T, operation: Operation, generator: Any, seed: Any, offset: Any) -> T:
     """Returns `target`, or a list of what it yielded."""
     tensors = _checks.tensors(target, _DTYPES.get(operation.op, _checks.FLOATING))
     source = _keys.source(generator, seed, offset)
@@ -58,7 +59,7 @@ def fill(target: Any, operation: Operation, generator: Any, seed: Any, offset: A
         modes = filter(None, map(maybe_get_fake_mode, involved))
         with next(modes, contextlib.nullcontext()):
             _traced.fill(tensors, operation, source)
-    return target if isinstance(target, (Tensor, list, tuple)) else tensors
+    return target if isinstance(target, (Tensor, list, tuple)) else cast(T, tensors)
 
 
 _NOT_TRACED = (
@@ -73,7 +74,7 @@ def _fill_sharded(tensors: list[Tensor], operation: Operation, source: _keys.Sou
     if (
         any(map(torch._C._get_dispatch_mode, (modes.FAKE, modes.FUNCTIONAL, modes.PROXY)))
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     ):
         raise RuntimeError(_NOT_TRACED)
     _fill_now(tensors, operation, source)

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, SupportsIndex, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _current_graph_task_id
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
@@ -39,7 +40,7 @@ def outside_graph(reason: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Makes torch.compile end its graph, and run the function as it stands."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        untraced = torch._disable_dynamo(function)
+        untraced = _disable_dynamo(function)
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -73,6 +74,8 @@ class Generator:
     """
 
     __module__ = "fastnoise"  # Pickles name the public path.
+
+    _made_in: tuple[int, int] | None = None  # A recomputation, which may draw from it.
 
     @_on_host
     def __init__(
@@ -114,7 +117,7 @@ class Generator:
         for label in labels:
             if isinstance(label, str):
                 tag, text = b"s", label.encode("utf-8", "surrogatepass")
-            elif isinstance(label, SupportsIndex) and not isinstance(label, bool):
+            elif hasattr(label, "__index__") and not isinstance(label, bool):
                 tag, text = b"i", b"%d" % label.__index__()
             else:
                 raise TypeError(f"a label must be an integer or a string; got {label!r}")
@@ -126,7 +129,8 @@ class Generator:
     def state_dict(self) -> dict[str, int]:
         """Plain integers, which every later release reads."""
         with _lock:
-            return dict(version=VERSION, seed=self._seed, stream=self._stream, offset=self.offset)
+            key = {"seed": self._seed, "stream": self._stream, "offset": self.offset}
+            return {"version": VERSION, **key}
 
     @_on_host
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -143,7 +147,6 @@ class Generator:
 
     def _start(self, key: tuple[int, int, int]) -> None:
         self._cursor: Cursor | None = None  # Holds the offset once a CUDA graph has a draw.
-        self._made_in: tuple[int, int] | None = None  # A recomputation that may draw from it.
         self._set(key)
         self._number = next(_numbers)
         by_number[self._number] = self

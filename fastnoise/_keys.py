@@ -74,8 +74,11 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
     if offset:
         raise ValueError(f"offset={offset} needs seed=; to move a Generator, set its offset")
     if generator is None:
-        generator = per_thread.generator
-        return Source() if generator is None else Source((generator,))
+        if per_thread.generator is None:
+            return Source()
+        if not torch.compiler.is_dynamo_compiling():
+            _check_patch_is_recomputed()
+        return Source((per_thread.generator,))
     by_row = isinstance(generator, list | tuple)
     generators = tuple(generator) if by_row else (generator,)
     for each in generators:
@@ -88,3 +91,15 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
                 f"generator must be a fastnoise.Generator or a list of them; got {each!r}"
             )
     return Source(generators, by_row)
+
+
+def _check_patch_is_recomputed() -> None:
+    """A recomputation could not tell: to it, this would be a draw with the default key."""
+    from . import _patch  # Which builds on this module.
+
+    mode = _patch._innermost()
+    if mode is not None and _patch._plain_checkpoints() > mode.checkpoints:
+        raise RuntimeError(
+            "activation checkpointing would recompute this draw without the generator of"
+            " fastnoise.patch, so the gradients would be wrong; use fastnoise.checkpoint"
+        )

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import traceback
@@ -32,7 +33,7 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *
     # Inductor's own CUDA graphs must leave these out, since they do part of their work on the host.
     tags = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag, *tags)
     name = _library.define(schema, tags=tags)
-    _library.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    _library.impl(name, _disable_dynamo(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastnoise::{name}", fake, lib=_library)
     return getattr(torch.ops.fastnoise, name).default
 
@@ -59,7 +60,7 @@ def _take_fake(like: Tensor, count: int, handles: list[Tensor], by_row: bool) ->
 
 
 def _window(like: Tensor, count: int, halves: list[int]) -> Tensor:
-    """`halves` are the high and low 32 bits of the seed, then the offset: a schema's int is signed."""
+    """`halves` are the seed's and the offset's, high first, since a schema's int is signed."""
     seed, offset = ((halves[i] << 32) + halves[i + 1] for i in (0, 2))
     draws = math.prod(like.shape[:-1])
     _checks.window(offset, count * draws)
@@ -103,21 +104,18 @@ _library._register_effectful_op("fastnoise::take", EffectType.ORDERED)
 # torch marks what to recompute in one of two places, depending on its version and on `context_fn`.
 
 
-@torch.library.register_torch_dispatch(take, FunctionalTensorMode, lib=_library)
 def _mark_kept(mode: Any, *call: Any) -> Any:
     from torch._functorch import config
 
     meta = traceback.current_meta
     before = meta.get("recompute")
     regional = meta.get("custom", {}).get("_region_activation_memory_budget")
-    if 0 in (
-        config.activation_memory_budget,
-        regional,
-        meta.get("memory_budget"),
-    ):  # No mark holds.
+    budgets = config.activation_memory_budget, regional, meta.get("memory_budget")
+    budget = min(each for each in budgets if each is not None)
+    if budget == 0 or (budget < 1 and torch.__version__ < "2.14"):  # There the mark does not hold.
         raise RuntimeError(
-            "with an activation memory budget of 0, backward would draw new noise; set the budget"
-            " above 0, or use seed="
+            f"with an activation memory budget of {budget}, backward would draw new noise; set the"
+            " budget above 0 (to 1, before torch 2.14), or use checkpoints instead"
         )
     meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
     try:
@@ -128,16 +126,21 @@ def _mark_kept(mode: Any, *call: Any) -> Any:
             meta["recompute"] = before
 
 
-@torch.library.register_torch_dispatch(take, checkpoint._CachingTorchDispatchMode, lib=_library)
-def _choose_kept(mode: Any, *call: Any) -> Any:
-    # Run eagerly it is the other way round: skipping a draw would shift torch's later ones.
-    policies, policy = checkpoint.CheckpointPolicy, mode.policy_fn
-    choice = policies.MUST_SAVE if recording() else policies.MUST_RECOMPUTE
-    mode.policy_fn = lambda *args, **kwargs: choice
+def _choose_kept(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    if not recording():  # Run eagerly, it must be taken again, or torch's later draws would shift.
+        return func(*args, **kwargs)
+    policy = getattr(mode, "policy_fn", None)
+    mode.policy_fn = lambda *args, **kwargs: checkpoint.CheckpointPolicy.MUST_SAVE
     try:
-        return mode.__torch_dispatch__(*call)
+        return mode.__torch_dispatch__(func, types, args, kwargs)
     finally:
         mode.policy_fn = policy
+
+
+_for_mode = torch.library.register_torch_dispatch
+_for_mode(take, FunctionalTensorMode, _mark_kept, lib=_library)
+_for_mode(take, checkpoint._CachingTorchDispatchMode, _choose_kept, lib=_library)
+_for_mode(take, checkpoint._CachedTorchDispatchMode, _choose_kept, lib=_library)
 
 
 def recording() -> bool:

@@ -47,7 +47,7 @@ def call(function: Callable[[], T], entries: Entries, replay: bool) -> T:
 
 
 def taped(request: Hashable, action: Callable[[], T], moves: Any = None) -> T:
-    """`action()`, or in a replay what it returned at first. `moves` are the Generators drawn from."""
+    """`action()`, or in a replay what it returned at first. `moves` lists what it draws from."""
     run = _per_thread.run
     recording = []
     while run is not None and run.rest is None:

@@ -3,11 +3,11 @@
 torch.compile traces this file, so it keeps to what Dynamo can follow.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -31,7 +31,8 @@ def fill(tensors: list[Tensor], operation: "Operation", source: Source) -> None:
     if not tensors or not rows:
         return
     op, scalars, sigma, mean, trusted = operation
-    direct = not (_are_functorch_transforms_active() or torch.jit.is_tracing()) and all(
+    jit = not is_dynamo_compiling() and _is_tracing()
+    direct = not (jit or _are_functorch_transforms_active()) and all(
         _ordinary(tensor) for tensor in (*tensors, sigma, mean) if tensor is not None
     )
     for tensor in tensors:
@@ -40,17 +41,14 @@ def fill(tensors: list[Tensor], operation: "Operation", source: Source) -> None:
 
     counts = [positions(tensor) // rows for tensor in tensors]
     key = _key(source, sum(counts), tensors[0].device)
-    # Copies, because a parameter may be one of the tensors, and is read before any is written.
-    copy = not direct and len(tensors) > 1
-    given = [p if p is None else p.detach().clone() if copy else p.detach() for p in (sigma, mean)]
+    cleared = [tensor for tensor in tensors if direct and op != ADD and is_tracked(tensor)]
+    given = [p if p is None else p.detach() for p in (sigma, mean)]
+    if cleared or (len(tensors) > 1 and not direct):  # A parameter may be one of the tensors.
+        given = [p if p is None else p.clone() for p in given]
     if direct:
-        tracked = [is_tracked(tensor) for tensor in tensors]
-        if op != ADD and any(tracked):
-            given = [p if p is None else p.clone() for p in given]
-            for tensor in tensors:
-                if is_tracked(tensor):
-                    tensor.zero_()  # Tells autograd that the old values no longer matter.
-        targets = [t.detach() if is_tracked(t) else t for t in tensors]
+        for tensor in cleared:
+            tensor.zero_()  # Tells autograd that the old values no longer matter.
+        targets = [tensor.detach() if is_tracked(tensor) else tensor for tensor in tensors]
         _ops.fill_(targets, key, 0, op, scalars, *given, trusted)
         return
     start = 0
@@ -80,7 +78,6 @@ def _key(source: Source, count: int, device: torch.device) -> Tensor:
             "a fastnoise.Generator cannot be part of an exported program; pass the noise in as an"
             " input, or draw with no generator"
         )
-    key: Tensor
     if seed is not None:
         key = _ops.window(
             like, count, [seed // 2**32, seed % 2**32, offset // 2**32, offset % 2**32]
@@ -90,7 +87,7 @@ def _key(source: Source, count: int, device: torch.device) -> Tensor:
     else:  # Made here, so that they are fake where they have to be.
         handles = [torch.tensor([g._number], device="cpu") for g in source.generators]
         key = _ops.take(like, count, handles, source.by_row)
-    return key
+    return cast(Tensor, key)
 
 
 def _ordinary(tensor: Tensor) -> bool:
@@ -107,7 +104,7 @@ def _ordinary(tensor: Tensor) -> bool:
 def _check_now(tensors: list[Tensor], operation: "Operation", source: Source) -> None:
     """What would otherwise fail after the key is taken, or not at all."""
     # Its optimiser turns a key into a constant, and it sees no arithmetic on sizes.
-    if torch.jit.is_tracing() and (source.seed is None or len(tensors) > 1):
+    if _is_tracing() and (source.seed is None or len(tensors) > 1):
         raise RuntimeError(
             "torch.jit.trace can record only a draw into one tensor with seed=; pass the noise in"
             " as an input, or use torch.export"

@@ -1,5 +1,6 @@
 """Activation checkpointing gives an unchecked run's values, gradients and offsets, or raises."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -11,7 +12,7 @@ import torch
 from torch.utils import checkpoint as plain
 
 import fastnoise
-from fastnoise import Generator, _keys
+from fastnoise import Generator
 
 same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 either = pytest.mark.parametrize("reentrant", [False, True])
@@ -193,17 +194,28 @@ def test_another_thread_may_draw_meanwhile(reentrant):
 
 
 @either
-@pytest.mark.parametrize("when", ["forward", "backward"])
-def test_the_default_generator_is_the_one_that_forward_saw(when, reentrant, monkeypatch):
-    x = torch.ones(3, requires_grad=True)
-    g = Generator(0)
-    monkeypatch.setattr(_keys.per_thread, "generator", g if when == "forward" else None)
-    y = fastnoise.checkpoint(lambda x: x * fastnoise.randn(3), x, use_reentrant=reentrant)
-    _keys.per_thread.generator = later = None if when == "forward" else g
-    backward(y)
+@pytest.mark.parametrize("patched", ["forward", "backward"])
+def test_the_patch_is_the_one_that_forward_saw(patched, reentrant, device):
+    def function(x):
+        return x * (fastnoise.randn_like(x) * torch.randn_like(x))
+
+    g, x = Generator(0), torch.ones(3, device=device, requires_grad=True)
+    with fastnoise.patch(g) if patched == "forward" else contextlib.nullcontext():
+        y = fastnoise.checkpoint(function, x, use_reentrant=reentrant)
+    with fastnoise.patch(g) if patched == "backward" else contextlib.nullcontext():
+        backward(y)
     same(x.grad, y.detach())
-    assert g.offset == (3 if when == "forward" else 0)
-    assert _keys.per_thread.generator is later
+    fastnoise.randn(1)  # Outside every patch again.
+    assert g.offset == (6 if patched == "forward" else 0)
+
+
+@either
+def test_plain_checkpoint_refuses_the_patch_s_generator(reentrant):
+    g, x = Generator(0), torch.ones(3, requires_grad=True)
+    with fastnoise.patch(g), pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+        plain.checkpoint(noisy, x, None, use_reentrant=reentrant)
+    gc.collect()  # Some versions of torch leave their hooks in place while the traceback lives.
+    assert g.offset == 0
 
 
 @pytest.mark.parametrize("create_graph", [False, True])

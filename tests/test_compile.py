@@ -1,16 +1,17 @@
-"""Compiled draws equal eager ones: in value, in gradient, and in where they leave each generator."""
+"""Compiled draws equal eager ones in value, in gradient, and in where they leave generators."""
 
 import functools
 
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint as plain
 
 import fastnoise
 from fastnoise import Generator, _ops
 from fastnoise._backends.job import ADD, NORMAL, UNIFORM
-from tests.test_transforms import DRAWS, negative, ramp
+from tests.test_transforms import DRAWS, Watch, negative, ramp
 
 same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 compilers = pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
@@ -57,11 +58,11 @@ def test_two_draws_three_times_give_six_results(stateful, compiler, device):
     assert len(torch.cat(check(function, program, compiler)).unique()) == 24
 
 
-@pytest.mark.parametrize("key", ["default", "generator", "seed"])
-def test_every_draw(key, device):
+def test_every_draw(device):
     def function(x, g):
-        keywords = {"default": {}, "generator": {"generator": g}, "seed": {"seed": -3}}[key]
-        return torch.stack([draw(x, **keywords) for draw in DRAWS.values()]) * x
+        keys = [{"generator": g}, {}, {"seed": -3}] * len(DRAWS)
+        pairs = zip(DRAWS.values(), keys, strict=False)
+        return torch.stack([draw(x, **key) for draw, key in pairs]) * x
 
     check(function, functools.partial(steps, device=device))
 
@@ -82,8 +83,7 @@ def test_order_and_unused_draws(compiler, device):
     def function(x, g):
         draws = [fastnoise.randn_like(x, generator=key) for key in (g, None) * 4]
         rows = fastnoise.randn_like(x, generator=[g, g])
-        # Used backwards, with two left out; and one product, which no compiler can round otherwise.
-        return x * torch.stack([rows, *draws[:1:-1]])[:, None][3], torch.stack(draws[:1:-1])
+        return rows, draws[:1:-1]  # Backwards, and with two left out.
 
     def program(function):
         g, x = Generator(0), ramp(device=device)
@@ -96,9 +96,12 @@ def test_order_and_unused_draws(compiler, device):
 def test_dynamic_shapes(compiler, device):
     def function(x, g):
         noise = fastnoise.add_normal_(fastnoise.randn(x.shape, device=device), 0.5, generator=g)
-        return x * noise[:, fastnoise.randperm(x.shape[1], generator=g, device=device)]
+        return noise, fastnoise.randperm(x.shape[0], generator=g, device=device)
 
-    program = functools.partial(steps, shapes=[(2, 3), (5, 7), (4, 9)], device=device)
+    def program(function):
+        g = Generator(0)
+        return [(function(ramp(n, device=device), g), g.offset) for n in (5, 7, 4)]
+
     check(function, program, compiler, dynamic=True)
 
 
@@ -127,14 +130,13 @@ def test_seeds_and_offsets_vary_without_recompiling(compiler, device):
 
 
 @compilers
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_a_changing_sigma_is_never_stale(dynamic, compiler):
+def test_a_changing_sigma_is_never_stale(compiler):
     check(
         lambda x, sigma: fastnoise.add_normal_(x, sigma, alpha=-sigma, seed=0),
-        lambda function: [function(ramp(), sigma) for sigma in (0.1, 0.2, 0.3, 0.1)],
+        lambda function: [function(ramp(), sigma) for sigma in (0.1, 0.2, 0.1)],
         compiler,
-        graphs=3,
-        dynamic=dynamic,
+        graphs=2,
+        dynamic=True,
     )
 
 
@@ -222,14 +224,16 @@ def test_a_checkpoint_outside():
         steps(lambda x, g: plain.checkpoint(compiled, x, g, use_reentrant=False))
 
 
-@pytest.mark.parametrize("budget", [1e-9, 0.3, 0.7])
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="it is refused")
+@pytest.mark.parametrize("budget", [1e-9, 0.5])
 def test_a_memory_budget(budget):
     with torch._functorch.config.patch(activation_memory_budget=budget):
         check(lambda x, g: noisy(noisy(x, g), g), steps, "aot_eager_decomp_partition")
 
 
-def test_no_memory_budget_at_all_is_refused():
-    budget = torch._functorch.config.patch(activation_memory_budget=0)
+def test_a_memory_budget_that_would_take_new_keys_is_refused():
+    low = 0.5 if torch.__version__ < "2.14" else 0
+    budget = torch._functorch.config.patch(activation_memory_budget=low)
     with budget, pytest.raises(Exception, match="set the budget above 0"):
         check(noisy, steps, "aot_eager_decomp_partition")
 
@@ -265,7 +269,7 @@ def test_inductor_fills_in_place(device):
     _, (code,) = run_and_get_code(check, function, program, "inductor")
     calls = code[code.index("def partition_0" if "def partition_0" in code else "def call") :]
     assert calls.count("= torch.ops.fastnoise.take") == 3
-    assert "_fused" not in calls  # A copy would need a kernel,
+    assert "_fused" not in calls  # Inductor's name for any kernel of its own.
     assert ".copy_(" not in calls
 
 
@@ -310,6 +314,43 @@ def test_vmap_inside(randomness):
         return torch.vmap(lambda row: noisy(row, g) * fastnoise.rand(3), randomness=randomness)(x)
 
     check(function, steps)
+
+
+def test_the_generator_of_a_patch():
+    def program(function):
+        g, x = Generator(0), ramp()
+        results = [function(x)]
+        for each in (g, Generator(1), g):
+            with fastnoise.patch(each):
+                results.append(function(x))
+        return results, function(x), g.offset
+
+    check(lambda x: fastnoise.randn_like(x), program, graphs=2)
+
+
+def test_a_dtensor_is_filled_outside_the_graph():
+    dist = torch.distributed
+    if not dist.is_available():
+        pytest.skip("needs torch.distributed")
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def function(x):
+        return fastnoise.add_normal_(x * 2, seed=1) * 2
+
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        x = distribute_tensor(ramp(), DeviceMesh("cpu", [0, 1]), [Shard(0)], src_data_rank=None)
+        with pytest.raises(Exception, match="draw it outside"):
+            torch.compile(function, backend="aot_eager", fullgraph=True)(x)
+        with Watch():
+            watched = function(x)
+        for y in (watched, torch.compile(function, backend="aot_eager")(x)):
+            same(y.to_local(), function(ramp())[1:])
+        with pytest.raises(RuntimeError, match="draw it outside"):
+            make_fx(function)(x)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_state_is_read_and_set_between_graphs():

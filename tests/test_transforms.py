@@ -60,8 +60,8 @@ DRAWS = {
 draws = pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 KEYS = {
     "default": dict,
-    "seed": lambda: dict(seed=2**64 - 2, offset=2**63 - 100),
-    "generator": lambda: dict(generator=Generator(2**64 - 1, stream=5, offset=3)),
+    "seed": lambda: {"seed": 2**64 - 2, "offset": 2**63 - 100},
+    "generator": lambda: {"generator": Generator(2**64 - 1, stream=5, offset=3)},
 }
 keys = pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
 
@@ -216,7 +216,7 @@ def test_per_sample_gradients():
 @draws
 def test_vmap_refuses_by_default(draw):
     g, state = Generator(0), torch.get_rng_state()
-    for key in ({}, dict(generator=g), dict(seed=0)):
+    for key in ({}, {"generator": g}, {"seed": 0}):
         with pytest.raises(RuntimeError, match="randomness"):
             torch.vmap(lambda x, key=key: draw(x, **key))(ramp(4))
     assert untouched(g, state)
@@ -238,6 +238,13 @@ def test_fake_tensors_take_no_key(draw):
         results = [draw(x), draw(x, generator=g), draw(x, generator=Generator(1)), draw(x, seed=1)]
     assert all(isinstance(y, FakeTensor) and y.shape == (2, 3) for y in results)
     assert untouched(g, state)
+
+
+def test_a_gpu_draw_can_be_traced_with_no_gpu():
+    with FakeTensorMode():
+        x = torch.empty(2, 3, device="cuda")
+        y = fastnoise.randn_like(x, generator=[Generator(0), Generator(1)])
+    assert (y.device, y.shape) == (x.device, x.shape)
 
 
 def test_a_fake_tensor_outside_its_mode_takes_no_key():

@@ -191,8 +191,10 @@ def test_neighbours_that_share_only_their_tails_are_caught():
 
 
 def test_kinds_that_share_their_words_are_caught(monkeypatch):
-    monkeypatch.setattr(fastnoise, "trunc_normal_", lambda x, low, high, **key: normal_(x, **key))
-    normal_ = fastnoise.normal_
+    def untruncated(x, low, high, generator):
+        return fastnoise.normal_(x, generator=generator)
+
+    monkeypatch.setattr(fastnoise, "trunc_normal_", untruncated)
     assert "values" in failed(independence.correlations("", independence.kinds(2**16, 1)))
 
 
@@ -225,6 +227,13 @@ def test_truncated_normals_invert_their_uniforms(cut, device):
     x = x.cpu().numpy()
     assert bounded.against_inverse(x, 1, cut).passed
     assert not bounded.against_inverse(x + 2e-6 * cut.sigma, 1, cut).passed
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0.00101), (6, 6.00101), (7, 7.14), (5.3, math.inf)])
+def test_bounds_that_float32_only_just_accepts(low, high):
+    cut = bounded.Truncation(low, high)
+    x = fastnoise.trunc_normal_(torch.empty(2**14), **cut._asdict(), seed=1).numpy()
+    assert bounded.against_inverse(x, 1, cut).passed
 
 
 def test_clipping_is_not_taken_for_truncation():

@@ -5,6 +5,8 @@ import math
 import shutil
 import sys
 
+import torch
+
 from . import bounded, dieharder, independence, shape, transform
 
 PARTS = {
@@ -42,4 +44,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # The chunks are too small to share.
     sys.exit(main())

@@ -29,7 +29,8 @@ def correlations(
         square = x * x
         tail = (square > TAIL**2).astype(x.dtype)
         square -= 1
-        products = [f[: 1 if against_first else None] @ f.T for f in (x, square, tail)]
+        features = map(torch.from_numpy, (x, square, tail))  # torch keeps to its thread count.
+        products = [(f[: 1 if against_first else None] @ f.T).numpy() for f in features]
         sums = sums + np.array(products, np.float64)
     values, squares, tails = (s[np.triu_indices(len(s), 1, s.shape[1])] for s in sums)
 

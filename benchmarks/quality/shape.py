@@ -54,12 +54,12 @@ def normal(name: str, noise: Iterable[np.ndarray], count: int) -> Iterator[Resul
     """Moments, distance and tails of `count` values that should be standard normal."""
     histogram, powers, largest = Histogram(-8, 8, count), np.zeros(7), 0.0
     for chunk in noise:
-        x = chunk.astype(np.float64)
+        x = torch.from_numpy(chunk).double()  # NumPy's products would start a pool of threads.
         x2 = x * x
         x3 = x2 * x
-        powers += len(x), x.sum(), x @ x, x2 @ x, x2 @ x2, x3 @ x2, x3 @ x3
+        powers += len(x), *map(float, (x.sum(), x @ x, x2 @ x, x2 @ x2, x3 @ x2, x3 @ x3))
         largest = max(largest, chunk.max(), -chunk.min())
-        histogram.add(x)
+        histogram.add(x.numpy())
     # Unlike plain powers, Hermite polynomials are uncorrelated, with mean 0 and variance k!.
     for k in range(1, 7):
         mean = herme2poly([0] * k + [1]) @ powers[: k + 1] / count

@@ -32,7 +32,7 @@ enum Constant {
 };
 
 constexpr int kMaxDims = 8;
-constexpr u64 kMaxViewElements = 1 << 30;  // So that a GPU indexes a view in 32 bits.
+constexpr u64 kMaxViewElements = 1 << 29;  // So that a GPU indexes a view in 32 bits.
 
 FASTNOISE_INLINE u64 element_bytes(Dtype dtype) {
   return dtype < kFloat32 ? 2 : dtype == kFloat32 ? 4 : 8;

@@ -6,40 +6,39 @@ namespace fastnoise {
 constexpr int kPerVector = sizeof(Stored) == 2 ? 8 : 4;  // Neighbouring elements of one thread.
 constexpr int kVectors = kTileBlocks<sizeof(Stored)> * 4 / kPerVector;
 constexpr u32 kTile = 32 * kVectors * kPerVector;
-constexpr bool kShared = kUsesTable<op> && sizeof(Real) == 4;
 
 // Eight interleaved copies, one for each of the lanes that share a pass of a 16-byte load, so
-// that no two ever meet in a bank.
-#ifndef COPIES
-#define COPIES 8
-#endif
-constexpr int kCopies = COPIES;
-__shared__ Row shared_table[kShared ? kRows32 * kCopies : 1];
+// that no two ever meet in a bank. Of the float64 table only the top eight octaves fit, and one
+// value in 256 reads global memory instead.
+constexpr int kCopies = 8;
+constexpr int kSharedRows = !kUsesTable<op> ? 0 : sizeof(Real) == 4 ? kRows32 : 65;
+constexpr int kFirstShared = sizeof(Real) == 4 ? 0 : kRows64 - kSharedRows;
+__shared__ Row shared_table[kSharedRows ? kSharedRows * kCopies : 1];
 
 struct SharedTable {
-  u32 origin;  // The address of this lane's copy, less that of the rows which no t reaches.
+  const Row* const copy = shared_table + threadIdx.x % kCopies;
 
   __device__ SharedTable() {
-    if constexpr (kShared) {
-      for (u32 i = threadIdx.x; i < kRows32 * kCopies; i += blockDim.x) {
-        shared_table[i] = table[i / kCopies];
+    if constexpr (kSharedRows) {
+#pragma unroll 6
+      for (u32 i = threadIdx.x; i < kSharedRows * kCopies; i += blockDim.x) {
+        shared_table[i] = table[kFirstShared + i / kCopies];
       }
       __syncthreads();
-      origin = u32(__cvta_generic_to_shared(shared_table + threadIdx.x % kCopies)) -
-               kFirstRow32 * kCopies * sizeof(Row);
     }
   }
 
-  template <class T>
-  __device__ Row operator()(T t) const {
-    if constexpr (sizeof(T) == 4) {
+  __device__ Row operator()(Real t) const {
+    if constexpr (sizeof(Real) == 4) {
       // In this order, the shift and the addition are one instruction.
+      constexpr u32 kRowBytes = kCopies * sizeof(Row);
       u32 row;
-      asm("and.b32 %0, %1, 0x7FF00000;" : "=r"(row) : "r"(bit_cast<u32>(t)));
-      const u32 address = origin + row / ((1 << 20) / (kCopies * sizeof(Row)));
-      return *static_cast<const Row*>(__cvta_shared_to_generic(address));
+      asm("and.b32 %0, %1, 0x7FF00000;" : "=r"(row) : "r"(bit_cast<u32>(float(t))));
+      const u32 origin = u32(__cvta_generic_to_shared(copy)) - kFirstRow32 * kRowBytes;
+      return *static_cast<const Row*>(__cvta_shared_to_generic(origin + row / (0x100000 / kRowBytes)));
     } else {
-      return GlobalTable()(t);
+      const int row = table_row(t);
+      return *(row >= kFirstShared ? copy + (row - kFirstShared) * kCopies : table + row);
     }
   }
 };
@@ -131,7 +130,7 @@ struct Writer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(256, 2) fastnoise_dense(const DenseParams p) {
+extern "C" __global__ void __launch_bounds__(512, 1) fastnoise_dense(const DenseParams p) {
   const SharedTable rows;
   const Key key = read_key(p.draw, 0);
   const RoundKeys keys = round_keys(key.seed);

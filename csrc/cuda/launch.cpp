@@ -49,7 +49,7 @@ int launch(const CudaKernel& kernel, void* stream, Dtype dtype, const Draw& draw
     for (u32 s = 0; s < params.span_count; ++s) total += tiles(params.spans[s] = spans[done + s]);
     // Give every warp the same number of chunks, each as long as it may be.
     const u64 warps = kernel.blocks * kernel.threads / 32;
-    params.chunk_tiles = u32(divide_up(total, warps * divide_up(total, warps * kernel.chunk_tiles)));
+    params.chunk_tiles = u32(divide_up(total, warps * divide_up(total, warps * kernel.chunk)));
     for (u32 s = 0; s < params.span_count; ++s) {
       params.chunks_until[s] = u32(chunks += divide_up(tiles(params.spans[s]), params.chunk_tiles));
     }
@@ -60,10 +60,18 @@ int launch(const CudaKernel& kernel, void* stream, Dtype dtype, const Draw& draw
 }
 
 int launch(const CudaKernel& kernel, void* stream, const Draw& draw, const View& view) {
-  StridedParams params{draw, view, view.dims[view.run], {}, 1};
+  StridedParams params{draw, view, view.dims[view.run], {}, 1, 0};
   const u64 run_blocks = divide_up(params.run.size + (in_phase(draw, view) ? 0 : 3), 4);
+  u64 runs = 1;
+  for (int d = 0; d < view.ndim; ++d) runs *= d == view.run ? 1 : view.dims[d].size;
+  // Once the GPU is full, a thread takes several blocks and spreads its set-up over them.
+  const u64 each = runs * run_blocks / (kernel.blocks * kernel.threads);
+  u64 sharers = divide_up(run_blocks, std::clamp<u64>(each, 1, kernel.chunk));
+  // A warp that writes along the run needs whole lines of it.
+  if (view.run == 0) sharers = std::min(divide_up(sharers, 32) * 32, run_blocks);
+  params.run_step = u32(4 * sharers);
   for (int d = 0; d < view.ndim; ++d) {
-    params.divisors[d] = divisor(d == view.run ? run_blocks : view.dims[d].size);
+    params.divisors[d] = divisor(d == view.run ? sharers : view.dims[d].size);
     params.items *= params.divisors[d].value;
   }
   return launch_in_context(kernel, stream, divide_up(params.items, kernel.threads), &params);

@@ -18,9 +18,9 @@ struct CudaKernel {
                 void** extra);          // cuLaunchKernel
   void* context;
   void* function;
-  u64 threads;      // In a block.
-  u64 blocks;       // The largest grid of the dense kernel.
-  u64 chunk_tiles;  // The longest chunk of the dense kernel.
+  u64 threads;  // In a block.
+  u64 blocks;   // As many as the GPU holds at once.
+  u64 chunk;    // The most tiles (dense) or Philox blocks (strided) that share one set-up.
 };
 
 // Both return a CUresult.

@@ -25,13 +25,14 @@ struct Divisor {
   u32 value, multiplier, shift;
 };
 
-// A thread takes one Philox block. The run's divisor counts blocks; the others count elements.
+// A thread takes one Philox block from every `run_step` elements of one run. The run's divisor
+// counts the threads that share it; the others count elements.
 struct StridedParams {
   Draw draw;
   View view;
   Dim run;
   Divisor divisors[kMaxDims];
-  u32 items;
+  u32 items, run_step;
 };
 
 static_assert(sizeof(DenseParams) <= 4096, "too many parameters for CUDA");

@@ -23,41 +23,57 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   }
 
   const Key key = read_key(p.draw, at.key);
-  const u64 start = key.offset + p.view.start + at.position, block = start / 4 + along;
-  const u64 first = block * 4 - start;  // Along the run. Wraps below zero in the first block.
-  if (i64(first) >= i64(p.run.size)) return;
+  const RoundKeys keys = round_keys(key.seed);
   const Real* c = constants(p.draw, Real());
-  Real z[4];
-  block_values(round_keys(key.seed), key.stream, u32(block), u32(block >> 32), c, GlobalTable(), z);
-
+  const u64 start = key.offset + p.view.start + at.position;
   const Steps& step = p.run.steps;
-  Stored* out = reinterpret_cast<Stored*>(p.view.address) + at.out + first * step.out;
-  __builtin_assume(__isGlobal(out));
-  const auto result = [&](int k, Real old) {
-    Real scale = c[kScale], shift = op == kAdd ? old : c[kShift];
-    if ((op == kNormal || op == kAdd) && p.view.scales) {
-      const Real* scales = reinterpret_cast<const Real*>(p.view.scales);
-      scale = product(scale, scales[at.scale + (first + k) * step.scale]);
+  const i32 size = i32(p.run.size);
+  Stored* const run = reinterpret_cast<Stored*>(p.view.address) + at.out;
+  __builtin_assume(__isGlobal(run));
+  const Real* const scales = reinterpret_cast<const Real*>(p.view.scales) + at.scale;
+  const Real* const shifts = reinterpret_cast<const Real*>(p.view.shifts) + at.shift;
+  const bool has_scales = (op == kNormal || op == kAdd) && p.view.scales;
+  const bool has_shifts = op == kNormal && p.view.shifts;
+  // Parameters that are constant along the run are read once.
+  const Real scale = has_scales ? product(c[kScale], __ldg(scales)) : c[kScale];
+  const Real shift = has_shifts ? __ldg(shifts) : c[kShift];
+
+  // `first` is the block's first element along the run, and may be below 0.
+#pragma unroll 1
+  for (i32 first = 4 * along - start % 4; first < size; first += p.run_step) {
+    const u64 block = (start + first) / 4;
+    Real z[4];
+    block_values(keys, key.stream, u32(block), u32(block >> 32), c, GlobalTable(), z);
+    Stored* const out = run + first * step.out;
+    const bool whole = first >= 0 && first + 4 <= size;
+    if (whole && !(step.scale | step.shift)) {
+      if (step.out == 1 && u64(out) % alignof(Elements<4>) == 0) {
+        Elements<4> vector{};
+        if (op == kAdd) vector = *reinterpret_cast<Elements<4>*>(out);
+        FASTNOISE_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          z[k] = finish<op>(z[k], scale, op == kAdd ? vector.get(k) : shift, c);
+        }
+        vector.set(z);
+        *reinterpret_cast<Elements<4>*>(out) = vector;
+      } else {
+        Real old[4];
+        FASTNOISE_UNROLL
+        for (int k = 0; k < 4; ++k) old[k] = op == kAdd ? widen(out[k * step.out]) : shift;
+        FASTNOISE_UNROLL
+        for (int k = 0; k < 4; ++k) out[k * step.out] = narrow(finish<op>(z[k], scale, old[k], c));
+      }
+      continue;
     }
-    if (op == kNormal && p.view.shifts) {
-      shift = reinterpret_cast<const Real*>(p.view.shifts)[at.shift + (first + k) * step.shift];
-    }
-    return finish<op>(z[k], scale, shift, c);
-  };
-  if (step.out == 1 && i64(first) >= 0 && first + 4 <= p.run.size &&
-      u64(out) % alignof(Elements<4>) == 0) {
-    Elements<4> vector{};
-    if (op == kAdd) vector = *reinterpret_cast<Elements<4>*>(out);
     FASTNOISE_UNROLL
-    for (int k = 0; k < 4; ++k) z[k] = result(k, vector.get(k));
-    vector.set(z);
-    *reinterpret_cast<Elements<4>*>(out) = vector;
-    return;
-  }
-  FASTNOISE_UNROLL
-  for (int k = 0; k < 4; ++k) {
-    Stored* element = out + k * step.out;
-    if (first + k < p.run.size) *element = narrow(result(k, op == kAdd ? widen(*element) : 0));
+    for (int k = 0; k < 4; ++k) {
+      const u32 j = first + k;
+      if (j >= u32(size)) continue;
+      const Real a = has_scales ? product(c[kScale], __ldg(scales + j * step.scale)) : scale;
+      const Real b = has_shifts ? __ldg(shifts + j * step.shift) : shift;
+      Stored& element = out[k * step.out];
+      element = narrow(finish<op>(z[k], a, op == kAdd ? widen(element) : b, c));
+    }
   }
 }
 

@@ -11,9 +11,9 @@ from .. import _C
 from . import driver, nvrtc
 from .job import Job, Kernel, Variant
 
-DENSE_THREADS, STRIDED_THREADS = 256, 128
+DENSE_THREADS, STRIDED_THREADS = 512, 128
 WAVES = 1  # The dense kernel's largest grid, in multiples of what the GPU holds at once.
-CHUNK_TILES = 16  # A chunk's set-up is then a few per cent of its work.
+CHUNK_TILES = 32  # A chunk's set-up is then a few per cent of its work.
 _CALLED_FROM_C = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel")
 
 

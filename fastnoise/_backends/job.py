@@ -10,7 +10,7 @@ NORMAL, ADD, UNIFORM, TRUNCATED, SORT_KEY = range(5)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 MAX_DIMS = 8
-MAX_VIEW_ELEMENTS = 2**30
+MAX_VIEW_ELEMENTS = 2**29
 # On a GPU a lone tensor below this size goes as a view, whose kernel starts sooner.
 SMALL = 2**20
 

@@ -6,6 +6,7 @@ Only the sections for the devices in the run are rewritten, so a CPU run keeps t
 import argparse
 import collections
 import json
+import statistics
 from pathlib import Path
 
 from benchmarks.cases import DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
@@ -15,11 +16,16 @@ PAGE = Path(__file__).parent.parent / "docs/performance.md"
 
 def load(run):
     """Seconds per call, by device, then (case, size, dtype, threads), then contender."""
-    devices = collections.defaultdict(lambda: collections.defaultdict(dict))
+    samples = collections.defaultdict(list)
     for result in run["benchmarks"]:
         info = result["extra_info"]
-        row = devices[info["device"]][info["case"], info["size"], info["dtype"], info["threads"]]
-        row[info["contender"]] = result["stats"]["median"] / info["calls"]
+        row = info["case"], info["size"], info["dtype"], info["threads"]
+        samples[info["device"], row, info["contender"]].append(
+            result["stats"]["median"] / info["calls"]
+        )
+    devices = collections.defaultdict(lambda: collections.defaultdict(dict))
+    for (device, row, contender), turns in samples.items():
+        devices[device][row][contender] = statistics.median(turns)
     return devices
 
 

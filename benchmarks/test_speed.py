@@ -10,7 +10,8 @@ import torch
 import fastnoise
 from benchmarks import cases
 
-SECONDS = {"cpu": 0.4, "cuda": 0.06}  # For each contender.
+SECONDS = {"cpu": 0.08, "cuda": 0.05}  # For each contender, in each turn.
+TURNS = 5  # On the CPU a row's contenders take turns, so that a slow spell falls on them all.
 PAST_THE_CACHE = 2**28  # Bytes. On a GPU, calls rotate through this much memory.
 
 
@@ -42,12 +43,15 @@ def runs():
             ).replace("^", "p")
             marks = [pytest.mark.benchmark(group=group, timer=CLOCKS[device], disable_gc=True)]
             marks += [pytest.mark.gpu] * (device == "cuda")
-            for name in [*row.contenders, *[cases.TRITON] * (device == "cuda")]:
-                yield pytest.param(device, threads, row, name, id=f"{group}-{name}", marks=marks)
+            brief = device == "cpu" and row.size not in ("2^28", "16384", "1024x256x256")
+            names = [*row.contenders, *[cases.TRITON] * (device == "cuda")]
+            for turn, name in itertools.product(range(TURNS if brief else 1), names):
+                label = f"{group}-{name}-{turn}"
+                yield pytest.param(device, threads, row, name, brief, id=label, marks=marks)
 
 
-@pytest.mark.parametrize(("device", "threads", "row", "name"), list(runs()))
-def test_speed(benchmark, device, threads, row, name):
+@pytest.mark.parametrize(("device", "threads", "row", "name", "brief"), list(runs()))
+def test_speed(benchmark, device, threads, row, name, brief):
     torch.set_num_threads(threads)
     arguments = [row.make(dtype=row.dtype, device=device)]
     if device == "cuda":
@@ -79,10 +83,10 @@ def test_speed(benchmark, device, threads, row, name):
         if device == "cpu" and row.case == "MultivariateNormal" and name == cases.TORCH:
             count = rounds = 1  # It takes most of a minute.
         else:
-            once()  # Compiles, and touches the memory.
-            each = once()
+            each = once()  # Compiles, and touches the memory.
+            each = once() if each < 0.05 or device == "cuda" or name == "JAX" else each
             # A GPU starts each batch idle, so its batches are long enough to hide one launch.
-            count = max(int(max(seconds / 40, 0.005) / each), 1)
-            rounds = max(int(seconds / (count * each)), 3)
+            count = max(int(0.005 / each), 1)
+            rounds = max(int(seconds / (count * each)), 1 if brief else 3)
         benchmark.extra_info["calls"] = count
         benchmark.pedantic(batch, (count,), rounds=rounds)

@@ -12,11 +12,17 @@ namespace {
 
 // In the order of _quick.py's tuple.
 enum Known {
-  kTensor, kParameter, kGenerator, kDtypes, kForwardAd, kPerThread, kAuto,
-  kDispatchModes, kTracing, kTransforms, kGradEnabled, kInferenceMode, kForced, kThreads,
-  kBumpVersion, kDefaultKey, kGpuLauncher,
-  kIsContiguous, kRequiresGrad, kIsInference, kIsNeg, kIsNested, kIsCpu, kIsCuda, kGetDevice,
-  kDtype, kNumel, kDataPtr, kCurrentLevel, kDefaultGenerator, kTake,
+  // Objects.
+  kTensor, kParameter, kGenerator, kDtypes, kForwardAd, kPerThread, kWorker, kCheckpoints, kChosen,
+  kAuto, kSmall,
+  // Functions.
+  kDispatchModes, kTracing, kTransforms, kGradEnabled, kInferenceMode, kGraphTask, kForced,
+  kThreads, kBumpVersion, kDefaultKey, kCapturing, kAcquire, kRelease,
+  // A tensor's methods, then its properties, as descriptors.
+  kIsContiguous, kIsInference, kIsNeg, kGetDevice, kNumel, kDataPtr,
+  kRequiresGrad, kIsNested, kIsCpu, kIsCuda, kDtype,
+  // Names.
+  kCurrentLevel, kDefaultGenerator, kWorkerInfo, kTake, kCursor, kSeed, kStream, kOffset,
   kKnown
 };
 PyObject* known[kKnown];
@@ -28,17 +34,21 @@ class Ref {
   Ref(const Ref&) = delete;
   ~Ref() { Py_XDECREF(object_); }
   operator PyObject*() const { return object_; }
+  PyObject* get() const { return object_; }
 
  private:
   PyObject* object_;
 };
 
-Ref call(Known function, PyObject* argument = nullptr) {
+Ref call(Known function) { return Ref(PyObject_CallNoArgs(known[function])); }
+Ref call(Known function, PyObject* argument) {
   return Ref(PyObject_CallFunctionObjArgs(known[function], argument, nullptr));
 }
 Ref attribute(PyObject* object, Known name) { return Ref(PyObject_GetAttr(object, known[name])); }
-Ref method(PyObject* object, Known name, PyObject* argument = nullptr) {
-  return Ref(PyObject_CallMethodObjArgs(object, known[name], argument, nullptr));
+Ref property(PyObject* tensor, Known descriptor) {
+  static const auto get =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(&PyGetSetDescr_Type, Py_tp_descr_get));
+  return Ref(get(known[descriptor], tensor, nullptr));
 }
 bool is_a(PyObject* object, Known type) {
   return reinterpret_cast<PyObject*>(Py_TYPE(object)) == known[type];
@@ -46,11 +56,12 @@ bool is_a(PyObject* object, Known type) {
 
 // Both are false after an error, so a chain of them stops there.
 bool yes(PyObject* result) { return result == Py_True; }
-bool no(PyObject* result) { return result && PyObject_Not(result) == 1; }
+bool no(PyObject* result) { return result == Py_False || (result && !PyObject_IsTrue(result)); }
 
 bool read(PyObject* object, u64& value) {
   if (!object || !PyLong_CheckExact(object)) return false;
-  value = PyLong_AsUnsignedLongLong(object);
+  // Where it is wide enough, the first is several times quicker.
+  value = sizeof(long) == 8 ? PyLong_AsUnsignedLong(object) : PyLong_AsUnsignedLongLong(object);
   return value != ~0ull || !PyErr_Occurred();
 }
 
@@ -58,7 +69,7 @@ bool read(PyObject* object, u64& value) {
 bool read(PyObject* object, double& value) {
   if (!PyFloat_CheckExact(object) && !PyLong_CheckExact(object)) return false;
   value = PyFloat_AsDouble(object);
-  return !PyErr_Occurred() && fabs(value) < 1e18;
+  return fabs(value) < 1e18 && (value != -1 || !PyErr_Occurred());
 }
 
 // Whether nothing is tracing, transforming or watching torch's operations.
@@ -69,17 +80,17 @@ bool is_eager() {
 }
 
 bool is_plain(PyObject* tensor) {
-  if (!((is_a(tensor, kTensor) || is_a(tensor, kParameter)) && yes(method(tensor, kIsContiguous)) &&
-        no(method(tensor, kIsNeg)) && no(attribute(tensor, kIsNested)))) {
+  if (!((is_a(tensor, kTensor) || is_a(tensor, kParameter)) && yes(call(kIsContiguous, tensor)) &&
+        no(call(kIsNeg, tensor)) && no(property(tensor, kIsNested)))) {
     return false;
   }
-  const Ref tracked = attribute(tensor, kRequiresGrad);
+  const Ref tracked = property(tensor, kRequiresGrad);
   if (!no(tracked) && !(yes(tracked) && no(call(kGradEnabled)))) return false;
-  const Ref inference = method(tensor, kIsInference);
+  const Ref inference = call(kIsInference, tensor);
   return no(inference) || (yes(inference) && yes(call(kInferenceMode)));
 }
 
-constexpr u64 kCpu = ~0ull;
+constexpr u64 kCpu = ~0ull, kEnd = 1ull << 63;
 
 struct Request {
   u64 op, dtype, device, count;
@@ -87,21 +98,23 @@ struct Request {
   Key key;
   Span* spans;
   size_t span_count;
+  PyObject* kernel;  // For a GPU. Borrowed: back ends keep their kernels for good.
+  bool strided;
 };
 
 // Adds a tensor that is not empty, and has the dtype and device of those before it.
 bool add_span(PyObject* tensor, Request& r) {
   Span& span = r.spans[r.span_count];
   u64 dtype, device = kCpu;
-  const Ref type = attribute(tensor, kDtype);
+  const Ref type = property(tensor, kDtype);
   if (!(type && read(PyDict_GetItem(known[kDtypes], type), dtype) &&
-        read(method(tensor, kNumel), span.count) && span.count &&
-        read(method(tensor, kDataPtr), span.address) && span.address)) {
+        read(call(kNumel, tensor), span.count) && span.count &&
+        read(call(kDataPtr, tensor), span.address) && span.address)) {
     return false;
   }
-  if (!yes(attribute(tensor, kIsCpu)) &&
-      !(!PyErr_Occurred() && yes(attribute(tensor, kIsCuda)) &&
-        read(method(tensor, kGetDevice), device) && span.address % element_bytes(Dtype(dtype)) == 0)) {
+  if (!yes(property(tensor, kIsCpu)) &&
+      !(!PyErr_Occurred() && yes(property(tensor, kIsCuda)) &&
+        read(call(kGetDevice, tensor), device) && span.address % element_bytes(Dtype(dtype)) == 0)) {
     return false;
   }
   if (r.span_count++ && (dtype != r.dtype || device != r.device)) return false;
@@ -114,11 +127,23 @@ bool add_span(PyObject* tensor, Request& r) {
 
 // The order of spans matters to nothing else, so they are left sorted.
 bool are_apart(Request& r) {
+  if (r.span_count == 1) return true;
   Span* const end = r.spans + r.span_count;
   std::sort(r.spans, end, [](const Span& a, const Span& b) { return a.address < b.address; });
   return end == std::adjacent_find(r.spans, end, [&](const Span& a, const Span& b) {
            return a.address + a.count * element_bytes(Dtype(r.dtype)) > b.address;
          });
+}
+
+// On a GPU, only a kernel that the general path has already chosen and checked will do.
+bool find_kernel(Request& r, bool stateful) {
+  const Ref forced = call(kForced);
+  if (!forced) return false;
+  if (r.device == kCpu) return PyUnicode_Compare(forced, known[kAuto]) == 0;
+  r.strided = r.span_count == 1 && r.count < PyLong_AsUnsignedLongLong(known[kSmall]);
+  const Ref key(Py_BuildValue("OKKKi", forced.get(), r.device, r.op, r.dtype, int(r.strided)));
+  r.kernel = key ? PyDict_GetItem(known[kChosen], key) : nullptr;
+  return r.kernel && (!stateful || no(call(kCapturing, PyTuple_GetItem(key, 1))));
 }
 
 // `args` are (target, op, sigma, mean or alpha, generator, seed, offset, whether the target is new).
@@ -134,22 +159,41 @@ bool accept(PyObject* tensors, PyObject* const* args, Request& r) {
     PyObject* tensor = PyTuple_GetItem(tensors, t);
     if (!((is_new || is_plain(tensor)) && add_span(tensor, r))) return false;
   }
-  const Ref backend = call(kForced);
-  if (!(backend && PyUnicode_Compare(backend, known[kAuto]) == 0 && r.count && are_apart(r))) {
-    return false;
-  }
+  if (!(r.count && are_apart(r) && find_kernel(r, seed == Py_None))) return false;
   if (seed != Py_None) {
-    return generator == Py_None && read(seed, r.key.seed) && r.key.offset <= (1ull << 63) - r.count;
+    return generator == Py_None && read(seed, r.key.seed) && r.key.offset <= kEnd - r.count;
   }
   if (r.key.offset) return false;
   if (generator != Py_None) return is_a(generator, kGenerator);
   return attribute(known[kPerThread], kDefaultGenerator) == Py_None;
 }
 
+// Generator._take, where none of its special cases applies. False if one does, or after an error.
+bool advance(PyObject* generator, Request& r) {
+  const Ref task = call(kGraphTask);
+  if (!(task && PyLong_AsLong(task) == -1 && PySet_Size(known[kCheckpoints]) == 0 &&
+        attribute(known[kWorker], kWorkerInfo) == Py_None && yes(call(kAcquire)))) {
+    return false;
+  }
+  bool done = attribute(generator, kCursor) == Py_None &&
+              read(attribute(generator, kSeed), r.key.seed) &&
+              read(attribute(generator, kStream), r.key.stream) &&
+              read(attribute(generator, kOffset), r.key.offset) && r.key.offset <= kEnd - r.count;
+  if (done) {
+    const Ref next(PyLong_FromUnsignedLongLong(r.key.offset + r.count));
+    done = next && PyObject_SetAttr(generator, known[kOffset], next) == 0;
+  }
+  PyErr_Clear();  // _take will meet the same error.
+  return call(kRelease) && done;
+}
+
 bool take_key(PyObject* generator, Request& r) {
-  const Ref count(PyLong_FromUnsignedLongLong(r.count));
+  if (generator != Py_None && advance(generator, r)) return true;
+  const Ref count(PyErr_Occurred() ? nullptr : PyLong_FromUnsignedLongLong(r.count));
   if (!count) return false;
-  const Ref key = generator == Py_None ? call(kDefaultKey) : method(generator, kTake, count);
+  const Ref key = generator == Py_None
+                      ? call(kDefaultKey)
+                      : Ref(PyObject_CallMethodObjArgs(generator, known[kTake], count.get(), nullptr));
   return key && read(PyTuple_GetItem(key, 0), r.key.seed) &&
          read(PyTuple_GetItem(key, 1), r.key.stream) && read(PyTuple_GetItem(key, 2), r.key.offset);
 }
@@ -164,7 +208,7 @@ void fill_on_cpu(const Request& r, int threads) {
   if (state) PyEval_RestoreThread(state);
 }
 
-Ref gpu_launcher(const Request& r, bool stateful) {
+bool fill_on_gpu(const Request& r) {
   const Ref spans(PyTuple_New(Py_ssize_t(3 * r.span_count)));
   Py_ssize_t at = 0;
   for (const Span* span = r.spans; spans && span < r.spans + r.span_count; ++span) {
@@ -172,15 +216,22 @@ Ref gpu_launcher(const Request& r, bool stateful) {
       PyTuple_SetItem(spans, at++, PyLong_FromUnsignedLongLong(value));
     }
   }
-  if (PyErr_Occurred()) return Ref(nullptr);
-  return Ref(PyObject_CallFunction(known[kGpuLauncher], "KKK(dd)Oi", r.device, r.op, r.dtype,
-                                   r.scale, r.shift, static_cast<PyObject*>(spans), int(stateful)));
+  if (PyErr_Occurred()) return false;
+  const Ref dims(r.strided ? Py_BuildValue("((Kiiiii))", r.count, 1, 1, 0, 0, 0) : PyTuple_New(0));
+  return dims && Ref(PyObject_CallFunction(r.kernel, "(KK(dd)OOiiii)KKKi", r.op, r.dtype, r.scale,
+                                           r.shift, spans.get(), dims.get(), 0, 0, 0, 0, r.key.seed,
+                                           r.key.stream, r.key.offset, 0));
 }
 
 }  // namespace
 
 PyObject* py_set_quick(PyObject* const* args) {
   if (PyTuple_Size(args[0]) != kKnown) return PyErr_Format(PyExc_ValueError, "wrong length");
+  for (int k = kRequiresGrad; k <= kDtype; ++k) {
+    if (Py_TYPE(PyTuple_GetItem(args[0], k)) != &PyGetSetDescr_Type) {
+      return PyErr_Format(PyExc_TypeError, "item %d is not a built-in property", k);
+    }
+  }
   Py_INCREF(args[0]);  // Kept for the life of the process.
   for (int k = 0; k < kKnown; ++k) known[k] = PyTuple_GetItem(args[0], k);
   Py_RETURN_NONE;
@@ -202,20 +253,11 @@ PyObject* py_quick(PyObject* const* args) {
   }
   const IeeeMode mode;
   if (r.op == kAdd) r.scale *= r.shift;
-  const bool stateful = args[5] == Py_None;
-  if (r.device == kCpu) {
-    u64 threads = 1;
-    if (r.count >= kSerialElements && !read(call(kThreads), threads)) return nullptr;
-    if (stateful && !take_key(args[4], r)) return nullptr;
-    fill_on_cpu(r, int(threads));
-  } else {
-    const Ref launch = gpu_launcher(r, stateful);
-    if (launch == Py_None) Py_RETURN_FALSE;
-    if (!launch || (stateful && !take_key(args[4], r))) return nullptr;
-    if (!Ref(PyObject_CallFunction(launch, "KKKi", r.key.seed, r.key.stream, r.key.offset, 0))) {
-      return nullptr;
-    }
-  }
+  u64 threads = 1;
+  if (r.count >= kSerialElements && !read(call(kThreads), threads)) return nullptr;
+  if (args[5] == Py_None && !take_key(args[4], r)) return nullptr;
+  if (r.device == kCpu) fill_on_cpu(r, int(threads));
+  else if (!fill_on_gpu(r)) return nullptr;
   if (!yes(args[7]) && !call(kBumpVersion, tensors)) return nullptr;
   Py_RETURN_TRUE;
 }

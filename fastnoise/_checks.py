@@ -88,9 +88,8 @@ def sigma_values(value: Tensor) -> None:
 
 def tensors(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
     """A tensor, or an iterable of them, as a list."""
-    found = (
-        list(target) if isinstance(target, Iterable) and not torch.is_tensor(target) else [target]
-    )
+    single = isinstance(target, Tensor) or not isinstance(target, Iterable)
+    found = [target] if single else list(target)
     for tensor in found:
         if not isinstance(tensor, Tensor):
             raise TypeError(

@@ -5,9 +5,11 @@ from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import _C, _checks, _quick
 from ._backends.job import ADD, NORMAL, SORT_KEY, TRUNCATED, UNIFORM
+from ._C import quick
 from ._fill import Operation, fill
 from ._generator import Generator
 from ._keys import Generators
@@ -38,7 +40,10 @@ def normal_(
     >>> fastnoise.normal_(torch.empty(2), 0.1, seed=12345)
     tensor([ 0.0916, -0.0894])
     """
-    if _quick.fill(tensor, NORMAL, sigma, mean, generator, seed, offset):
+    # _quick.fill, written out: for a small tensor one more call shows.
+    if not is_dynamo_compiling() and quick(
+        tensor, NORMAL, sigma, mean, generator, seed, offset, False
+    ):
         return tensor
     sigma, sigmas = (1.0, sigma) if isinstance(sigma, Tensor) else (_checks.sigma(sigma), None)
     mean, means = (0.0, mean) if isinstance(mean, Tensor) else (_checks.number("mean", mean), None)

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.compiler import is_dynamo_compiling
 
 from . import _checks, _keys, _quick, _traced
-from ._backends.job import ADD, SORT_KEY, TRUNCATED
+from ._backends.job import ADD, NORMAL, SORT_KEY, TRUNCATED
 from ._constants import constants
 from ._generator import outside_graph
 from ._plan import Plan, Window, positions
@@ -37,8 +37,14 @@ _DTYPES = {SORT_KEY: (torch.int64,), TRUNCATED: _checks.REAL}
 def fill(target: T, operation: Operation, generator: Any, seed: Any, offset: Any) -> T:
     """Returns `target`, or a list of what it yielded."""
     tensors = _checks.tensors(target, _DTYPES.get(operation.op, _checks.FLOATING))
+    result = target if isinstance(target, (Tensor, list, tuple)) else cast(T, tensors)
+    op, scalars, sigma, mean, _ = operation
+    # The shortcut cannot look inside an iterator, so it gets its turn now.
+    numbers = result is tensors and op in (NORMAL, ADD) and sigma is None and mean is None
+    if numbers and _quick.fill(tensors, op, scalars[0], scalars[1], generator, seed, offset):
+        return result
     source = _keys.source(generator, seed, offset)
-    for name, value in (("sigma", operation.sigma), ("mean", operation.mean)):
+    for name, value in (("sigma", sigma), ("mean", mean)):
         if value is not None:
             _checks.parameter(name, value, tensors)
     if source.by_row:
@@ -48,7 +54,7 @@ def fill(target: T, operation: Operation, generator: Any, seed: Any, offset: Any
                     f"got {len(source.generators)} generators for a tensor of shape"
                     f" {tuple(tensor.shape)}; give one for each row of dimension 0"
                 )
-    involved = tensors + [p for p in (operation.sigma, operation.mean) if p is not None]
+    involved = tensors + [p for p in (sigma, mean) if p is not None]
     if _quick.eager() and all(map(_checks.in_memory, involved)):
         _fill_now(tensors, operation, source)
     elif any(is_dtensor(tensor) for tensor in involved):
@@ -59,7 +65,7 @@ def fill(target: T, operation: Operation, generator: Any, seed: Any, offset: Any
         modes = filter(None, map(maybe_get_fake_mode, involved))
         with next(modes, contextlib.nullcontext()):
             _traced.fill(tensors, operation, source)
-    return target if isinstance(target, (Tensor, list, tuple)) else cast(T, tensors)
+    return result
 
 
 _NOT_TRACED = (
@@ -85,7 +91,7 @@ def _fill_now(tensors: list[Tensor], operation: Operation, source: _keys.Source)
     rows = len(source.generators) if source.by_row else 1
     windows: list[Window] = []
     sharded: list[Tensor] = []
-    count = 0
+    count, devices = 0, set()
     for tensor in tensors:
         _checks.writable(tensor)
         if tensor.is_meta or not tensor.numel():
@@ -93,6 +99,7 @@ def _fill_now(tensors: list[Tensor], operation: Operation, source: _keys.Source)
             continue
         window = Window(tensor, count, None, 0, sigma, mean)
         count += positions(tensor) // rows
+        devices.add(tensor.device)
         if is_dtensor(tensor):
             from . import _dtensor
 
@@ -104,21 +111,22 @@ def _fill_now(tensors: list[Tensor], operation: Operation, source: _keys.Source)
         return
     for window in windows:
         _require_memory(window.tensor, window.sigma, window.mean)
-    if sigma is not None and not trusted and not is_dtensor(sigma):
-        _checks.sigma_values(sigma)
+    if sigma is not None and not trusted:
+        _checks.sigma_values(sigma._local_tensor if is_dtensor(sigma) else sigma)  # type: ignore[attr-defined]
     plan = Plan(op, scalars, windows, source.by_row)
 
     tracked = [tensor for tensor in tensors if _traced.is_tracked(tensor)]
     for tensor in tracked:
         tensor.copy_(tensor)  # Moves nothing, but raises if autograd forbids writing to this view.
-    key = source.take(count, {window.tensor.device for window in windows})
+    key = source.take(count, devices)
     if sharded and source.seed is None and not source.generators:
         key = _dtensor.agree(key, sharded)
     if op != ADD:
         for tensor in tracked:
             tensor.zero_()  # Tells autograd that the old values no longer matter.
     plan.run(key)
-    torch.autograd.graph.increment_version(sharded)
+    if sharded:
+        torch._C._increment_version(sharded)
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -169,7 +169,10 @@ class Generator:
             self._from_parent = get_worker_info() is None
 
     def _take(self, count: int, taped: bool = False) -> tuple[int, int, int]:
-        """Reserves `count` positions, and returns their (seed, stream, offset)."""
+        """Reserves `count` positions, and returns their (seed, stream, offset).
+
+        `advance` in csrc/quick.cpp does the plain case too, and must know of every special one.
+        """
         if (_tape.running or _current_graph_task_id() != -1) and not taped:
             return take_each((self,), count)[0]
         if self._from_parent and get_worker_info() is not None:

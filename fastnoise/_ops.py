@@ -106,7 +106,11 @@ _library._register_effectful_op("fastnoise::take", EffectType.ORDERED)
 
 def _mark_kept(mode: Any, *call: Any) -> Any:
     from torch._functorch import config
+    from torch._inductor import config as inductor
 
+    # Inductor does not see the cudagraph_unsafe tag on an operator with effects.
+    if "fastnoise::take" not in (unsafe := inductor.custom_should_partition_ops):
+        inductor.custom_should_partition_ops = [*unsafe, "fastnoise::take"]
     meta = traceback.current_meta
     before = meta.get("recompute")
     regional = meta.get("custom", {}).get("_region_activation_memory_budget")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from ._backends.capture import capturing
 from ._backends.job import ADD, DTYPE_CODES, SMALL, Dim, Job, Kernel, Variant, views, working_type
 from ._constants import constants
 from ._keys import Key
+
+Shape = tuple[int, ...]
 
 
 class Window(NamedTuple):
@@ -39,99 +41,131 @@ class Plan:
         self, op: int, scalars: tuple[float, ...], windows: Sequence[Window], by_row: bool
     ) -> None:
         self._op, self._scalars, self._by_row = op, scalars, by_row
-        self._steps: list[Callable[[Key], None]] = []
-        self._tables: dict[torch.device, Tensor] = {}
-        self._windows = [_prepared(window, windows) for window in windows]  # Keeps memory alive.
+        self._steps: list[tuple[Kernel, Job, torch.device] | Callable[[Key], None]] = []
+        self._tensors = [window.tensor for window in windows]
+        self._alive: list[Tensor] = []  # Temporaries that the jobs point to.
         # Tensors that share memory go one after another, as separate calls would.
-        in_turn = len(windows) > 1 and _any_overlap(windows)
+        in_turn = len(windows) > 1 and _any_overlap(self._tensors)
         batches: dict[tuple[torch.device, torch.dtype, int], list[Window]] = {}
-        for turn, window in enumerate(self._windows):
+        for turn, window in enumerate(windows):
             tensor = window.tensor
             batches.setdefault((tensor.device, tensor.dtype, turn * in_turn), []).append(window)
         for (device, dtype, _), batch in batches.items():
             self._add_batch(device, dtype, batch)
 
     def run(self, key: Key) -> None:
+        tables: dict[torch.device, Tensor] = {}
         for step in self._steps:
-            step(key)
-        torch.autograd.graph.increment_version([window.tensor for window in self._windows])
+            if not isinstance(step, tuple):
+                step(key)
+                continue
+            kernel, job, device = step
+            if isinstance(key, tuple):
+                kernel(job, *key, 0)
+                continue
+            if device not in tables:
+                upload = key.is_cpu and device.type == "cuda"  # Pinned, so that nothing waits.
+                tables[device] = (key.pin_memory() if upload else key).to(device, None, upload)
+            kernel(job, 0, 0, 0, tables[device].data_ptr())
+        torch._C._increment_version(self._tensors)
 
     def _add_batch(self, device: torch.device, dtype: torch.dtype, batch: list[Window]) -> None:
-        values = constants(self._op, self._scalars, dtype)
-        blank = Job(
-            self._op, DTYPE_CODES[dtype.to_real() if dtype.is_complex else dtype], values, ()
-        )
-        kernels = functools.cache(lambda strided: _kernel(device, Variant(*blank[:2], strided)))
-        lone = len(batch) == 1 and device.type != "cpu" and positions(batch[0].tensor) < SMALL
+        op, by_row, parts = self._op, self._by_row, 2 if dtype.is_complex else 1
+        code = DTYPE_CODES[dtype.to_real() if parts == 2 else dtype]
+        values = constants(op, self._scalars, dtype)
+        first = batch[0].tensor
+        lone = len(batch) == 1 and not first.is_cpu and first.numel() * parts < SMALL
+        kernels: dict[bool, Kernel | None] = {}
         spans: list[int] = []
         for window in batch:
-            tensor = window.tensor
-            plain = window.strides is None and window.sigma is None and window.mean is None
-            strided = lone or self._by_row or not plain or not tensor.is_contiguous()
-            kernel = kernels(strided)
-            if tensor.is_neg() or tensor.is_conj():
-                self._add_staged(window, device)
-            elif kernel is None:
+            tensor, start, strides, row, sigma, mean = window
+            plain = strides is None and sigma is None and mean is None
+            strided = lone or by_row or not plain or not tensor.is_contiguous()
+            if strided not in kernels:
+                kernels[strided] = _kernel(device, Variant(op, code, strided))
+            if (kernel := kernels[strided]) is None:
                 self._add_staged(window, torch.device("cpu"))
-            elif strided:
-                for job in self._views(blank, window):
-                    self._steps.append(functools.partial(self._launch, kernel, job, device))
+            elif tensor.is_neg() or (parts == 2 and tensor.is_conj()):
+                self._add_staged(window, device)
+            elif not strided:
+                spans += _address(tensor), start, tensor.numel() * parts
             else:
-                spans += _address(tensor), window.start, positions(tensor)
-        if spans:
-            job = blank._replace(spans=tuple(spans))
-            self._steps.append(functools.partial(self._launch, kernels(False), job, device))
+                address = _address(tensor)
+                scales, scale_layout = self._parameter(sigma, tensor)
+                shifts, shift_layout = self._parameter(mean, tensor)
+                layout = tensor.shape, tensor.stride(), strides and tuple(strides)
+                for v in _views(code, parts, by_row, *layout, scale_layout, shift_layout):
+                    span = address + v.spans[0], start + v.spans[1], v.spans[2]
+                    rest = scales + v.scales, shifts + v.shifts, row * by_row + v.row
+                    job = Job(op, code, values, span, v.dims, v.run, *rest)
+                    self._steps.append((kernel, job, device))
+        if dense := spans and kernels[False]:
+            self._steps.append((dense, Job(op, code, values, tuple(spans)), device))
 
-    def _views(self, blank: Job, window: Window) -> Iterator[Job]:
-        tensor, shape = window.tensor, window.tensor.shape
-        parts = 2 if tensor.dtype.is_complex else 1
-        strides = window.strides or [math.prod(shape[d + 1 :]) for d in range(len(shape))]
-        scales, shifts = (
-            (0,) * len(shape) if p is None else p.expand(shape).stride() for p in window[4:]
-        )
-        dims = [Dim(parts, 1, 1)]
-        for d, out in enumerate(tensor.stride()):
-            position, key = (0, 1) if self._by_row and d == 0 else (strides[d] * parts, 0)
-            dims.append(Dim(shape[d], out * parts, position, key, scales[d], shifts[d]))
-        job = blank._replace(
-            spans=(_address(tensor), window.start),
-            scales=0 if window.sigma is None else _address(window.sigma),
-            shifts=0 if window.mean is None else _address(window.mean),
-            row=window.row if self._by_row else 0,
-        )
-        return views(job, dims)
+    def _parameter(self, value: Tensor | None, tensor: Tensor) -> tuple[int, tuple[Shape, Shape]]:
+        """The address, shape and strides of its values: in the working type, on the tensor's
+        device, and in memory that the draw does not write."""
+        if value is None:
+            return 0, ((), ())
+        real = working_type(tensor.dtype)
+        if value.dtype != real or value.is_neg():
+            value = _C.exactly(value.detach().resolve_neg().to, (real,))
+        if value.device != tensor.device:  # A 0-d CPU tensor. A copy would make the host wait.
+            value = torch.full((), value.item(), dtype=real, device=tensor.device)
+        else:
+            low, high = _extent(value)
+            if any(low < end and begin < high for begin, end in self._extents):
+                value = value.detach().clone()
+        self._alive.append(value)
+        return _address(value), (value.shape, value.stride())
+
+    @functools.cached_property
+    def _extents(self) -> list[tuple[int, int]]:
+        return [_extent(tensor) for tensor in self._tensors]
 
     def _add_staged(self, window: Window, device: torch.device) -> None:
         """Fills a temporary on `device`, and copies it."""
-        tensor = window.tensor
+        tensor, op = window.tensor, self._op
         if device != tensor.device and capturing(tensor.device):
             raise RuntimeError(
                 "this draw would run on the CPU, which a graph cannot capture; see"
                 " `python -m fastnoise info` for why no GPU back end is in use"
             )
         staging = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-        sigma, mean = (None if p is None else p.to(device) for p in window[4:])
+        sigma, mean = (p if p is None else p.detach().to(device, copy=True) for p in window[4:])
         inner = window._replace(tensor=staging, sigma=sigma, mean=mean)
-        plan = Plan(self._op, self._scalars, [inner], self._by_row)
+        plan = Plan(op, self._scalars, [inner], self._by_row)
 
         @torch.no_grad()
         def step(key: Key) -> None:
-            if self._op == ADD:
+            if op == ADD:
                 staging.copy_(tensor)
             plan.run(key)
             tensor.detach().copy_(staging)
 
         self._steps.append(step)
 
-    def _launch(self, kernel: Kernel, job: Job, device: torch.device, key: Key) -> None:
-        if not isinstance(key, Tensor):
-            return kernel(job, *key, 0)
-        if device not in self._tables:
-            upload = key.is_cpu and device.type == "cuda"  # From pinned memory, so nothing waits.
-            self._tables[device] = (key.pin_memory() if upload else key).to(
-                device, non_blocking=upload
-            )
-        return kernel(job, 0, 0, 0, self._tables[device].data_ptr())
+
+@functools.lru_cache(maxsize=1024)
+def _views(
+    dtype: int,
+    parts: int,
+    by_row: bool,
+    shape: Shape,
+    strides: Shape,
+    whole_strides: Shape | None,
+    *parameters: tuple[Shape, Shape],
+) -> list[Job]:
+    """The jobs of a view, as if it and its parameters were at address 0 and position 0."""
+    dims = [Dim(parts, 1, 1)]
+    for d in range(-len(shape), 0):
+        step = whole_strides[d] if whole_strides else math.prod(shape[d:]) // shape[d]
+        position, key = (0, 1) if by_row and d == -len(shape) else (step * parts, 0)
+        moves = (
+            steps[d] if -d <= len(sizes) and sizes[d] > 1 else 0 for sizes, steps in parameters
+        )
+        dims.append(Dim(shape[d], strides[d] * parts, position, key, *moves))
+    return list(views(Job(0, dtype, (), (0, 0)), dims))
 
 
 def _kernel(device: torch.device, variant: Variant) -> Kernel | None:
@@ -141,32 +175,12 @@ def _kernel(device: torch.device, variant: Variant) -> Kernel | None:
 
 
 def _address(tensor: Tensor) -> int:
-    address = tensor.data_ptr()
-    if address == tensor.storage_offset() * tensor.element_size():
+    address, size = tensor.data_ptr(), tensor.element_size()
+    if address == tensor.storage_offset() * size:
         raise ValueError("the tensor has no memory behind it (was its storage freed?); allocate it")
-    if not tensor.is_cpu and address % min(tensor.element_size(), 8):
+    if address % size and not tensor.is_cpu:
         raise ValueError("on a GPU a tensor must be aligned to its elements; clone it first")
     return address
-
-
-def _prepared(window: Window, windows: Sequence[Window]) -> Window:
-    """With parameters in the working type, on the tensor's device and in memory of their own."""
-    if window.sigma is None and window.mean is None:
-        return window
-    device, real = window.tensor.device, working_type(window.tensor.dtype)
-
-    def prepare(value: Tensor | None) -> Tensor | None:
-        if value is None:
-            return None
-        value = _C.exactly(value.detach().resolve_neg().to, (real,))
-        if value.device != device:  # A 0-d CPU tensor. A copy would make the host wait.
-            return torch.full((), value.item(), dtype=real, device=device)
-        low, high = _extent(value)
-        shared = any(low < end and begin < high for begin, end in map(_extent, targets))
-        return value.clone() if shared else value
-
-    targets = [other.tensor for other in windows]
-    return window._replace(sigma=prepare(window.sigma), mean=prepare(window.mean))
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
@@ -178,6 +192,5 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return address, address + (last + 1) * tensor.element_size()
 
 
-def _any_overlap(windows: Sequence[Window]) -> bool:
-    extents = sorted([_extent(window.tensor) for window in windows])
-    return any(a[1] > b[0] for a, b in itertools.pairwise(extents))
+def _any_overlap(tensors: list[Tensor]) -> bool:
+    return any(a[1] > b[0] for a, b in itertools.pairwise(sorted(map(_extent, tensors))))

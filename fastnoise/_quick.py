@@ -3,9 +3,7 @@
 Whatever is unusual or wrong it declines, having changed nothing, and leaves to _fill.py.
 """
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +12,12 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from . import _backends, _keys
+from . import _backends, _keys, _tape
+from ._backends.capture import capturing
 from ._backends.job import DTYPE_CODES, SMALL
 from ._C import quick, set_quick
 from ._checks import REAL
-from ._generator import Generator
+from ._generator import Generator, _lock
 
 
 def eager() -> bool:
@@ -43,30 +42,16 @@ def fill_new(
     return quick(tensor, op, sigma, b, generator, seed, offset, True)
 
 
-def _gpu_launcher(
-    index: int,
-    op: int,
-    dtype: int,
-    constants: tuple[float, float],
-    spans: tuple[int, ...],
-    stateful: int,
-) -> Callable[..., None] | None:
-    """A function of the key alone, if the cuda back end's kernel is loaded and checked."""
-    small = len(spans) == 3 and spans[2] < SMALL
-    kernel = _backends.checked_cuda.get((index, op, dtype, small))
-    if kernel is None or index != torch._C._cuda_getDevice():
-        return None
-    if stateful and torch._C._cuda_isCurrentStreamCapturing():
-        return None
-    dims = ((spans[2], 1, 1, 0, 0, 0),) if small else ()
-    job: Any = op, dtype, constants, spans, dims, 0, 0, 0, 0
-    return functools.partial(kernel, job)
+def _capturing(index: int) -> bool:
+    """Nothing can capture the default stream, which is quicker to ask about."""
+    return bool(torch._C._cuda_getCurrentRawStream(index)) and capturing(
+        torch.device("cuda", index)
+    )
 
 
-_NAMES = (
-    "is_contiguous requires_grad is_inference is_neg is_nested is_cpu is_cuda get_device"
-    " dtype numel data_ptr _current_level generator _take"
-)
+_METHODS = "is_contiguous is_inference is_neg get_device numel data_ptr"
+_PROPERTIES = "requires_grad is_nested is_cpu is_cuda dtype"
+_NAMES = "_current_level generator _worker_info _take _cursor _seed _stream _offset"
 # In the order of `Known` in csrc/quick.cpp.
 set_quick(
     (
@@ -76,17 +61,25 @@ set_quick(
         {dtype: DTYPE_CODES[dtype] for dtype in REAL},
         forward_ad,
         _keys.per_thread,
+        torch.utils.data._utils.worker,
+        _tape.running,
+        _backends.chosen,
         "auto",
+        SMALL,
         _len_torch_dispatch_stack,
         _is_tracing,
         _are_functorch_transforms_active,
         torch.is_grad_enabled,
         torch.is_inference_mode_enabled,
+        torch._C._current_graph_task_id,
         _backends.forced.get,
         torch.get_num_threads,
         torch._C._increment_version,
         _keys.default_key,
-        _gpu_launcher,
+        _capturing,
+        _lock.__enter__,
+        _lock.release,
+        *(getattr(torch._C.TensorBase, name) for name in f"{_METHODS} {_PROPERTIES}".split()),
         *map(sys.intern, _NAMES.split()),
     )
 )

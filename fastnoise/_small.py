@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from . import _keys
-from ._backends.job import DTYPE_CODES, NORMAL, SMALL, Dim, Job, Variant, views, working_type
+from ._backends.job import DTYPE_CODES, NORMAL, SMALL, Job, Variant, working_type
 from ._checks import REAL, in_memory
 from ._generator import Generator
-from ._plan import _address, _kernel
+from ._plan import _address, _kernel, _views
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # A parameter's shape and strides.
 
@@ -68,18 +68,10 @@ def sample(
 @functools.lru_cache(maxsize=256)
 def _walks(shape: tuple[int, ...], *layouts: _Layout) -> tuple[Any, Any] | None:
     """A job's `dims` and `run`, without and with the parameters, if they broadcast."""
-    dims = []
-    for d in range(-len(shape), 0):
-        steps = []
-        for sizes, strides in layouts:
-            size = sizes[d] if -d <= len(sizes) else 1
-            if size not in (1, shape[d]):
-                return None
-            steps.append(0 if size == 1 else strides[d])
-        step = math.prod(shape[len(shape) + d + 1 :])
-        dims.append(Dim(shape[d], step, step, 0, *steps))
-    blank = Job(NORMAL, 0, (), (0, 0))
-    (plain,), jobs = views(blank, [Dim(math.prod(shape), 1, 1)]), list(views(blank, dims))
-    if len(jobs) > 1 or any(len(sizes) > len(shape) for sizes, _ in layouts):
-        return None
-    return (plain.dims, plain.run), (jobs[0].dims, jobs[0].run)
+    for sizes, _ in layouts:
+        pairs = zip(reversed(sizes), reversed(shape), strict=False)
+        if len(sizes) > len(shape) or any(have not in (1, want) for have, want in pairs):
+            return None
+    strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+    plain, jobs = (_views(0, 1, False, shape, strides, None, *given) for given in ((), layouts))
+    return ((plain[0].dims, plain[0].run), (jobs[0].dims, jobs[0].run)) if len(jobs) == 1 else None

@@ -1,4 +1,4 @@
-"""`make package-check`: a wheel, an sdist and a git URL each install and run outside the checkout."""
+"""`make package-check`: a wheel, an sdist and a git URL each work outside the checkout."""
 
 import subprocess
 import sys

@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 @contextlib.contextmanager
 def serving_cpu(loaders, kernels=None):
     """Makes the CPU's memory that of a GPU with these back ends, in this order."""
-    state = {"_kernels": {} if kernels is None else kernels, "failures": {}, "checked_cuda": {}}
+    state = {"_kernels": {} if kernels is None else kernels, "failures": {}}
     with (
         mock.patch.multiple(_backends, candidates=lambda _: tuple(loaders), **state),
         mock.patch.dict(_backends.LOADERS, loaders),

@@ -210,6 +210,20 @@ def test_tensor_parameters_broadcast(backend, dtype):
         assert_is_fma(x, scale * (-0.3 * half), old)
 
 
+@each("dtype", REAL)
+def test_wide_transposes(backend, dtype):
+    """Several of the CPU's tiles each way, with a partial one at each edge."""
+    buffer = ramp(141 * 43, dtype, backend)
+    check("add", (0.7, 1.0), (1, 2, 3), buffer, lambda x: x.view(141, 43)[1:, 2:-1].t())
+    sigma, generators = fastnoise.rand(40, 1, seed=1), [Generator(row) for row in range(40)]
+    got = buffer[:5600].view(140, 40).t()
+    fastnoise.normal_(got, sigma.to(backend), generator=generators)
+    for row in (0, 31, 32, 39):
+        assert_same_bits(
+            got[row], expected("normal", (sigma[row].item(), 0), (row, 0, 0), got[row])
+        )
+
+
 def test_more_dimensions_than_a_kernel_takes(backend):
     buffer = ramp(2**10 * 3, torch.float32, backend)
     order = [10, 0, 9, 1, 8, 2, 7, 3, 6, 4, 5]

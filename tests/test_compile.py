@@ -454,3 +454,26 @@ def test_reduce_overhead_moves_on():
         torch.manual_seed(0)
         results.append(program(each))
     same(*results)
+
+
+def test_inductor_keeps_every_operator_out_of_its_cuda_graphs(monkeypatch):
+    """Inductor is told that the CPU is a GPU, and stopped once it has chosen."""
+    from torch._inductor import scheduler
+
+    kept_out = {}
+
+    def choose(self):
+        for node in self.nodes:
+            if operator := getattr(getattr(node, "node", None), "op_overload", None):
+                kept_out[operator.name()] = bool(self.should_partition(node))
+        raise StopIteration
+
+    monkeypatch.setattr(scheduler.BaseSchedulerNode, "is_gpu", lambda _: True)
+    monkeypatch.setattr(scheduler.Scheduler, "codegen", choose)
+    compiled = torch.compile(
+        lambda g: fastnoise.randn(3, generator=g) + fastnoise.randn(3, seed=1),
+        mode="reduce-overhead",
+    )
+    with pytest.raises(Exception, match="StopIteration"):
+        compiled(Generator(0))
+    assert kept_out == {f"fastnoise::{name}": True for name in ("take", "window", "fill_")}

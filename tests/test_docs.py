@@ -36,7 +36,7 @@ def require_imports(code):
 
 @each([page for page in PAGES if blocks(page, "python")])
 def test_snippets(path, tmp_path, monkeypatch):
-    """A page's `python` blocks run in order. `py` marks one that needs a GPU or several processes."""
+    """A page's `python` blocks run in order. `py` marks one that needs a GPU or torchrun."""
     code = "\n".join(blocks(path, "python"))
     require_imports(code)
     monkeypatch.chdir(tmp_path)

@@ -88,7 +88,7 @@ def test_replays_mix_with_eager_draws_and_loaded_states(backend):
     graph.replay()
     assert_same_bits(out, want[3])
     g.load_state_dict(Generator(3).state_dict())
-    del g
+    g = None
     gc.collect()
     graph.replay()
     assert_same_bits(out, fastnoise.randn(5, seed=3))

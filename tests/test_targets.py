@@ -1,4 +1,4 @@
-"""Every kernel, for every GPU target: it assembles, passes the audit and gives the known answers."""
+"""Every kernel, for every GPU target, assembles, passes the audit and gives the known answers."""
 
 import numpy as np
 import pytest

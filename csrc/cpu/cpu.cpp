@@ -53,9 +53,9 @@ bool has_avx512() {
 #endif
 
 Pieces cut(const View& view) {
-  Pieces pieces{view, view.dims[view.run], 0, 1, view.dims[view.run].size < 64};
+  Pieces pieces{view, view.dims[view.run], 0, 1, view.dims[view.run].size < 64, {}};
   // When another dimension is nearer in memory, short pieces keep their cache lines for it.
-  pieces.length = std::min<u64>(pieces.run.size, view.run == 0 ? 4096 : 128);
+  pieces.length = std::min<u64>(pieces.run.size, view.run == 0 ? 4096 : kTileLength);
   Dim* dims = pieces.view.dims;
   dims[view.run] = {(pieces.run.size + pieces.length - 1) / pieces.length, {}};
   if (pieces.read_ahead) {
@@ -64,6 +64,10 @@ Pieces cut(const View& view) {
                                         : a.steps.position < b.steps.position;
     });
     pieces.view.run = -1;  // Each run is one piece.
+  } else if (view.run != 0 && dims[0].steps.out == 1 && dims[0].size >= kTileWidth / 4) {
+    pieces.across = dims[0];
+    dims[0] = {(dims[0].size + kTileWidth - 1) / kTileWidth, {}};
+    advance(dims[0].steps, pieces.across.steps, kTileWidth);
   }
   for (int d = 0; d < view.ndim; ++d) pieces.count *= dims[d].size;
   return pieces;
@@ -114,7 +118,7 @@ void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const Span* sp
 void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const View& view, int threads) {
   const auto kernel = path.kernels(op, dtype).pieces;
   const Pieces pieces = cut(view);
-  parallel_for(threads, pieces.count, pieces.length,
+  parallel_for(threads, pieces.count, pieces.length * std::clamp<u64>(pieces.across.size, 1, kTileWidth),
                [&](u64 begin, u64 end) { kernel(draw, pieces, begin, end); });
 }
 

@@ -30,7 +30,12 @@ struct Pieces {
   Dim run;
   u64 length, count;
   bool read_ahead;  // Runs are short, and the next one probably continues this one's positions.
+  // Unless its size is 0, the dimension that is contiguous in memory. A piece is then a tile of
+  // several runs side by side, which is written a cache line at a time, and dims[0] counts tiles.
+  Dim across;
 };
+
+constexpr u64 kTileWidth = 32, kTileLength = 128;
 
 // The kernels of one operation and dtype.
 struct Kernels {

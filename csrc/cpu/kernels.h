@@ -61,6 +61,28 @@ class Writer {
     use(draw.keys ? load<Key>(draw.keys, 0) : draw.key);
   }
 
+  // `width` runs that lie side by side in memory. They go through a buffer, because their elements
+  // are often a power of two apart, and would then evict each other from the cache.
+  void tile(const Pieces& pieces, Steps at, u64 width, u64 count) {
+    alignas(64) Stored buffer[kTileLength][kTileWidth];
+    View view = pieces.view;
+    Steps step = pieces.run.steps;
+    char* const out = reinterpret_cast<char*>(view.address) + at.out * sizeof(Stored);
+    const u64 pitch = step.out * sizeof(Stored), bytes = width * sizeof(Stored);
+    const auto copy = [&](void* to, const void* from) {
+      if (width == kTileWidth) memcpy(to, from, sizeof *buffer);  // Inlined.
+      else memcpy(to, from, bytes);
+    };
+    for (u64 i = 0; op == kAdd && i < count; ++i) copy(buffer[i], out + i * pitch);
+    view.address = reinterpret_cast<u64>(buffer);
+    at.out = 0;
+    step.out = kTileWidth;
+    for (u64 j = 0; j < width; ++j, advance(at, pieces.across.steps, 1)) {
+      run(view, at, step, count, false);
+    }
+    for (u64 i = 0; i < count; ++i) copy(out + i * pitch, buffer[i]);
+  }
+
   // `count` elements at consecutive positions. `at` locates the first, and `step` the next.
   void run(const View& view, Steps at, const Steps& step, u64 count, bool read_ahead) {
     if (at.key != key_index_) use(load<Key>(draw_.keys, key_index_ = at.key));
@@ -198,8 +220,12 @@ void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
     const u64 done = view.run < 0 ? 0 : index[view.run] * pieces.length;
     Steps first = at;
     advance(first, pieces.run.steps, done);
-    writer.run(view, first, pieces.run.steps, least(pieces.run.size - done, pieces.length),
-               pieces.read_ahead);
+    const u64 count = least(pieces.run.size - done, pieces.length);
+    if (const u64 size = pieces.across.size) {
+      writer.tile(pieces, first, least(size - index[0] * kTileWidth, kTileWidth), count);
+    } else {
+      writer.run(view, first, pieces.run.steps, count, pieces.read_ahead);
+    }
     for (int d = 0; d < view.ndim; ++d) {
       advance(at, view.dims[d].steps, 1);
       if (++index[d] < view.dims[d].size) break;

@@ -14,7 +14,7 @@ import torch
 
 from . import cpu, cuda, guard
 from .capture import outside_capture
-from .job import VARIANTS, Kernel, Variant
+from .job import Kernel, Variant
 
 NAMES = ("auto", "cuda", "triton", "cpu", "cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-portable")
 
@@ -34,13 +34,12 @@ def _valid(name: str, what: str) -> str:
     return name
 
 
-forced = contextvars.ContextVar(
-    "forced", default=_valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACKEND")
-)
+_DEFAULT = _valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACKEND")
+forced = contextvars.ContextVar("forced", default=_DEFAULT)
 failures: dict[tuple[str, torch.device], str] = {}
 _kernels: dict[tuple[str, torch.device, Variant], Kernel] = {}
-# The same for the cuda back end, by (device index, *variant), which is quicker to look up.
-checked_cuda: dict[tuple[int, int, int, bool], Kernel] = {}
+# What `choose` said for a "cuda" device, by (forced name, device index, *variant), for _quick.py.
+chosen: dict[tuple[object, ...], Kernel] = {}
 _loading = threading.RLock()
 
 
@@ -106,15 +105,13 @@ def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None
                     kernel = LOADERS[name](device, variant)
                     guard.check(kernel, device, variant)
                     _kernels[key] = kernel
-                    if name == "cuda":
-                        checked_cuda[device.index, variant.op, variant.dtype, variant.strided] = (
-                            kernel
-                        )
             except torch.OutOfMemoryError:  # No fault of the back end's, and it may pass.
                 raise
             except Exception as error:
                 failures[name, device] = f"{type(error).__name__}: {error}"
-                if name == "cuda":
-                    for other in VARIANTS:
-                        checked_cuda.pop((device.index, *other), None)
-    return None if (name, device) in failures else _kernels[key]
+                chosen.clear()
+    if (name, device) in failures:
+        return None
+    if device.type == "cuda":
+        chosen[(forced.get(), device.index, *variant)] = _kernels[key]
+    return _kernels[key]

@@ -13,11 +13,14 @@ _RELAXED = 2  # CUstreamCaptureMode
 
 def capturing(device: torch.device) -> bool:
     """Whether work sent to `device` now would be recorded instead of run."""
-    if device.type not in ("cuda", "xpu"):
+    if (kind := device.type) not in ("cuda", "xpu"):
         return False
-    module = getattr(torch, device.type)
-    with module.device(device):
-        return bool(module.is_current_stream_capturing())
+    gpu = getattr(torch, kind)
+    previous = gpu._exchange_device(device.index)  # Many times quicker than `with gpu.device`.
+    try:
+        return bool(gpu.is_current_stream_capturing())
+    finally:
+        gpu._maybe_exchange_device(previous)
 
 
 def capture_id(device: torch.device) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """The CPU back end: csrc/cpu, on the instruction set asked for."""
 
+import functools
+
 import torch
 
 from .. import _C
@@ -10,6 +12,7 @@ _C.set_tables(table32().tobytes(), table64().tobytes())
 PATHS = _C.cpu_paths()
 
 
+@functools.cache
 def load(path: str = PATHS[0]) -> Kernel:
     """One kernel serves every variant."""
     if path not in PATHS:

@@ -65,6 +65,7 @@ class Job(NamedTuple):
 
 # (job, seed, stream, offset, keys). Unless it is 0, `keys` is the address on the device of rows of
 # three 64-bit words (seed, stream, offset), which replace the three arguments before it.
+# A kernel reads the job by position, since csrc/quick.cpp passes plain tuples.
 Kernel = Callable[[Job, int, int, int, int], None]
 
 

@@ -57,7 +57,7 @@ class Nvrtc:
         older = [known for known in self.archs if known <= arch]
         if not older:
             raise RuntimeError(
-                f"this NVRTC starts at sm_{min(self.archs)}; sm_{arch} needs a CUDA 12 build of torch"
+                f"NVRTC starts at sm_{min(self.archs)}; sm_{arch} needs a CUDA 12 build of torch"
             )
         target = f"sm_{arch}" if arch in older else f"compute_{max(older)}"
         (name, text), included = source(variant), headers()

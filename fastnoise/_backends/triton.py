@@ -121,9 +121,10 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
         return unpack(_C.exactly(array.array, (real, (constants + zeros)[:_CONSTANTS])))
 
     def dense(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
-        common = table, (seed, stream, offset, keys), patterns(job.constants)
-        for done in range(0, len(job.spans), 3 * MAX_SPANS):
-            batch = job.spans[done : done + 3 * MAX_SPANS]
+        constants, all_spans = job[2:4]
+        common = table, (seed, stream, offset, keys), patterns(constants)
+        for done in range(0, len(all_spans), 3 * MAX_SPANS):
+            batch = all_spans[done : done + 3 * MAX_SPANS]
             tiles = min(sum(batch[2::3]) // (block * least_programs) or 1, most_tiles)
             spans: list[int] = []
             programs = 0
@@ -136,11 +137,11 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
             launch(programs, (*common, tiles, (*spans, *_NO_SPANS[len(spans) :])))
 
     def strided(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
-        address, start, _ = job.spans
-        shape = _shape(job.dims, job.run, not keys and (offset + start) % 4 == 0)
-        key = seed, stream, offset, keys and keys + 24 * job.row
-        view = address, start, job.scales, job.shifts
-        launch(-(-4 * shape[0] // block), (table, key, patterns(job.constants), view, shape))
+        constants, (address, start, _), dims, run, scales, shifts, row = job[2:]
+        shape = _shape(dims, run, not keys and (offset + start) % 4 == 0)
+        key = seed, stream, offset, keys and keys + 24 * row
+        view = address, start, scales, shifts
+        launch(-(-4 * shape[0] // block), (table, key, patterns(constants), view, shape))
 
     return strided if variant.strided else dense
 
@@ -148,6 +149,7 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
 @functools.lru_cache(maxsize=1024)
 def _shape(dims: tuple[Dim, ...], run: int, starts_block: bool) -> tuple[Any, ...]:
     """The strided kernel's `shape`. Along the run it counts Philox blocks instead of elements."""
+    dims = tuple(map(Dim._make, dims))
     size, out, _, _, scale, shift = dims[run]
     # Unless every run starts a block, some need an extra one at the end.
     in_phase = starts_block and all(d == run or dim.position % 4 == 0 for d, dim in enumerate(dims))

@@ -44,7 +44,8 @@ def signed_uniform(seed: int, stream: int, i: Array, kind: int, real: Any) -> Ar
 
 def quantile(t: Array) -> Array:
     """The normal value that t stands for."""
-    x = np.abs(t)
+    x: Array = np.abs(t)
+    rows: Array
     if t.dtype == np.float32:
         rows = table32()[(x.view(np.uint32) >> 20) - (127 - 9) * 8]
     else:
@@ -66,7 +67,7 @@ def uniform(seed: int, stream: int, i: Array, real: Any) -> Array:
     """u in [0, 1). A fill is clamp(fma(high - low, u, low))."""
     w = words(seed, stream, i, UNIFORM)
     if real is np.float32:
-        return (w >> 8).astype(np.float32) / 2**24
+        return np.asarray((w >> 8).astype(np.float32) / 2**24)
     return np.asarray(w / 2**32 + (words(seed, stream, i, UNIFORM, second=True) >> 11) / 2**53)
 
 
@@ -83,7 +84,7 @@ def truncated(seed: int, stream: int, i: Array, real: Any, masses: tuple[float, 
 def sort_keys(seed: int, stream: int, i: Array) -> Array:
     """Signed 64-bit integers. A permutation is their stable argsort."""
     w, v = (words(seed, stream, i, PERMUTATION, second) for second in (False, True))
-    return ((w.astype(np.uint64) << 32) | v).view(np.int64)
+    return np.asarray((w.astype(np.uint64) << 32) | v).view(np.int64)
 
 
 def clamp(x: Array, lowest: float, highest: float) -> Array:

@@ -131,7 +131,7 @@ const Path& path_at(PyObject* index) {
 
 PyObject* py_set_tables(PyObject* const* args) {
   set_tables(bytes_of_size(args[0], sizeof tables.f32), bytes_of_size(args[1], sizeof tables.f64));
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 PyObject* py_cpu_paths(PyObject* const*) {
@@ -153,7 +153,7 @@ PyObject* py_cpu_fill(PyObject* const* args) {
     if (job.view.ndim) fill(path, job.op, job.dtype, job.draw, job.view, threads);
     else fill(path, job.op, job.dtype, job.draw, job.spans, job.span_count, threads);
   }
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 PyObject* py_cuda_launch(PyObject* const* args) {
@@ -182,7 +182,7 @@ PyObject* py_replay(PyObject* const* args) {
     const WithoutGil released(launch.count >= kSerialElements);
     replay::fill(path, launch, threads);
   }
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 PyObject* py_exactly(PyObject* const* args) {
@@ -194,7 +194,7 @@ PyObject* py_advise_huge_pages(PyObject* const* args) {
   const u64 address = integer(args[0]), bytes = integer(args[1]);
   check_python();
   advise_huge_pages(address, bytes);
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>

@@ -19,7 +19,7 @@ enum Known {
   kDispatchModes, kTracing, kTransforms, kGradEnabled, kInferenceMode, kGraphTask, kForced,
   kThreads, kBumpVersion, kDefaultKey, kCapturing, kAcquire, kRelease,
   // A tensor's methods, then its properties, as descriptors.
-  kIsContiguous, kIsInference, kIsNeg, kGetDevice, kNumel, kDataPtr,
+  kIsContiguous, kIsInference, kIsNeg, kGetDevice, kNumel, kDataPtr, kStorageOffset,
   kRequiresGrad, kIsNested, kIsCpu, kIsCuda, kDtype,
   // Names.
   kCurrentLevel, kDefaultGenerator, kWorkerInfo, kTake, kCursor, kSeed, kStream, kOffset,
@@ -109,7 +109,12 @@ bool add_span(PyObject* tensor, Request& r) {
   const Ref type = property(tensor, kDtype);
   if (!(type && read(PyDict_GetItem(known[kDtypes], type), dtype) &&
         read(call(kNumel, tensor), span.count) && span.count &&
-        read(call(kDataPtr, tensor), span.address) && span.address)) {
+        read(call(kDataPtr, tensor), span.address))) {
+    return false;
+  }
+  // With no memory behind it, a view's address is just its offset, which is far below a terabyte.
+  if (u64 skip; span.address < 1ull << 40 && !(read(call(kStorageOffset, tensor), skip) &&
+                                               span.address != skip * element_bytes(Dtype(dtype)))) {
     return false;
   }
   if (!yes(property(tensor, kIsCpu)) &&
@@ -234,7 +239,7 @@ PyObject* py_set_quick(PyObject* const* args) {
   }
   Py_INCREF(args[0]);  // Kept for the life of the process.
   for (int k = 0; k < kKnown; ++k) known[k] = PyTuple_GetItem(args[0], k);
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 PyObject* py_quick(PyObject* const* args) {
@@ -249,7 +254,7 @@ PyObject* py_quick(PyObject* const* args) {
     // An unusual tensor may raise when asked for its address. The general path explains why.
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
     PyErr_Clear();
-    Py_RETURN_FALSE;
+    return Py_NewRef(Py_False);
   }
   const IeeeMode mode;
   if (r.op == kAdd) r.scale *= r.shift;
@@ -259,7 +264,7 @@ PyObject* py_quick(PyObject* const* args) {
   if (r.device == kCpu) fill_on_cpu(r, int(threads));
   else if (!fill_on_gpu(r)) return nullptr;
   if (!yes(args[7]) && !call(kBumpVersion, tensors)) return nullptr;
-  Py_RETURN_TRUE;
+  return Py_NewRef(Py_True);
 }
 
 }  // namespace fastnoise

@@ -4,7 +4,8 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -89,7 +90,12 @@ def sigma_values(value: Tensor) -> None:
 def tensors(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
     """A tensor, or an iterable of them, as a list."""
     single = isinstance(target, Tensor) or not isinstance(target, Iterable)
+    if isinstance(target, (set, frozenset)):
+        raise TypeError("a set has no fixed order, so its noise could not be repeated; pass a list")
     found = [target] if single else list(target)
+    if not found and isinstance(target, Iterator):
+        message = "the iterator gave no tensors; if it was used before, keep a list of them instead"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     for tensor in found:
         if not isinstance(tensor, Tensor):
             raise TypeError(
@@ -127,6 +133,12 @@ def writable(tensor: Tensor) -> None:
             raise ValueError(
                 "the tensor is a leaf that requires grad, or a view of one; write to it under"
                 " torch.no_grad()"
+            )
+        autograd = torch._C._autograd
+        if base is not tensor and autograd._get_creation_meta(tensor).name != "DEFAULT":  # type: ignore[attr-defined]
+            raise ValueError(
+                "autograd forbids writing to this view (it came from split, unbind, a custom"
+                " Function or no_grad); clone it first"
             )
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(

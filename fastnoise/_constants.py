@@ -51,9 +51,16 @@ def _to(
     return (rounding(x / step) - below) * step
 
 
+class NoValueError(ValueError):
+    """The bounds are too close for the dtype."""
+
+
 def _not_empty(dtype: torch.dtype, low: float, high: float, lowest: float, highest: float) -> None:
     if not (lowest <= highest and low <= highest and lowest <= high):
-        raise ValueError(f"{dtype} has no value between low={low} and high={high}; widen them")
+        raise NoValueError(
+            f"low={low} and high={high} leave no value to draw once they are rounded to {dtype};"
+            " widen them, or use a wider dtype"
+        )
 
 
 @functools.lru_cache(maxsize=256)

@@ -115,14 +115,11 @@ def _fill_now(tensors: list[Tensor], operation: Operation, source: _keys.Source)
         _checks.sigma_values(sigma._local_tensor if is_dtensor(sigma) else sigma)  # type: ignore[attr-defined]
     plan = Plan(op, scalars, windows, source.by_row)
 
-    tracked = [tensor for tensor in tensors if _traced.is_tracked(tensor)]
-    for tensor in tracked:
-        tensor.copy_(tensor)  # Moves nothing, but raises if autograd forbids writing to this view.
     key = source.take(count, devices)
     if sharded and source.seed is None and not source.generators:
         key = _dtensor.agree(key, sharded)
-    if op != ADD:
-        for tensor in tracked:
+    for tensor in tensors:
+        if op != ADD and _traced.is_tracked(tensor):
             tensor.zero_()  # Tells autograd that the old values no longer matter.
     plan.run(key)
     if sharded:

@@ -176,13 +176,7 @@ class Generator:
         if (_tape.running or _current_graph_task_id() != -1) and not taped:
             return take_each((self,), count)[0]
         if self._from_parent and get_worker_info() is not None:
-            warnings.warn(
-                "a DataLoader worker drew from its copy of the parent's fastnoise.Generator, so"
-                " workers and epochs will repeat each other's noise; draw from"
-                " generator.child(epoch, index) instead",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            warn_inherited("generator.child(epoch, index)")
             self._from_parent = False
         with _lock:
             offset = self._offset if self._cursor is None else self._cursor.read()
@@ -192,6 +186,15 @@ class Generator:
                 self._cursor.write((self._seed, self._stream, offset + count))
             self._offset = offset + count
             return self._seed, self._stream, offset
+
+
+def warn_inherited(instead: str) -> None:
+    warnings.warn(
+        "a DataLoader worker drew from its copy of the parent's Generator, so workers and epochs"
+        f" will repeat each other's noise; draw from {instead} instead",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 def _checked(seed: Any, stream: Any, offset: Any) -> tuple[int, int, int]:

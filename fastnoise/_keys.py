@@ -77,7 +77,7 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
         if per_thread.generator is None:
             return Source()
         if not torch.compiler.is_dynamo_compiling():
-            _check_patch_is_recomputed()
+            check_patch_is_recomputed()
         return Source((per_thread.generator,))
     by_row = isinstance(generator, list | tuple)
     generators = tuple(generator) if by_row else (generator,)
@@ -93,12 +93,11 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
     return Source(generators, by_row)
 
 
-def _check_patch_is_recomputed() -> None:
+def check_patch_is_recomputed() -> None:
     """A recomputation could not tell: to it, this would be a draw with the default key."""
     from . import _patch  # Which builds on this module.
 
-    mode = _patch._innermost()
-    if mode is not None and _patch._plain_checkpoints() > mode.checkpoints:
+    if _patch.would_be_recomputed():
         raise RuntimeError(
             "activation checkpointing would recompute this draw without the generator of"
             " fastnoise.patch, so the gradients would be wrong; use fastnoise.checkpoint"

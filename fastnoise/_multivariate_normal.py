@@ -97,6 +97,11 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
         return new
 
     @property
+    def scale_diag(self) -> Tensor:
+        """The standard deviations, as `stddev`."""
+        return self.stddev if self._scale is None else self._scale.expand_as(self.loc)
+
+    @property
     def _unbroadcasted_scale_tril(self) -> Tensor:
         """What torch's own methods read."""
         if self._factor is not None:

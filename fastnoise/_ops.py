@@ -23,7 +23,7 @@ from ._backends.job import ADD
 from ._constants import constants
 from ._cursor import key_table
 from ._generator import by_number
-from ._keys import Key, Source
+from ._keys import Key, Source, check_patch_is_recomputed, per_thread
 from ._plan import Plan, Window, positions
 
 _library = torch.library.Library("fastnoise", "DEF")
@@ -48,6 +48,8 @@ def _take(like: Tensor, count: int, handles: list[Tensor], by_row: bool) -> Tens
             "the fastnoise.Generator that this graph draws from no longer exists; keep a reference"
             " to it, in the process that traced the graph"
         )
+    if per_thread.generator is not None and per_thread.generator in generators:
+        check_patch_is_recomputed()
     source = Source([g for g in generators if g is not None], by_row)
     table = _take_fake(like, count, handles, by_row)
     draws = math.prod(like.shape[:-1]) if count else 0

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -75,6 +76,7 @@ class _PerThread(threading.local):
 
     def __init__(self) -> None:
         self.blocks: list[contextlib.AbstractContextManager[None]] = []
+        self.modes: list[_Mode] = []  # Unlike torch's own stack, whole inside an operator too.
 
 
 _per_thread = _PerThread()
@@ -90,10 +92,25 @@ def _block(generator: Default, strict: bool) -> Iterator[None]:
     if generator is not None:
         _keys.per_thread.generator = generator if isinstance(generator, Generator) else None
     try:
-        with mode, Strict() if strict else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+        with _entered(mode), Strict() if strict else contextlib.nullcontext():  # type: ignore[no-untyped-call]
             yield
     finally:
         _keys.per_thread.generator = before
+
+
+@contextlib.contextmanager
+def _entered(mode: "_Mode") -> Iterator[None]:
+    _per_thread.modes.append(mode)
+    try:
+        with mode:
+            yield
+    finally:
+        _per_thread.modes.pop()
+
+
+def would_be_recomputed() -> bool:
+    """Whether a checkpoint begun inside the present block will run this code again outside it."""
+    return bool(_per_thread.modes) and _plain_checkpoints() > _per_thread.modes[-1].checkpoints
 
 
 @functools.cache
@@ -103,10 +120,25 @@ def _tell_dynamo() -> None:
     Unlisted, they would be compiled to torch's own noise. Dynamo is slow to import, so this adds
     them to the list that it will copy, and to its copy if it has one.
     """
+    # Compiled as a frame of its own, a mode takes one attribute of a tensor for another.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(_Mode.__torch_function__.__code__, skip)
     functions: list[Any] = [f for f in _patch_calls.HANDLERS if inspect.isbuiltin(f)]
     torch.overrides.get_overridable_functions()[patch] = functions
     if (dynamo := sys.modules.get("torch._dynamo.variables.torch")) is not None:
         dynamo.get_overridable_functions().update(functions)
+
+
+def _forget_generators() -> None:
+    """In a forked child, such as a DataLoader worker, they would repeat its siblings' noise."""
+    _keys.per_thread.generator = None
+    for mode in _per_thread.modes:
+        mode.generator = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_generators)
 
 
 def _innermost() -> "_Mode | None":
@@ -137,7 +169,7 @@ def _covered(mode: _Mode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise RuntimeError(
             "activation checkpointing would recompute this draw outside fastnoise.patch, with other"
             " noise, so the gradients would be wrong; use fastnoise.checkpoint, or enter"
-            " fastnoise.patch() inside the checkpointed function"
+            " fastnoise.patch(generator.child(...)) inside the checkpointed function"
         )
     return _patch_calls.call(func, args, kwargs, mode.generator)
 
@@ -152,7 +184,7 @@ def carried(function: F) -> F:
 def _call_under(mode: _Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _innermost() is mode:
         return function(*args, **kwargs)
-    with _Mode(mode.generator, _plain_checkpoints()):
+    with _entered(_Mode(mode.generator, _plain_checkpoints())):
         return function(*args, **kwargs)
 
 

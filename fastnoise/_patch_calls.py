@@ -15,6 +15,7 @@ from torch.nn import init
 
 from . import _checks, _draws, _ops, _patch_keys, replay
 from ._backends.capture import capturing
+from ._constants import NoValueError
 from ._generator import Generator
 
 Source = Generator | replay.Generator | torch.Generator | None
@@ -90,7 +91,11 @@ def _uniform_(source: Source, tensor: Tensor, low: Any = 0.0, to: Any = 1.0, **k
     if not -math.inf < low <= to < math.inf:
         raise RuntimeError(f"uniform_ expects finite bounds, from <= to; got from={low}, to={to}")
     if low < to:
-        return _draw(source, tensor, _draws.uniform_, low, to)
+        try:
+            return _draw(source, tensor, _draws.uniform_, low, to)
+        except RuntimeError as error:  # torch accepts bounds that round to one value.
+            if not isinstance(error.__cause__, NoValueError):
+                raise
     # It still draws, so that later noise does not depend on the bounds.
     value = complex(low, low) if tensor.is_complex() else low
     return _draw(source, tensor, _draws.uniform_).fill_(value)

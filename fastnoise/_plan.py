@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,8 +109,10 @@ class Plan:
         if value is None:
             return 0, ((), ())
         real = working_type(tensor.dtype)
-        if value.dtype != real or value.is_neg():
-            value = _C.exactly(value.detach().resolve_neg().to, (real,))
+        if value.dtype == torch.float64 != real and value.is_cpu:
+            value = _C.exactly(_narrowed, (value,))
+        elif value.dtype != real or value.is_neg():
+            value = value.detach().resolve_neg().to(real)
         if value.device != tensor.device:  # A 0-d CPU tensor. A copy would make the host wait.
             value = torch.full((), value.item(), dtype=real, device=tensor.device)
         else:
@@ -166,6 +169,15 @@ def _views(
         )
         dims.append(Dim(shape[d], strides[d] * parts, position, key, *moves))
     return list(views(Job(0, dtype, (), (0, 0)), dims))
+
+
+def _narrowed(value: Tensor) -> Tensor:
+    """On this thread alone, since torch's own may flush subnormals."""
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return torch.from_numpy(value.numpy(force=True).astype(np.float32))
+    except FloatingPointError:
+        raise ValueError("sigma or mean is beyond the range of float32; use float64") from None
 
 
 def _kernel(device: torch.device, variant: Variant) -> Kernel | None:

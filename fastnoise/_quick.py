@@ -49,7 +49,7 @@ def _capturing(index: int) -> bool:
     )
 
 
-_METHODS = "is_contiguous is_inference is_neg get_device numel data_ptr"
+_METHODS = "is_contiguous is_inference is_neg get_device numel data_ptr storage_offset"
 _PROPERTIES = "requires_grad is_nested is_cpu is_cuda dtype"
 _NAMES = "_current_level generator _worker_info _take _cursor _seed _stream _offset"
 # In the order of `Known` in csrc/quick.cpp.

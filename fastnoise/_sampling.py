@@ -119,7 +119,8 @@ def recorded(
     with mode or contextlib.nullcontext():
         key = _traced._key(source, z.numel() // rows, z.device)
     normals, result = (_ops.filled(z, key, 0, *each) for each in (_STANDARD, operation))
-    out = formula(normals).contiguous()
+    # A copy, since a selective checkpoint may have kept the formula's own result.
+    out = formula(normals).clone(memory_format=torch.contiguous_format)
     out.detach().copy_(result)
     return out
 

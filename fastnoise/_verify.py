@@ -80,18 +80,22 @@ _DRAWS = {
     "uniform": (-0.3, 1.1),
     "truncated": (0.3, 0.1, -0.2, 1.1),
 }
-_KEY = 0xFEDCBA9876543210, 0x0F1E2D3C4B5A6978, 2**34 - 500_001
+_KEY = 0xFEDCBA9876543210, 0x0F1E2D3C4B5A6978
+_EVEN, _ODD = 2**34 - 500_000, 2**34 - 500_001  # Offsets in and out of phase with the pointer.
 # Frozen, so that a digest can be compared with any other release's.
 LONG_DRAWS = [
-    (Case(draw, dtype, *_KEY, scalars), shape)
+    (Case(draw, dtype, *_KEY, offset, scalars), shape)
     for draw, scalars in _DRAWS.items()
     for dtype in sorted(REAL, key=str)
-    for shape in ((2**20 + 5,), (301, 203))
-] + [(Case("permutation", torch.int64, *_KEY, ()), (n,)) for n in (2**20 + 5, 1001)]
+    for offset, shape in ((_EVEN, (2**20 + 5,)), (_ODD, (2**20 + 5,)), (_ODD, (301, 203)))
+] + [
+    (Case("permutation", torch.int64, *_KEY, offset, ()), (n,))
+    for offset, n in ((_EVEN, 2**20 + 5), (_ODD, 2**20 + 5), (_ODD, 1001))
+]
 
 
 def digest(device: torch.device, tick: Callable[[], object] = lambda: None) -> str:
-    """The SHA-256 of 19 million values, from every kernel."""
+    """The SHA-256 of 37 million values, from every kernel."""
     total = hashlib.sha256()
     for case, shape in LONG_DRAWS:
         total.update(little_endian(case.run(shape, device)))

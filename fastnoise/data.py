@@ -96,7 +96,10 @@ class RandomSampler(Sampler[int]):
         self._chosen_before_load, self._chosen, self._open = self._chosen, None, None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"data_source": self.data_source, "rank": self.rank, **self._state(*self._next)}
+        state = {"data_source": self.data_source, "rank": self.rank, **self._state(*self._next)}
+        own = vars(RandomSampler((), seed=0))
+        extra = {name: value for name, value in vars(self).items() if name not in own}
+        return state | {"extra": extra} if extra else state  # A subclass's attributes.
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         # Not load_state_dict: a dataset that refers to its sampler has no length yet.
@@ -104,6 +107,7 @@ class RandomSampler(Sampler[int]):
         setup = {name: state[name] for name in ("seed", "num_replicas", "rank", "drop_last")}
         RandomSampler.__init__(self, state["data_source"], **setup)
         self._next = state["epoch"], state["position"]
+        vars(self).update(state.get("extra", {}))
 
     def _state(self, epoch: int, position: int) -> dict[str, int]:
         return {

@@ -6,11 +6,12 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from . import _C, _checks, _gpus, _quick, _tape
 from ._backends.capture import capturing
 from ._draws import Device, _shape, fresh
-from ._generator import _lock, outside_graph
+from ._generator import _lock, outside_graph, warn_inherited
 
 __all__ = ["Generator"]
 
@@ -115,9 +116,13 @@ class Generator:
         state = _checks.word("seed", seed), _gpus.figures(gpu), offset
         with _lock:
             self._seed, self._gpu, self._offset = state
+            self._from_parent = get_worker_info() is None
 
     def _take(self, blocks: int) -> tuple[int, int]:
         """Reserves Philox blocks, and returns the seed and the first of them."""
+        if self._from_parent and get_worker_info() is not None:
+            warn_inherited("a Generator made in the worker")
+            self._from_parent = False
 
         def take() -> tuple[int, int]:
             with _lock:

@@ -122,4 +122,7 @@ fastnoise.add_normal_(x.view(4096, 4096).t())
 fastnoise.normal_(x, 1e-39, seed=1)
 assert peak() - before < 8192, "kilobytes, beside a tensor of 65536"
 assert x.view(torch.int32).bitwise_and(2**31 - 1).count_nonzero() > 0.999 * len(x)
+import numpy
+y = fastnoise.normal_(torch.empty(2**18), torch.from_numpy(numpy.full(2**18, 1e-39)), seed=1)
+assert torch.equal(y.view(torch.int32), x[: 2**18].view(torch.int32))
 """)

@@ -392,3 +392,12 @@ def test_epochs_do_not_repeat_each_other(persistent):
         items += batches
     assert distinct(items, "default")
     assert distinct(items, "child")
+
+
+def test_a_copy_keeps_a_subclasss_attributes():
+    class Repeated(fastnoise.data.RandomSampler):
+        repeats = 1
+
+    sampler = Repeated(range(5), seed=0)
+    sampler.repeats = 3
+    assert copy.deepcopy(sampler).repeats == 3

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,8 +35,8 @@ def quantised():
         return torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)
 
 
-def freed():
-    tensor = torch.ones(3)
+def freed(skip=0):
+    tensor = torch.ones(30)[skip:]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -56,8 +57,9 @@ BAD_TENSORS = {
     "leaf view": (ValueError, "no_grad", lambda: torch.ones(3, requires_grad=True)[1:]),
     "inference": (ValueError, "inference", torch.inference_mode()(lambda: torch.ones(3))),
     "freed": (ValueError, "no memory", freed),
+    "freed view": (ValueError, "no memory", lambda: freed(10)),
     "unbound": (
-        RuntimeError,
+        ValueError,
         "view",
         lambda: (torch.ones(2, 2, requires_grad=True) * 2).unbind()[0],
     ),
@@ -259,3 +261,33 @@ def test_a_view_too_large_for_one_job_is_split(device, monkeypatch):
     want = draw()
     monkeypatch.setattr(job, "MAX_VIEW_ELEMENTS", 3)
     assert_same_bits(draw(), want)
+
+
+def test_a_refused_draw_leaves_autograd_intact():
+    w = torch.ones(3, requires_grad=True)
+    y = w.exp()
+    with pytest.raises(ValueError, match="past 2"):
+        normal_(y, seed=0, offset=2**63 - 1)
+    with pytest.raises(ValueError, match="autograd forbids"):
+        normal_([y, (w * 2).chunk(3)[0]], seed=0)
+    assert torch.equal(torch.autograd.grad(y.sum(), w)[0], y)
+
+
+def test_iterables_that_would_mislead():
+    refused(TypeError, "no fixed order", lambda x, g: normal_({x}, generator=g))
+    parameters = iter([torch.ones(3)])
+    add_normal_(parameters, seed=0)
+    with pytest.warns(RuntimeWarning, match="used before"):
+        add_normal_(parameters, alpha=-1, seed=0)
+
+
+def test_a_parameter_beyond_the_working_type():
+    sigma = torch.tensor(1e300, dtype=torch.float64)
+    refused(ValueError, "range of float32", lambda x, g: normal_(x, sigma, generator=g))
+
+
+def test_the_extension_counts_its_references_to_none_true_and_false():
+    """From Python 3.12 these macros do not, and a wheel built there would crash on 3.10."""
+    sources = list(Path(__file__).parent.parent.glob("csrc/**/*.cpp"))
+    assert sources
+    assert [path for path in sources if "Py_RETURN_" in path.read_text("utf-8")] == []

@@ -1,5 +1,6 @@
 """A back end that is wrong, broken or missing is never used in silence."""
 
+import re
 import warnings
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 import fastnoise
 from fastnoise import Generator, _backends, _plan
 from fastnoise._backends import cpu, driver, guard, nvrtc
-from fastnoise._backends.job import VARIANTS
+from fastnoise._backends.job import NORMAL, VARIANTS, Variant
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits
+from tests.sim import Module
 
 WANT = fastnoise.rand(9, seed=1)
 
@@ -124,3 +126,33 @@ def test_a_device_with_no_back_end_is_filled_by_a_copy(monkeypatch):
     monkeypatch.setattr(_plan, "_kernel", lambda *_: next(answers))
     assert_same_bits(draw(), want)
     assert list(answers) == []
+
+
+@pytest.mark.parametrize("dtype", [1, 2])
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_the_guard_reaches_each_hot_loop_of_the_dense_kernel(name, dtype, monkeypatch):
+    """A wide store is dropped from the PTX, as if a compiler had broken its loop."""
+    variant = Variant(NORMAL, dtype, False)
+    if name == "cuda":
+        program = simulated_cuda.program(variant, 90)
+        ptx = program.ptx.decode()
+
+        def load(text):
+            broken = program._replace(ptx=text.encode(), cubin=b"")
+            monkeypatch.setattr(simulated_cuda, "program", lambda *_: broken)
+            return targets.cuda_loader(90)(None, variant)
+    else:
+        loader = targets.triton_loader(90)
+        from tests import simulated_triton
+
+        ptx = simulated_triton.backend.compile(variant, simulated_triton.target(90)).asm["ptx"]
+
+        def load(text):
+            monkeypatch.setattr(simulated_triton, "_module", lambda _: Module(text))
+            return loader(None, variant)
+
+    stores = list(re.finditer(r"(@%p\d+ )?st\.global\S*\.v[24]\S*\s[^;]*;", ptx))
+    assert stores
+    for store in stores[:: -(-len(stores) // 4)]:  # One in each loop.
+        with pytest.raises(RuntimeError, match="differ"):
+            guard.check(load(ptx[: store.start()] + ptx[store.end() :]), targets.CPU, variant)

@@ -175,3 +175,10 @@ def test_scale_diag_needs_no_host_sync():
         assert work().is_cuda
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_scale_diag_can_be_read_back():
+    scale = torch.tensor([1.0, 2.0])
+    for given in ({"scale_diag": scale}, {"scale_tril": scale.diag()}):
+        d = fastnoise.distributions.MultivariateNormal(torch.zeros(3, 2), **given)
+        assert torch.equal(d.scale_diag, scale.expand(3, 2))

@@ -308,3 +308,17 @@ def test_stored_pickles():
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="format 2.*upgrade"):
         Normal.__new__(Normal).__setstate__({"version": 2})
+
+
+def test_rsample_under_a_selective_checkpoint_that_keeps_its_formula():
+    from torch.utils import checkpoint
+
+    def contexts():
+        return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addcmul.default])
+
+    def function(scale):
+        return fastnoise.Normal(torch.zeros(3), scale).rsample().square()
+
+    scale = torch.ones(3, requires_grad=True)
+    y = checkpoint.checkpoint(function, scale, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), scale)[0], 2 * y)

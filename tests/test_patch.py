@@ -696,3 +696,57 @@ def test_dtensor():
             x.normal_()
     finally:
         dist.destroy_process_group()
+
+
+def _sampling_loop(w):
+    for _ in range(2):
+        w = w + torch.randn(w.shape, dtype=w.dtype, device=w.device)
+        a, b = w.T, w.data
+    return a - b
+
+
+def _torchs_normal(w):
+    return torch.distributions.Normal(w, 1.0, validate_args=False).rsample()
+
+
+@pytest.mark.parametrize("function", [_sampling_loop, _torchs_normal])
+def test_compiled_code_that_falls_back_to_eager(function):
+    torch._dynamo.reset()
+    results = []
+    for each in (function, torch.compile(function, backend="aot_eager")):
+        with patch(Generator(7)):
+            results.append(each(torch.arange(4.0).view(2, 2)))
+    assert torch.equal(*results)
+
+
+def test_a_plain_checkpoint_round_a_compiled_draw_is_refused():
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x: x * fastnoise.randn_like(x), backend="aot_eager")
+    x = torch.ones(3, requires_grad=True)
+    with patch(Generator(7)):
+        with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+            plain_checkpoint(compiled, x, use_reentrant=False)
+        y = fastnoise.checkpoint(compiled, x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], z(3))
+
+
+class _Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.cat([torch.randn(1), fastnoise.randn(1)])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.parametrize("generator", [Generator(7), replay.Generator(7, "T4")])
+def test_workers_forked_in_a_block_do_not_repeat(generator):
+    loader = torch.utils.data.DataLoader(_Noise(), num_workers=2, multiprocessing_context="fork")
+    with patch(generator):
+        values = torch.cat([*loader, *loader])
+    assert len(values.unique()) == 16
+
+
+def test_uniform_bounds_that_round_to_one_value():
+    with patch():
+        assert torch.empty(3, dtype=torch.bfloat16).uniform_(0.999, 1.001).tolist() == [1.0] * 3

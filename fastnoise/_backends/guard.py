@@ -5,7 +5,7 @@ import torch
 from . import cpu
 from .job import ADD, DTYPES, NORMAL, Dim, Job, Kernel, Variant, views, working_type
 
-_ELEMENTS = 6144
+_ELEMENTS = 10752
 # Every bit of the key matters, and the window crosses the carry into counter word 1.
 _KEYS = [
     (-0x2152411035014542, 0x0123456789ABCDEF, 2**34 - 4002),
@@ -49,6 +49,7 @@ def _probe(kernel: Kernel, device: torch.device, variant: Variant) -> torch.Tens
         dims = rows, Dim(7, 1, 37, 0, 0, bool(shifts)), Dim(37, 8, 1, 0, bool(scales))
         run(job((501, 5, 0))._replace(scales=scales, shifts=shifts), from_memory, *dims)
     else:  # Each of the four phases between pointer and position.
-        run(job((0, 2, 1100), (1280, 1, 1100), (2560, 1200, 1100)), by_value)
-        run(job((3841, 2820, 2200)), from_memory)
+        run(job((1280, 1, 1100), (2560, 1200, 1100), (3840, 3, 1100)), by_value)
+        run(job((1, 3500, 1200)), from_memory)  # Across the carry.
+        run(job((5120, 4002, 5500)), by_value)  # In phase, and several of the largest tiles.
     return out.cpu().view(torch.uint8).view(_ELEMENTS, -1)

@@ -6,6 +6,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --no-compile
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist worksteal
+# pip compiles no bytecode here, so each import of torch would otherwise compile it afresh.
+unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
 .PHONY: demo test lint cpu-check package-check gpu-check bench instructions quality

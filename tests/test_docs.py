@@ -52,7 +52,8 @@ def test_gpu_snippets(path):
 
 @each(PAGES)
 def test_links_lead_somewhere(path):
-    for link in re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text("utf-8")):
+    prose = re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.M | re.S)
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", prose):
         assert (path.parent / link).exists(), link
     assert path == PAGES[0] or f"(docs/{path.name})" in PAGES[0].read_text("utf-8")
 

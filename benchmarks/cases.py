@@ -106,8 +106,11 @@ def tensors(device, g):
         ),
     }
     for case, (ours, theirs) in others.items():
-        power = 20 if case == "randperm" else power
-        yield Row(case, f"2^{power}", single, zeros(2**power), plain(fastnoise=ours, torch=theirs))
+        contenders = plain(fastnoise=ours, torch=theirs)
+        if case == "randperm":
+            yield Row(case, "2^20", torch.int64, zeros(2**20), contenders)
+        else:
+            yield Row(case, size, single, flat, contenders)
 
 
 def distributions(device):

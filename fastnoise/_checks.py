@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -30,6 +30,19 @@ def integer(name: str, value: Any, lowest: int, highest: int) -> int:
 def word(name: str, value: Any) -> int:
     """A seed or stream in torch's range. A negative one means its two's complement, as in torch."""
     return integer(name, value, -(2**63), 2**64 - 1) % 2**64
+
+
+def state(value: Any, version: int, names: Collection[str] | None = None) -> None:
+    """What a state_dict() of this `version` returned, with these keys if they are given."""
+    if not isinstance(value, Mapping):
+        raise TypeError(f"state must come from state_dict(); got {type(value).__name__}")
+    if value.get("version") != version:
+        raise ValueError(
+            f"the state has version {value.get('version')!r}, but this fastnoise knows only version"
+            f" {version}; if a later release saved it, upgrade"
+        )
+    if names is not None and set(value) != set(names):
+        raise ValueError(f"state must hold {', '.join(names)}; got {list(value)}")
 
 
 def window(offset: int, count: int) -> None:
@@ -135,7 +148,7 @@ def writable(tensor: Tensor) -> None:
                 " torch.no_grad()"
             )
         autograd = torch._C._autograd
-        if base is not tensor and autograd._get_creation_meta(tensor).name != "DEFAULT":  # type: ignore[attr-defined]
+        if base is not tensor and autograd._get_creation_meta(tensor).name != "DEFAULT":
             raise ValueError(
                 "autograd forbids writing to this view (it came from split, unbind, a custom"
                 " Function or no_grad); clone it first"

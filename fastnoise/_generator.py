@@ -203,15 +203,7 @@ def _checked(seed: Any, stream: Any, offset: Any) -> tuple[int, int, int]:
 
 
 def _stored(state: Mapping[str, int]) -> tuple[int, int, int]:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must come from state_dict(); got {type(state).__name__}")
-    if state.get("version") != VERSION:
-        raise ValueError(
-            f"the state has stream version {state.get('version')!r}, but this fastnoise knows"
-            f" only version {VERSION}; if a later release saved it, upgrade"
-        )
-    if set(state) != {"version", "seed", "stream", "offset"}:
-        raise ValueError(f"state must hold version, seed, stream and offset; got {list(state)}")
+    _checks.state(state, VERSION, ("version", "seed", "stream", "offset"))
     return _checked(state["seed"], state["stream"], state["offset"])
 
 

@@ -103,7 +103,7 @@ class RandomSampler(Sampler[int]):
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         # Not load_state_dict: a dataset that refers to its sampler has no length yet.
-        _check_version(state)
+        _checks.state(state, _VERSION)
         setup = {name: state[name] for name in ("seed", "num_replicas", "rank", "drop_last")}
         RandomSampler.__init__(self, state["data_source"], **setup)
         self._next = state["epoch"], state["position"]
@@ -122,10 +122,8 @@ class RandomSampler(Sampler[int]):
 
     def _place(self, state: Mapping[str, int]) -> tuple[int, int]:
         """The epoch and position in a state, if it is this sampler's."""
-        _check_version(state)
         own = self._state(0, 0)
-        if set(state) != set(own):
-            raise ValueError(f"state must hold {', '.join(own)}; got {list(state)}")
+        _checks.state(state, _VERSION, own)
         for name in ("seed", "length", "num_replicas", "drop_last"):
             if state[name] != own[name]:
                 raise ValueError(
@@ -197,13 +195,3 @@ class _Pass(Iterator[int]):
         if chosen is not None and chosen != self._epoch:
             sampler.set_epoch(chosen)
             sampler._delayed_by = self._epoch
-
-
-def _check_version(state: Any) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must come from state_dict(); got {type(state).__name__}")
-    if state.get("version") != _VERSION:
-        raise ValueError(
-            f"the sampler's state has version {state.get('version')!r}, but this fastnoise knows"
-            f" only version {_VERSION}; if a later release saved it, upgrade"
-        )

@@ -98,15 +98,8 @@ class Generator:
         return f"<fastnoise.replay.Generator seed={self.seed} gpu={self.gpu} offset={self.offset}>"
 
     def _load(self, state: Mapping[str, int]) -> None:
-        if not isinstance(state, Mapping):
-            raise TypeError(f"state must come from state_dict(); got {type(state).__name__}")
-        if state.get("version") != _VERSION:
-            raise ValueError(
-                f"the state has version {state.get('version')!r}, but this fastnoise knows only"
-                f" version {_VERSION}; if a later release saved it, upgrade"
-            )
-        if set(state) != {"version", "seed", "offset", "sm_count", "max_threads_per_sm"}:
-            raise ValueError(f"state must come from a replay.Generator; got keys {list(state)}")
+        names = "version", "seed", "offset", "sm_count", "max_threads_per_sm"
+        _checks.state(state, _VERSION, names)
         self._set(state["seed"], (state["sm_count"], state["max_threads_per_sm"]), state["offset"])
 
     def _set(self, seed: Any, gpu: Any, offset: Any) -> None:

@@ -1,24 +1,15 @@
 #include "cpu.h"
 
 #if FASTNOISE_X86
+#define FASTNOISE_AVX2
 #include "x86.h"
 
 namespace fastnoise {
 namespace {
 
-// A word sits in the low half of a 64-bit lane, as the multiplier wants. The high half is ignored.
-struct Avx2 : X86 {
-  using Word = __m256i;
+struct Avx2 : Lanes, X86 {
   static constexpr int kLanes = 4, kGroup = 3;
 
-  static void multiply(Word x, u32 m, Word& high, Word& low) {
-    low = _mm256_mul_epu32(x, splat(m));
-    high = _mm256_shuffle_epi32(low, 0xB1);
-  }
-  static Word mix(Word a, Word b, u32 key) {
-    return _mm256_xor_si256(a, _mm256_xor_si256(b, splat(key)));
-  }
-  static Word splat(u32 x) { return _mm256_set1_epi32(i32(x)); }
   // In the order that store() undoes.
   static Word count(u32 first) {
     return _mm256_add_epi32(splat(first), _mm256_setr_epi64x(0, 2, 1, 3));

@@ -1,6 +1,7 @@
 #include "cpu.h"
 
 #if FASTNOISE_X86
+#define FASTNOISE_AVX512
 #include "x86.h"
 
 namespace fastnoise {
@@ -14,20 +15,10 @@ FASTNOISE_INLINE int lowest_bit(u64 bits) {
 #endif
 }
 
-// A word sits in the low half of a 64-bit lane, as the multiplier wants. The high half is ignored.
-struct Avx512 : X86 {
-  using Word = __m512i;
+struct Avx512 : Lanes, X86 {
   static constexpr int kLanes = 8, kGroup = 4;
   static constexpr _MM_PERM_ENUM kSwap = _MM_PERM_CDAB;
 
-  static void multiply(Word x, u32 m, Word& high, Word& low) {
-    low = _mm512_mul_epu32(x, splat(m));
-    high = _mm512_shuffle_epi32(low, kSwap);
-  }
-  static Word mix(Word a, Word b, u32 key) {
-    return _mm512_ternarylogic_epi32(a, b, splat(key), 0x96);
-  }
-  static Word splat(u32 x) { return _mm512_set1_epi32(i32(x)); }
   // In the order that store() undoes.
   static Word count(u32 first) {
     return _mm512_add_epi32(splat(first), _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7));

@@ -1,20 +1,13 @@
 // For any CPU: standard C++ alone.
 #include "kernels.h"
+#include "lanes.h"
 
 namespace fastnoise {
 namespace {
 
-struct Portable {
-  using Word = u32;
+struct Portable : Lanes {
   static constexpr int kLanes = 1, kGroup = 2;
 
-  static void multiply(u32 x, u32 m, u32& high, u32& low) {
-    const u64 product = u64(x) * m;
-    high = u32(product >> 32);
-    low = u32(product);
-  }
-  static u32 mix(u32 a, u32 b, u32 key) { return a ^ b ^ key; }
-  static u32 splat(u32 x) { return x; }
   static u32 count(u32 first) { return first; }
   static void store(const u32 (&x)[4], u32* out) { memcpy(out, x, sizeof x); }
 

@@ -1,14 +1,8 @@
 // What the AVX2 and AVX-512 paths share.
 #pragma once
 
-#if defined(__GNUC__) && !defined(__clang__)
-// GCC 12 warns about its own AVX-512 header.
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
-#include <immintrin.h>
-
 #include "kernels.h"
+#include "lanes.h"
 
 namespace fastnoise {
 namespace {

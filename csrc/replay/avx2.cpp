@@ -1,27 +1,17 @@
 #include "replay.h"
 
 #if FASTNOISE_X86
-#include <immintrin.h>
-
+#define FASTNOISE_AVX2
+#include "../cpu/lanes.h"
 #include "tiles.h"
 
 namespace fastnoise {
 namespace replay {
 namespace {
 
-// A word sits in the low half of a 64-bit lane, as the multiplier wants.
-struct Avx2 {
-  using Word = __m256i;
+struct Avx2 : Lanes {
   static constexpr int kThreads = 8;
 
-  static void multiply(Word x, u32 m, Word& high, Word& low) {
-    low = _mm256_mul_epu32(x, splat(m));
-    high = _mm256_shuffle_epi32(low, 0xB1);
-  }
-  static Word mix(Word a, Word b, u32 key) {
-    return _mm256_xor_si256(a, _mm256_xor_si256(b, splat(key)));
-  }
-  static Word splat(u32 x) { return _mm256_set1_epi32(i32(x)); }
   static Word evens(u32 first) {
     return _mm256_add_epi32(splat(first), _mm256_setr_epi64x(0, 2, 4, 6));
   }

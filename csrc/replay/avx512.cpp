@@ -1,32 +1,17 @@
 #include "replay.h"
 
 #if FASTNOISE_X86
-#if defined(__GNUC__) && !defined(__clang__)
-// GCC 12 warns about its own AVX-512 header.
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
-#include <immintrin.h>
-
+#define FASTNOISE_AVX512
+#include "../cpu/lanes.h"
 #include "tiles.h"
 
 namespace fastnoise {
 namespace replay {
 namespace {
 
-// A word sits in the low half of a 64-bit lane, as the multiplier wants.
-struct Avx512 {
-  using Word = __m512i;
+struct Avx512 : Lanes {
   static constexpr int kThreads = 16;
 
-  static void multiply(Word x, u32 m, Word& high, Word& low) {
-    low = _mm512_mul_epu32(x, splat(m));
-    high = _mm512_srli_epi64(low, 32);
-  }
-  static Word mix(Word a, Word b, u32 key) {
-    return _mm512_ternarylogic_epi32(a, b, splat(key), 0x96);
-  }
-  static Word splat(u32 x) { return _mm512_set1_epi32(i32(x)); }
   static Word evens(u32 first) {
     return _mm512_add_epi32(splat(first), _mm512_set_epi64(14, 12, 10, 8, 6, 4, 2, 0));
   }

@@ -1,3 +1,4 @@
+#include "../cpu/lanes.h"
 #include "../cpu/threads.h"
 #include "tiles.h"
 
@@ -5,17 +6,9 @@ namespace fastnoise {
 namespace replay {
 namespace {
 
-struct Portable {
-  using Word = u32;
+struct Portable : Lanes {
   static constexpr int kThreads = 2;
 
-  static void multiply(u32 x, u32 m, u32& high, u32& low) {
-    const u64 product = u64(x) * m;
-    high = u32(product >> 32);
-    low = u32(product);
-  }
-  static u32 mix(u32 a, u32 b, u32 key) { return a ^ b ^ key; }
-  static u32 splat(u32 x) { return x; }
   static u32 evens(u32 first) { return first; }
   static void store(u32 even, u32 odd, u32* out) {
     out[0] = even;

@@ -13,6 +13,7 @@ from fastnoise._checks import REAL
 
 OURS, TORCH, TRITON = "fastnoise", "torch", "fastnoise, Triton"
 DEFAULT_KEY, LIMIT = "fastnoise, default key", "fill_"
+BASELINE = "baseline"  # In place of torch, where fastnoise is compared with itself.
 SHAPE = (1024, 128, 128)
 
 
@@ -69,6 +70,7 @@ def tensors(device, g):
     size, flat = f"2^{power}", zeros(2**power)
     fill = plain(fastnoise=lambda x: fastnoise.normal_(x, generator=g), torch=lambda x: x.normal_())
     odd = fill | plain(fastnoise=lambda x: fastnoise.normal_(x, seed=1, offset=1))
+    phases = {OURS: odd[OURS], **plain(baseline=lambda x: fastnoise.normal_(x, seed=1))}
     allocate = plain(
         fastnoise=lambda x: fastnoise.randn_like(x, generator=g), torch=torch.randn_like
     )
@@ -88,11 +90,15 @@ def tensors(device, g):
         return [torch.zeros(4096, **options) for _ in range(200)]
 
     for dtype in (torch.float32, torch.bfloat16):
-        yield Row("aligned offset", size, dtype, flat, fill)
+        yield Row("odd offset, against offset 0", size, dtype, flat, phases)
         yield Row("odd offset", size, dtype, flat, odd)
         yield Row("allocate", size, dtype, flat, allocate)
         yield Row("add", size, dtype, flat, plain(fastnoise=add, torch=lambda x: add_each([x])))
     lists, single = plain(fastnoise=add, torch=add_each), torch.float32
+    if device == "cpu":
+        parts = plain(baseline=lambda x: [fastnoise.normal_(x[: 2**24], seed=1) for _ in range(16)])
+        whole = {OURS: fill[OURS], **parts}
+        yield Row("one fill, against 16 of 2^24", "16 x 2^24", single, zeros(2**28), whole)
     yield Row("allocate", "2^6", single, zeros(64), allocate)
     yield Row("add to a list", "200 x 2^12", single, small, lists)
     yield Row("add to a list", "nn.Transformer", single, transformer, lists)

@@ -9,7 +9,7 @@ import json
 import statistics
 from pathlib import Path
 
-from benchmarks.cases import DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
+from benchmarks.cases import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 
@@ -45,19 +45,19 @@ def table(header, lines):
     )
 
 
-def main_table(rows, gpu):
-    others = [TRITON] * gpu + [DEFAULT_KEY, LIMIT]
-    header = ["Case", "Size", "dtype", *["Threads"] * (not gpu), OURS, TORCH, "Speed-up", *others]
+def main_table(rows, gpu, rival, others):
+    header = ["Case", "Size", "dtype", *["Threads"] * (not gpu), OURS, rival, "Speed-up", *others]
     lines = []
     for (*names, threads), times in rows.items():
-        both = duration(times[OURS]), duration(times[TORCH]), ratio(times[TORCH] / times[OURS])
-        rest = (duration(times[name]) if name in times else "" for name in others)
-        lines.append([*names, *[str(threads)] * (not gpu), *both, *rest])
+        if rival in times:
+            both = duration(times[OURS]), duration(times[rival]), ratio(times[rival] / times[OURS])
+            rest = (duration(times[name]) if name in times else "" for name in others)
+            lines.append([*names, *[str(threads)] * (not gpu), *both, *rest])
     return table(header, lines)
 
 
 def peer_table(rows, gpu):
-    usual = {OURS, TORCH, TRITON, DEFAULT_KEY, LIMIT}
+    usual = {OURS, TORCH, TRITON, DEFAULT_KEY, LIMIT, BASELINE}
     names = list(dict.fromkeys(n for times in rows.values() for n in times if n not in usual))
     lines = []
     for (_, size, dtype, threads), times in rows.items():
@@ -111,7 +111,9 @@ def main():
             [
                 f"Timed on {f'one {device}, driven by ' * gpu}{host}. {versions}.",
                 f"![Fill rates on {hardware}]({kind}.png)",
-                main_table(rows, gpu),
+                main_table(rows, gpu, TORCH, [*[TRITON] * gpu, DEFAULT_KEY, LIMIT]),
+                "fastnoise against itself:",
+                main_table(rows, gpu, BASELINE, []),
                 "Peers filling a tensor, with fastnoise's speed-up over each:",
                 peer_table(rows, gpu),
             ]

@@ -1,12 +1,13 @@
-from fastnoise._backends.job import DTYPES, working_type
+from fastnoise._backends.job import DTYPES, Dim, Job, working_type
 
 
 def extents(job, keys):
     """The (address, bytes) of all that a job may touch, and no more."""
+    job = Job._make(job)  # The shortcut passes plain tuples.
     dtype = DTYPES[job.dtype]
 
     def reach(field):
-        return 1 + sum((dim.size - 1) * getattr(dim, field) for dim in job.dims)
+        return 1 + sum((dim.size - 1) * getattr(dim, field) for dim in map(Dim._make, job.dims))
 
     counts = [reach("out")] if job.dims else job.spans[2::3]
     found = [(at, n * dtype.itemsize) for at, n in zip(job.spans[::3], counts, strict=True)]

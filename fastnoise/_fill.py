@@ -37,10 +37,11 @@ _DTYPES = {SORT_KEY: (torch.int64,), TRUNCATED: _checks.REAL}
 def fill(target: T, operation: Operation, generator: Any, seed: Any, offset: Any) -> T:
     """Returns `target`, or a list of what it yielded."""
     tensors = _checks.tensors(target, _DTYPES.get(operation.op, _checks.FLOATING))
-    result = target if isinstance(target, (Tensor, list, tuple)) else cast(T, tensors)
+    listed = not isinstance(target, (Tensor, list, tuple))
+    result = cast(T, tensors) if listed else target
     op, scalars, sigma, mean, _ = operation
     # The shortcut cannot look inside an iterator, so it gets its turn now.
-    numbers = result is tensors and op in (NORMAL, ADD) and sigma is None and mean is None
+    numbers = listed and op in (NORMAL, ADD) and sigma is None and mean is None
     if numbers and _quick.fill(tensors, op, scalars[0], scalars[1], generator, seed, offset):
         return result
     source = _keys.source(generator, seed, offset)

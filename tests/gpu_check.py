@@ -10,7 +10,15 @@ from pathlib import Path
 
 import torch
 
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "--tb=short",
+    "--show-capture=no",
+    "--disable-warnings",
+]
 # Every variant of both back ends, on small and large tensors.
 SANITIZED = "(known_answers or any_shape or long_runs or each_row or broadcast) and not gpu-cpu"
 
@@ -18,7 +26,9 @@ SANITIZED = "(known_answers or any_shape or long_runs or each_row or broadcast) 
 def steps(folder):
     """Each is a title, a command (None if it cannot run here) and a limit in seconds."""
     workers = min(os.cpu_count(), 12)
-    parallel = ["-n", str(workers), "--dist=worksteal"] * bool(importlib.util.find_spec("xdist"))
+    parallel = ["-n", str(workers), "--dist=worksteal", "-p", "no:benchmark"] * bool(
+        importlib.util.find_spec("xdist")
+    )
     yield "info", [sys.executable, "-m", "fastnoise", "info"], 30
     yield "tests", [*PYTEST, "-m", "gpu", *parallel], 170
     yield "verify", [sys.executable, "-m", "fastnoise", "verify"], 60

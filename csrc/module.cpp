@@ -30,7 +30,7 @@ void require(bool condition, const char* message) {
 u64 integer(PyObject* object) { return PyLong_AsUnsignedLongLongMask(object); }
 u64 item(PyObject* tuple, Py_ssize_t index) { return integer(PyTuple_GetItem(tuple, index)); }
 
-// (op, dtype, constants, spans, dims, run, scales, shifts, row), then seed, stream, offset and keys.
+// (op, dtype, constants, spans, dims, run, scales, shifts, row), then seed, stream, offset, keys.
 class Job {
  public:
   explicit Job(PyObject* const* args) {

@@ -29,7 +29,8 @@ FASTNOISE_INLINE double fused(double a, double b, double c) { return fma(a, b, c
 template <Dtype> struct Types { using Stored = u16; using Real = float; };
 template <> struct Types<kFloat32> { using Stored = float; using Real = float; };
 template <> struct Types<kFloat64> { using Stored = double; using Real = double; };
-template <> struct Types<kInt64> { using Stored = double; using Real = double; };  // Bits, only moved.
+// A sort key is only moved, so it can travel as a double.
+template <> struct Types<kInt64> { using Stored = double; using Real = double; };
 
 FASTNOISE_INLINE const float* constants(const Draw& draw, float) { return draw.f32; }
 FASTNOISE_INLINE const double* constants(const Draw& draw, double) { return draw.f64; }

@@ -113,13 +113,14 @@ bool add_span(PyObject* tensor, Request& r) {
     return false;
   }
   // With no memory behind it, a view's address is just its offset, which is far below a terabyte.
-  if (u64 skip; span.address < 1ull << 40 && !(read(call(kStorageOffset, tensor), skip) &&
-                                               span.address != skip * element_bytes(Dtype(dtype)))) {
+  if (u64 skip;
+      span.address < 1ull << 40 && !(read(call(kStorageOffset, tensor), skip) &&
+                                     span.address != skip * element_bytes(Dtype(dtype)))) {
     return false;
   }
-  if (!yes(property(tensor, kIsCpu)) &&
-      !(!PyErr_Occurred() && yes(property(tensor, kIsCuda)) &&
-        read(call(kGetDevice, tensor), device) && span.address % element_bytes(Dtype(dtype)) == 0)) {
+  if (!yes(property(tensor, kIsCpu)) && !(!PyErr_Occurred() && yes(property(tensor, kIsCuda)) &&
+                                          read(call(kGetDevice, tensor), device) &&
+                                          span.address % element_bytes(Dtype(dtype)) == 0)) {
     return false;
   }
   if (r.span_count++ && (dtype != r.dtype || device != r.device)) return false;
@@ -151,7 +152,7 @@ bool find_kernel(Request& r, bool stateful) {
   return r.kernel && (!stateful || no(call(kCapturing, PyTuple_GetItem(key, 1))));
 }
 
-// `args` are (target, op, sigma, mean or alpha, generator, seed, offset, whether the target is new).
+// `args` are (target, op, sigma, mean or alpha, generator, seed, offset, target is new).
 bool accept(PyObject* tensors, PyObject* const* args, Request& r) {
   PyObject *generator = args[4], *seed = args[5];
   const bool is_new = yes(args[7]);
@@ -196,9 +197,10 @@ bool take_key(PyObject* generator, Request& r) {
   if (generator != Py_None && advance(generator, r)) return true;
   const Ref count(PyErr_Occurred() ? nullptr : PyLong_FromUnsignedLongLong(r.count));
   if (!count) return false;
-  const Ref key = generator == Py_None
-                      ? call(kDefaultKey)
-                      : Ref(PyObject_CallMethodObjArgs(generator, known[kTake], count.get(), nullptr));
+  const Ref key =
+      generator == Py_None
+          ? call(kDefaultKey)
+          : Ref(PyObject_CallMethodObjArgs(generator, known[kTake], count.get(), nullptr));
   return key && read(PyTuple_GetItem(key, 0), r.key.seed) &&
          read(PyTuple_GetItem(key, 1), r.key.stream) && read(PyTuple_GetItem(key, 2), r.key.offset);
 }

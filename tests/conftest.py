@@ -1,17 +1,7 @@
-import hypothesis
 import pytest
 import torch
 
 from tests import targets
-
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

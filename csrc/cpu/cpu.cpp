@@ -118,7 +118,8 @@ void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const Span* sp
 void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const View& view, int threads) {
   const auto kernel = path.kernels(op, dtype).pieces;
   const Pieces pieces = cut(view);
-  parallel_for(threads, pieces.count, pieces.length * std::clamp<u64>(pieces.across.size, 1, kTileWidth),
+  parallel_for(threads, pieces.count,
+               pieces.length * std::clamp<u64>(pieces.across.size, 1, kTileWidth),
                [&](u64 begin, u64 end) { kernel(draw, pieces, begin, end); });
 }
 

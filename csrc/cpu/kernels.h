@@ -129,7 +129,8 @@ class Writer {
     }
   }
 
-  void write(const Real* __restrict z, int n, const View& view, const Steps& at, const Steps& step) {
+  void write(const Real* __restrict z, int n, const View& view, const Steps& at,
+             const Steps& step) {
     const u64 out = view.address + at.out * sizeof(Stored), stride = step.out;
     const auto scale_at = [&](u64 i) {
       return view.scales ? c_[kScale] * load<Real>(view.scales, at.scale + i * step.scale)
@@ -160,7 +161,8 @@ class Writer {
   };
 
   template <class Stride, class Scale, class Shift>
-  void write_each(const Real* __restrict z, int n, u64 out, Stride stride, Scale scale, Shift shift) {
+  void write_each(const Real* __restrict z, int n, u64 out, Stride stride, Scale scale,
+                  Shift shift) {
     const Real c[] = {0, 0, c_[kLowest], c_[kHighest]};  // A copy that `out` cannot alias.
     if constexpr (dtype == kFloat16) {
       alignas(64) u16 half[kBatch];
@@ -173,7 +175,8 @@ class Writer {
       } else {
         memset(y + last, 0, 16 * sizeof *y);
       }
-      for (int i = 0; i < n; ++i) y[i] = finish<op>(z[i], scale(i), op == kAdd ? y[i] : shift(i), c);
+      for (int i = 0; i < n; ++i)
+        y[i] = finish<op>(z[i], scale(i), op == kAdd ? y[i] : shift(i), c);
       for (int i = 0; i < n; i += 16) Isa::to_float16(y + i, half + i);
       for (int i = 0; i < n; ++i) store(out, i * u64(stride), half[i]);
     } else {

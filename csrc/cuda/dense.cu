@@ -35,7 +35,8 @@ struct SharedTable {
       u32 row;
       asm("and.b32 %0, %1, 0x7FF00000;" : "=r"(row) : "r"(bit_cast<u32>(float(t))));
       const u32 origin = u32(__cvta_generic_to_shared(copy)) - kFirstRow32 * kRowBytes;
-      return *static_cast<const Row*>(__cvta_shared_to_generic(origin + row / (0x100000 / kRowBytes)));
+      return *static_cast<const Row*>(
+          __cvta_shared_to_generic(origin + row / (0x100000 / kRowBytes)));
     } else {
       const int row = table_row(t);
       return *(row >= kFirstShared ? copy + (row - kFirstShared) * kCopies : table + row);

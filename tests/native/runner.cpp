@@ -1,5 +1,6 @@
 // Runs the CPU back end's jobs in a process of its own, so that a build for another architecture,
-// or under sanitizers, faces the same tests. Usage: runner PATH. tests/native/remote.py is its peer.
+// or under sanitizers, faces the same tests. Usage: runner PATH. tests/native/remote.py is its
+// peer.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

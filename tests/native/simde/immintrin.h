@@ -41,7 +41,8 @@ template <class Real, class Vector>
 static inline Vector fused_lanes(Vector a, Vector b, Vector c) {
   Real x[3][sizeof a / sizeof(Real)];
   memcpy(x[0], &a, sizeof a), memcpy(x[1], &b, sizeof a), memcpy(x[2], &c, sizeof a);
-  for (size_t i = 0; i < sizeof a / sizeof(Real); ++i) x[0][i] = std::fma(x[0][i], x[1][i], x[2][i]);
+  for (size_t i = 0; i < sizeof a / sizeof(Real); ++i)
+    x[0][i] = std::fma(x[0][i], x[1][i], x[2][i]);
   memcpy(&a, x[0], sizeof a);
   return a;
 }

@@ -93,6 +93,14 @@ def parameter(name: str, value: Tensor, targets: list[Tensor]) -> None:
             )
 
 
+def rows(generators: int, tensor: Tensor, what: str) -> None:
+    if tensor.shape[:1] != (generators,):
+        raise ValueError(
+            f"got {generators} generators for a {what} of shape {tuple(tensor.shape)}; give one"
+            " for each row of dimension 0"
+        )
+
+
 def sigma_values(value: Tensor) -> None:
     """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""
     if value.is_cpu and value.numel():

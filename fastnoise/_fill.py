@@ -50,11 +50,7 @@ def fill(target: T, operation: Operation, generator: Any, seed: Any, offset: Any
             _checks.parameter(name, value, tensors)
     if source.by_row:
         for tensor in tensors:
-            if tensor.shape[:1] != (len(source.generators),):
-                raise ValueError(
-                    f"got {len(source.generators)} generators for a tensor of shape"
-                    f" {tuple(tensor.shape)}; give one for each row of dimension 0"
-                )
+            _checks.rows(len(source.generators), tensor, "tensor")
     involved = tensors + [p for p in (sigma, mean) if p is not None]
     if _quick.eager() and all(map(_checks.in_memory, involved)):
         _fill_now(tensors, operation, source)

@@ -98,11 +98,8 @@ def recorded(
         if value is not None:
             _checks.parameter(name, value, [z])
     rows = len(source.generators) if source.by_row else 1
-    if source.by_row and z.shape[:1] != (rows,):
-        raise ValueError(
-            f"got {rows} generators for a sample of shape {tuple(z.shape)}; give one for each row"
-            " of dimension 0"
-        )
+    if source.by_row:
+        _checks.rows(rows, z, "sample")
     if z.is_meta or not rows:
         return formula(z)
 

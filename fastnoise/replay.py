@@ -12,6 +12,7 @@ from . import _C, _checks, _gpus, _quick, _tape
 from ._backends.capture import capturing
 from ._draws import Device, _shape, fresh
 from ._generator import _lock, outside_graph, warn_inherited
+from ._plan import _address
 
 __all__ = ["Generator"]
 
@@ -211,5 +212,4 @@ def _require_eager(tensor: Tensor) -> None:
             "replay draws on the host, so it cannot be traced, captured or run under torch.func;"
             " draw the noise first and pass it in"
         )
-    if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
-        raise ValueError("the tensor has no memory behind it (was its storage freed?); allocate it")
+    _address(tensor)  # Raises if its storage was freed.

@@ -7,18 +7,70 @@
 namespace fastnoise {
 namespace {
 
+// The table's rows for lanes 0 and 4. Masked, the upper half of t is its row's offset in bytes.
+FASTNOISE_INLINE __m256 rows(const u16* halves) {
+  const u64 table = reinterpret_cast<u64>(tables.by_sign) - 16 * kFirstRow32;
+  const __m128 low = _mm_load_ps(reinterpret_cast<const float*>(table + halves[1]));
+  const __m128 high = _mm_load_ps(reinterpret_cast<const float*>(table + halves[9]));
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
+}
+
+FASTNOISE_INLINE __m256 cubics(const float* t, const u16* halves) {
+  const __m256 r0 = rows(halves), r1 = rows(halves + 2);
+  const __m256 r2 = rows(halves + 4), r3 = rows(halves + 6);
+  const __m256 low01 = _mm256_unpacklo_ps(r0, r1), high01 = _mm256_unpackhi_ps(r0, r1);
+  const __m256 low23 = _mm256_unpacklo_ps(r2, r3), high23 = _mm256_unpackhi_ps(r2, r3);
+  const __m256 x = _mm256_load_ps(t);
+  __m256 sum = _mm256_shuffle_ps(high01, high23, 0xEE);
+  sum = _mm256_fmadd_ps(sum, x, _mm256_shuffle_ps(high01, high23, 0x44));
+  sum = _mm256_fmadd_ps(sum, x, _mm256_shuffle_ps(low01, low23, 0xEE));
+  return _mm256_fmadd_ps(sum, x, _mm256_shuffle_ps(low01, low23, 0x44));
+}
+
+// Neither of these needs an aligned address.
+template <Dtype dtype>
+FASTNOISE_INLINE __m256 read_eight(const __m256i* in, int j) {
+  if constexpr (dtype == kFloat32) return _mm256_castsi256_ps(_mm256_loadu_si256(in + j));
+  const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in) + j);
+  if constexpr (dtype == kFloat16) return _mm256_cvtph_ps(bits);
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+}
+
+template <Dtype dtype>
+FASTNOISE_INLINE void write_sixteen(const __m256 (&y)[2], __m256i* out) {
+  __m256i bits[] = {_mm256_castps_si256(y[0]), _mm256_castps_si256(y[1])};
+  FASTNOISE_UNROLL
+  for (int j = 0; j < 2; ++j) {
+    if constexpr (dtype == kFloat32) {
+      _mm256_storeu_si256(out + j, bits[j]);
+    } else if constexpr (dtype == kFloat16) {
+      const __m128i half = _mm256_cvtps_ph(y[j], _MM_FROUND_TO_NEAREST_INT);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out) + j, half);
+    } else {  // As to_bfloat16. A NaN can only be an old bfloat16, whose low half cannot carry.
+      const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits[j], 16), Lanes::splat(1));
+      const __m256i bias = _mm256_add_epi32(odd, Lanes::splat(0x7FFF));
+      bits[j] = _mm256_srli_epi32(_mm256_add_epi32(bits[j], bias), 16);
+    }
+  }
+  if constexpr (dtype == kBfloat16) {
+    _mm256_storeu_si256(out, _mm256_permute4x64_epi64(_mm256_packus_epi32(bits[0], bits[1]), 0xD8));
+  }
+}
+
 struct Avx2 : Lanes, X86 {
-  static constexpr int kLanes = 4, kGroup = 3;
+  static constexpr int kLanes = 8, kGroup = 4;
 
   // In the order that store() undoes.
   static Word count(u32 first) {
-    return _mm256_add_epi32(splat(first), _mm256_setr_epi64x(0, 2, 1, 3));
+    return _mm256_add_epi32(splat(first), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
   }
   static void store(const Word (&x)[4], u32* out) {
-    const Word front = _mm256_blend_epi32(x[0], _mm256_slli_epi64(x[1], 32), 0xAA);
-    const Word back = _mm256_blend_epi32(x[2], _mm256_slli_epi64(x[3], 32), 0xAA);
-    _mm256_store_si256(reinterpret_cast<Word*>(out), _mm256_unpacklo_epi64(front, back));
-    _mm256_store_si256(reinterpret_cast<Word*>(out + 8), _mm256_unpackhi_epi64(front, back));
+    const auto two = [](Word front, Word back, u32* to) {
+      _mm256_store_si256(reinterpret_cast<Word*>(to), pick<0x88>(front, back));
+      _mm256_store_si256(reinterpret_cast<Word*>(to + 8), pick<0xDD>(front, back));
+    };
+    two(pick<0x84>(x[0], x[1]), pick<0x84>(x[2], x[3]), out);
+    two(pick<0xDE>(x[0], x[1]), pick<0xDE>(x[2], x[3]), out + 16);
   }
 
   static void swap_pairs(const u32* in, u32* out) {
@@ -28,26 +80,31 @@ struct Avx2 : Lanes, X86 {
     }
   }
 
-  using X86::quantiles;
-  static void quantiles(const float* t, float* z, int n) {
-    alignas(32) u32 offsets[kBatch];
-    for (int i = 0; i < n; ++i) offsets[i] = table_row(t[i]) * 4;
-    const float* table = reinterpret_cast<const float*>(&tables.f32);
-    const __m256 sign = _mm256_set1_ps(-0.0f);
-    for (int i = 0; i < n; i += 8) {
-      const auto rows = [&](int j) {
-        const __m256 low = _mm256_castps128_ps256(_mm_load_ps(table + offsets[i + j]));
-        return _mm256_insertf128_ps(low, _mm_load_ps(table + offsets[i + j + 4]), 1);
-      };
-      const __m256 r0 = rows(0), r1 = rows(1), r2 = rows(2), r3 = rows(3);
-      const __m256 low01 = _mm256_unpacklo_ps(r0, r1), high01 = _mm256_unpackhi_ps(r0, r1);
-      const __m256 low23 = _mm256_unpacklo_ps(r2, r3), high23 = _mm256_unpackhi_ps(r2, r3);
-      const __m256 signed_t = _mm256_load_ps(t + i), x = _mm256_andnot_ps(sign, signed_t);
-      __m256 sum = _mm256_shuffle_ps(high01, high23, 0xEE);
-      sum = _mm256_fmadd_ps(sum, x, _mm256_shuffle_ps(high01, high23, 0x44));
-      sum = _mm256_fmadd_ps(sum, x, _mm256_shuffle_ps(low01, low23, 0xEE));
-      sum = _mm256_fmadd_ps(sum, x, _mm256_shuffle_ps(low01, low23, 0x44));
-      _mm256_store_ps(z + i, _mm256_xor_ps(sum, _mm256_and_ps(signed_t, sign)));
+  // From n words to the results of `op`, or unless `finished` to z. Writing each as it comes lets
+  // the wait for memory overlap the arithmetic.
+  static constexpr bool kWholeBatch = true;
+  template <Op op, Dtype dtype, bool finished>
+  static void batch(const u32* w, int n, const float* constants, u64 address) {
+    alignas(32) float t[kBatch];
+    alignas(32) u16 halves[2 * kBatch];
+    for (int i = 0; i < n; i += 16) {
+      from_sixteen<Avx2, op>(w + i, constants, t + i);
+      for (int j = i; j < i + 16; j += 8) {
+        const Word bits = _mm256_castps_si256(_mm256_load_ps(t + j));
+        _mm256_store_si256(reinterpret_cast<Word*>(halves + 2 * j),
+                           _mm256_and_si256(bits, splat(0xFFF00000)));
+      }
+    }
+    const __m256 scale = _mm256_set1_ps(constants[kScale]);
+    const __m256 shift = _mm256_set1_ps(constants[kShift]);
+    for (i64 i = 0; i < n; i += 16) {
+      __m256 z[] = {cubics(t + i, halves + 2 * i), cubics(t + i + 8, halves + 2 * i + 16)};
+      __m256i* const out = reinterpret_cast<__m256i*>(address + u64(i) * element_bytes(dtype));
+      FASTNOISE_UNROLL
+      for (int j = 0; finished && j < 2; ++j) {
+        z[j] = _mm256_fmadd_ps(scale, z[j], op == kAdd ? read_eight<dtype>(out, j) : shift);
+      }
+      write_sixteen<dtype>(z, out);
     }
   }
 };

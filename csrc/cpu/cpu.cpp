@@ -80,6 +80,12 @@ Tables tables;
 void set_tables(const void* f32, const void* f64) {
   memcpy(tables.f32, f32, sizeof tables.f32);
   memcpy(tables.f64, f64, sizeof tables.f64);
+  for (int row = 0; row < 321; ++row) {
+    for (int k = 0; k < 4; ++k) {
+      const float coefficient = tables.by_sign[row][k] = tables.f32[row][k];
+      tables.by_sign[2048 + row][k] = k % 2 ? coefficient : -coefficient;
+    }
+  }
   for (int row = 256; row < 320; ++row) {
     for (int k = 0; k < 4; ++k) tables.top[k][(row + (127 - 9) * 8) % 64] = tables.f32[row][k];
   }

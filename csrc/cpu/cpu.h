@@ -18,6 +18,9 @@ struct Tables {
   alignas(64) double f64[513][9];
   // The top eight octaves of f32 by coefficient, at the low six bits of abs(t)'s bits >> 20.
   alignas(64) float top[4][64];
+  // The rows of f32 as cubics in t itself, at t's bits >> 20, less those of the first row. Rounding
+  // is symmetric, so negating the even coefficients for negative t negates the result exactly.
+  alignas(64) float by_sign[2048 + 321][4];
 };
 
 extern Tables tables;

@@ -6,7 +6,10 @@
 //   splat, count, store     make counters, and write blocks in order
 //   quantiles(t, z, n)      the tables; n is a multiple of 16
 //   swap_pairs, to_float16, from_float16    16 values at a time
+//   kWholeBatch, batch      optionally, in place of float's quantiles: see avx2.cpp
 #pragma once
+
+#include <type_traits>
 
 #include "../ops.h"
 #include "cpu.h"
@@ -50,6 +53,18 @@ void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count, u32
   }
 }
 
+template <class Isa, Op op>
+FASTNOISE_INLINE void from_sixteen(const u32* w, const float* constants, float* __restrict out) {
+  alignas(64) u32 neighbours[16];
+  Isa::swap_pairs(w, neighbours);
+  for (int j = 0; j < 16; ++j) out[j] = from_words<op>(w[j], neighbours[j], constants);
+}
+
+template <class Isa, class = void>
+constexpr bool kWholeBatch = false;
+template <class Isa>
+constexpr bool kWholeBatch<Isa, std::enable_if_t<Isa::kWholeBatch>> = true;
+
 template <class Isa, Op op, Dtype dtype>
 class Writer {
   using Real = typename Types<dtype>::Real;
@@ -88,9 +103,12 @@ class Writer {
     if (at.key != key_index_) use(load<Key>(draw_.keys, key_index_ = at.key));
     while (count) {
       const u64 position = key_.offset + view.start + at.position;
-      if (position - first_ >= held_) generate(position, read_ahead ? kBatch : count);
-      const u64 n = least(count, first_ + held_ - position);
-      write(z_ + (position - first_), int(n), view, at, step);
+      u64 n = read_ahead ? 0 : write_directly(position, count, view, at, step);
+      if (!n) {
+        if (position - first_ >= held_) generate(position, read_ahead ? kBatch : count);
+        n = least(count, first_ + held_ - position);
+        write(z_ + (position - first_), int(n), view, at, step);
+      }
       advance(at, step, n);
       count -= n;
     }
@@ -103,23 +121,38 @@ class Writer {
     held_ = 0;
   }
 
-  // Fills z_ with the unscaled values of up to `wanted` positions. A batch ends where counter
-  // word 0 wraps, so that word 1 is constant within it.
+  // A batch starts with a block, and ends where counter word 0 wraps, so word 1 is constant in it.
+  static u64 batch_length(u64 first, u64 wanted) {
+    return least(least(wanted, kBatch), (1ull << 34) - first % (1ull << 34));
+  }
+
+  // Writes a batch without going through z_ if it can, and returns how many elements that was.
+  u64 write_directly(u64 position, u64 count, const View& view, const Steps& at, const Steps& step) {
+    if constexpr (kWholeBatch<Isa> && sizeof(Real) == 4 && (op == kNormal || op == kAdd)) {
+      const u64 block = position / 4, n = batch_length(position, count);
+      if (position % 4 || n % 16 || step.out != 1 || view.scales || view.shifts) return 0;
+      alignas(64) u32 w[kBatch + kSlack];
+      blocks<Isa>(keys_, u32(block), counter_high<op>(block, false), key_.stream, int(n / 4), w);
+      Isa::template batch<op, dtype, true>(w, int(n), c_, view.address + at.out * sizeof(Stored));
+      return n;
+    }
+    return 0;
+  }
+
+  // Fills z_ with the unscaled values of up to `wanted` positions.
   void generate(u64 position, u64 wanted) {
     const u64 block = position / 4;
     first_ = block * 4;
-    held_ = least(least(position % 4 + wanted, kBatch), (1ull << 34) - first_ % (1ull << 34));
+    held_ = batch_length(first_, position % 4 + wanted);
     const int n = int(held_ + 15) & ~15;
     alignas(64) u32 w[kBatch + kSlack];
     alignas(64) Real t[kBatch];
     Real* const first = kUsesTable<op> ? t : z_;
     blocks<Isa>(keys_, u32(block), counter_high<op>(block, false), key_.stream, n / 4, w);
-    if constexpr (sizeof(Real) == 4) {
-      for (int i = 0; i < n; i += 16) {
-        alignas(64) u32 neighbours[16];
-        Isa::swap_pairs(w + i, neighbours);
-        for (int j = 0; j < 16; ++j) first[i + j] = from_words<op>(w[i + j], neighbours[j], c_);
-      }
+    if constexpr (sizeof(Real) == 4 && kUsesTable<op> && kWholeBatch<Isa>) {
+      Isa::template batch<op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
+    } else if constexpr (sizeof(Real) == 4) {
+      for (int i = 0; i < n; i += 16) from_sixteen<Isa, op>(w + i, c_, first + i);
       if constexpr (kUsesTable<op>) Isa::quantiles(t, z_, n);
     } else {
       alignas(64) u32 v[kBatch + kSlack];

@@ -15,9 +15,8 @@
 namespace fastnoise {
 namespace {
 
-// On x86 a word sits in the low half of a 64-bit lane, as the multiplier wants. The high half is
-// ignored.
 #if defined(FASTNOISE_AVX512)
+// A word sits in the low half of a 64-bit lane, as the multiplier wants. The high half is ignored.
 struct Lanes {
   using Word = __m512i;
   static void multiply(Word x, u32 m, Word& high, Word& low) {
@@ -30,11 +29,23 @@ struct Lanes {
   static Word splat(u32 x) { return _mm512_set1_epi32(i32(x)); }
 };
 #elif defined(FASTNOISE_AVX2)
+// Eight words. Gathering the high halves in one shuffle swaps the middle two lanes of each four.
+// That is left undone, since they next meet low halves from the round before, which are one swap
+// behind too. So counter words 1 and 3 must be the same in every lane, and after ten rounds words
+// 0 and 2 are in order, while words 1 and 3 are swapped.
 struct Lanes {
   using Word = __m256i;
   static void multiply(Word x, u32 m, Word& high, Word& low) {
-    low = _mm256_mul_epu32(x, splat(m));
-    high = _mm256_shuffle_epi32(low, 0xB1);
+    const Word even = _mm256_mul_epu32(x, splat(m));
+    const Word odd = _mm256_mul_epu32(_mm256_shuffle_epi32(x, 0xB1), splat(m));
+    high = pick<0xDD>(even, odd);
+    low = _mm256_mullo_epi32(x, splat(m));
+  }
+  // In each four lanes, two from `a` and then two from `b`.
+  template <int order>
+  static Word pick(Word a, Word b) {
+    return _mm256_castps_si256(
+        _mm256_shuffle_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b), order));
   }
   static Word mix(Word a, Word b, u32 key) {
     return _mm256_xor_si256(a, _mm256_xor_si256(b, splat(key)));

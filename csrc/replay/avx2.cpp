@@ -10,14 +10,15 @@ namespace replay {
 namespace {
 
 struct Avx2 : Lanes {
-  static constexpr int kThreads = 8;
+  static constexpr int kThreads = 16;
 
-  static Word evens(u32 first) {
-    return _mm256_add_epi32(splat(first), _mm256_setr_epi64x(0, 2, 4, 6));
+  static Word count(u32 first, int half) {
+    return _mm256_add_epi32(splat(first + 8 * u32(half)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
   }
-  static void store(Word even, Word odd, u32* out) {
-    const Word both = _mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xAA);
-    _mm256_store_si256(reinterpret_cast<Word*>(out), both);
+  static void store(Word front, Word back, int word, u32* out) {
+    const auto ordered = [=](Word x) { return word % 2 ? pick<0xD8>(x, x) : x; };
+    _mm256_store_si256(reinterpret_cast<Word*>(out), ordered(front));
+    _mm256_store_si256(reinterpret_cast<Word*>(out + 8), ordered(back));
   }
 };
 

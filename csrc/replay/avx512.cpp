@@ -12,10 +12,10 @@ namespace {
 struct Avx512 : Lanes {
   static constexpr int kThreads = 16;
 
-  static Word evens(u32 first) {
-    return _mm512_add_epi32(splat(first), _mm512_set_epi64(14, 12, 10, 8, 6, 4, 2, 0));
+  static Word count(u32 first, int odd) {
+    return _mm512_add_epi32(splat(first + u32(odd)), _mm512_set_epi64(14, 12, 10, 8, 6, 4, 2, 0));
   }
-  static void store(Word even, Word odd, u32* out) {
+  static void store(Word even, Word odd, int, u32* out) {
     const Word both = _mm512_mask_blend_epi32(0xAAAA, even, _mm512_slli_epi64(odd, 32));
     _mm512_store_si512(reinterpret_cast<Word*>(out), both);
   }

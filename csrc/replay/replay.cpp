@@ -9,8 +9,8 @@ namespace {
 struct Portable : Lanes {
   static constexpr int kThreads = 2;
 
-  static u32 evens(u32 first) { return first; }
-  static void store(u32 even, u32 odd, u32* out) {
+  static u32 count(u32 first, int odd) { return first + u32(odd); }
+  static void store(u32 even, u32 odd, int, u32* out) {
     out[0] = even;
     out[1] = odd;
   }

@@ -1,7 +1,7 @@
 // Compiled once for each instruction set. Box-Muller is plain loops that the compiler vectorises.
 // An `Isa` supplies what it does badly:
 //   Word, multiply, mix, splat    lanes for philox(), as in cpu/kernels.h
-//   evens, store                  a pair of vectors holds kThreads threads: the even, then the odd
+//   count, store                  a pair of vectors holds kThreads threads, in any order
 #pragma once
 
 #include <math.h>
@@ -97,20 +97,21 @@ void tiles(const Launch& launch, u64 begin, u64 end) {
     const u64 block = launch.block + round;
     u64 first = round * grid * kLanes + thread;
     if (first >= count) break;
-    for (int i = 0; i < kTile; i += 2 * Isa::kThreads) {
+    const int width = count - first < kTile ? int(count - first + 31) & ~31 : kTile;
+    for (int i = 0; i < width; i += 2 * Isa::kThreads) {
       typename Isa::Word x[4][4];
       FASTNOISE_UNROLL
       for (int v = 0; v < 4; ++v) {
         x[v][0] = Isa::splat(u32(block));
         x[v][1] = Isa::splat(u32(block >> 32));
-        x[v][2] = Isa::evens(u32(thread) + u32(i + v / 2 * Isa::kThreads + v % 2));
+        x[v][2] = Isa::count(u32(thread) + u32(i + v / 2 * Isa::kThreads), v % 2);
         x[v][3] = Isa::splat(0);
       }
       philox<Isa>(x, keys);
       FASTNOISE_UNROLL
       for (int k = 0; k < 4; ++k) {
-        Isa::store(x[0][k], x[1][k], &w[k][i]);
-        Isa::store(x[2][k], x[3][k], &w[k][i + Isa::kThreads]);
+        Isa::store(x[0][k], x[1][k], k, &w[k][i]);
+        Isa::store(x[2][k], x[3][k], k, &w[k][i + Isa::kThreads]);
       }
     }
     for (int lane = 0; lane < kLanes && first < count; ++lane, first += grid) {
@@ -120,8 +121,8 @@ void tiles(const Launch& launch, u64 begin, u64 end) {
           else return uniform(w[2 * k][i], w[2 * k + 1][i]);
         };
         // Two short loops overlap their iterations better than one long one.
-        for (int i = 0; i < kTile; ++i) z[0][i] = radius(uniforms(0, i));
-        for (int i = 0; i < kTile; ++i) rotate(z[0][i], uniforms(1, i), z[0][i], z[1][i]);
+        for (int i = 0; i < width; ++i) z[0][i] = radius(uniforms(0, i));
+        for (int i = 0; i < width; ++i) rotate(z[0][i], uniforms(1, i), z[0][i], z[1][i]);
       }
       Real* out = reinterpret_cast<Real*>(launch.address) + first;
       const int n = count - first < kTile ? int(count - first) : kTile;

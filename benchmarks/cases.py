@@ -155,10 +155,10 @@ def distributions(device):
     )
     if device == "cpu":
         replay = fastnoise.replay.Generator(0, gpu="T4")
-        contenders = plain(
-            fastnoise=lambda _: replay.randn(2**24), torch=lambda _: torch.randn(2**24)
-        )
-        yield Row("replay.randn", "2^24", single, nothing, contenders)
+        for power in (6, 12, 14, 24):  # 2^14 is one Stable Diffusion latent.
+            functions = {OURS: replay.randn, TORCH: torch.randn}
+            contenders = plain(**{k: lambda _, f=f, n=2**power: f(n) for k, f in functions.items()})
+            yield Row("replay.randn", f"2^{power}", single, nothing, contenders)
 
 
 def rows(device, threads):

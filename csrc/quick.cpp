@@ -1,6 +1,7 @@
 #include "quick.h"
 
 #include <math.h>
+#include <string.h>
 
 #include <algorithm>
 #include <vector>
@@ -17,12 +18,13 @@ enum Known {
   kAuto, kSmall,
   // Functions.
   kDispatchModes, kTracing, kTransforms, kGradEnabled, kInferenceMode, kGraphTask, kForced,
-  kThreads, kBumpVersion, kDefaultKey, kCapturing, kAcquire, kRelease,
+  kThreads, kBumpVersion, kConstantsOf, kCapturing, kAcquire, kRelease,
   // A tensor's methods, then its properties, as descriptors.
   kIsContiguous, kIsInference, kIsNeg, kGetDevice, kNumel, kDataPtr, kStorageOffset,
   kRequiresGrad, kIsNested, kIsCpu, kIsCuda, kDtype,
   // Names.
-  kCurrentLevel, kDefaultGenerator, kWorkerInfo, kTake, kCursor, kSeed, kStream, kOffset,
+  kCurrentLevel, kDefaultGenerator, kRedraw, kWords, kWorkerInfo, kTake, kCursor, kSeed, kStream,
+  kOffset,
   kKnown
 };
 PyObject* known[kKnown];
@@ -94,7 +96,8 @@ constexpr u64 kCpu = ~0ull, kEnd = 1ull << 63;
 
 struct Request {
   u64 op, dtype, device, count;
-  double scale, shift;
+  double constants[kHighest + 1];
+  PyObject* type;  // torch's dtype. Borrowed: torch keeps it for good.
   Key key;
   Span* spans;
   size_t span_count;
@@ -127,6 +130,7 @@ bool add_span(PyObject* tensor, Request& r) {
   span.start = r.count;
   r.count += span.count;
   r.dtype = dtype;
+  r.type = type;
   r.device = device;
   return true;
 }
@@ -152,20 +156,37 @@ bool find_kernel(Request& r, bool stateful) {
   return r.kernel && (!stateful || no(call(kCapturing, PyTuple_GetItem(key, 1))));
 }
 
-// `args` are (target, op, sigma, mean or alpha, generator, seed, offset, target is new).
+// `a` and `b` are sigma and the mean, sigma and alpha, or low and high.
+bool read_scalars(PyObject* a, PyObject* b, Request& r) {
+  double &first = r.constants[kScale], &second = r.constants[kShift];
+  if (!(read(a, first) && read(b, second))) return false;
+  if (r.op == kUniform) return first < second;
+  return r.op <= kAdd && first > 1e-18 && (r.op != kAdd || fabs(second) > 1e-18);
+}
+
+// A uniform's constants depend on the dtype.
+bool find_constants(Request& r) {
+  if (r.op != kUniform) return true;
+  double* const c = r.constants;
+  const Ref found(PyObject_CallFunction(known[kConstantsOf], "K(dd)O", r.op, c[0], c[1], r.type));
+  return found && PyArg_ParseTuple(found, "dddd", c, c + 1, c + 2, c + 3);
+}
+
+// `args` are (target, op, a, b, generator, seed, offset, target is new).
 bool accept(PyObject* tensors, PyObject* const* args, Request& r) {
   PyObject *generator = args[4], *seed = args[5];
   const bool is_new = yes(args[7]);
-  if (!(read(args[1], r.op) && r.op <= kAdd && read(args[2], r.scale) && r.scale > 1e-18 &&
-        read(args[3], r.shift) && (r.op != kAdd || fabs(r.shift) > 1e-18) &&
-        read(args[6], r.key.offset) && (is_new || is_eager()))) {
+  if (!(read(args[1], r.op) && read_scalars(args[2], args[3], r) && read(args[6], r.key.offset) &&
+        (is_new || is_eager()))) {
     return false;
   }
   for (Py_ssize_t t = 0, size = PyTuple_Size(tensors); t < size; ++t) {
     PyObject* tensor = PyTuple_GetItem(tensors, t);
     if (!((is_new || is_plain(tensor)) && add_span(tensor, r))) return false;
   }
-  if (!(r.count && are_apart(r) && find_kernel(r, seed == Py_None))) return false;
+  if (!(r.count && are_apart(r) && find_kernel(r, seed == Py_None) && find_constants(r))) {
+    return false;
+  }
   if (seed != Py_None) {
     return generator == Py_None && read(seed, r.key.seed) && r.key.offset <= kEnd - r.count;
   }
@@ -193,14 +214,21 @@ bool advance(PyObject* generator, Request& r) {
   return call(kRelease) && done;
 }
 
+// As _keys.default_key.
+bool take_default_key(Request& r) {
+  const Ref redraw = attribute(known[kPerThread], kRedraw);
+  if (!(redraw && Ref(PyObject_CallNoArgs(redraw)))) return false;
+  const Ref words = attribute(known[kPerThread], kWords);
+  if (words) memcpy(&r.key, PyByteArray_AsString(words), 2 * sizeof(u64));
+  return words;
+}
+
 bool take_key(PyObject* generator, Request& r) {
-  if (generator != Py_None && advance(generator, r)) return true;
+  if (generator == Py_None) return take_default_key(r);
+  if (advance(generator, r)) return true;
   const Ref count(PyErr_Occurred() ? nullptr : PyLong_FromUnsignedLongLong(r.count));
   if (!count) return false;
-  const Ref key =
-      generator == Py_None
-          ? call(kDefaultKey)
-          : Ref(PyObject_CallMethodObjArgs(generator, known[kTake], count.get(), nullptr));
+  const Ref key(PyObject_CallMethodObjArgs(generator, known[kTake], count.get(), nullptr));
   return key && read(PyTuple_GetItem(key, 0), r.key.seed) &&
          read(PyTuple_GetItem(key, 1), r.key.stream) && read(PyTuple_GetItem(key, 2), r.key.offset);
 }
@@ -208,8 +236,7 @@ bool take_key(PyObject* generator, Request& r) {
 void fill_on_cpu(const Request& r, int threads) {
   const Dtype dtype = Dtype(r.dtype);
   Draw draw{r.key, 0, {}};
-  draw.set(dtype, kScale, r.scale);
-  draw.set(dtype, kShift, r.shift);
+  for (int k = 0; k <= kHighest; ++k) draw.set(dtype, k, r.constants[k]);
   PyThreadState* state = r.count >= kSerialElements ? PyEval_SaveThread() : nullptr;
   fill(*paths()[0], Op(r.op), dtype, draw, r.spans, r.span_count, threads);
   if (state) PyEval_RestoreThread(state);
@@ -225,9 +252,12 @@ bool fill_on_gpu(const Request& r) {
   }
   if (PyErr_Occurred()) return false;
   const Ref dims(r.strided ? Py_BuildValue("((Kiiiii))", r.count, 1, 1, 0, 0, 0) : PyTuple_New(0));
-  return dims && Ref(PyObject_CallFunction(r.kernel, "(KK(dd)OOiiii)KKKi", r.op, r.dtype, r.scale,
-                                           r.shift, spans.get(), dims.get(), 0, 0, 0, 0, r.key.seed,
-                                           r.key.stream, r.key.offset, 0));
+  if (!dims) return false;
+  const double* const c = r.constants;
+  const Ref constants(Py_BuildValue(r.op == kUniform ? "(dddd)" : "(dd)", c[0], c[1], c[2], c[3]));
+  return constants && Ref(PyObject_CallFunction(r.kernel, "(KKOOOiiii)KKKi", r.op, r.dtype,
+                                                constants.get(), spans.get(), dims.get(), 0, 0, 0,
+                                                0, r.key.seed, r.key.stream, r.key.offset, 0));
 }
 
 }  // namespace
@@ -259,7 +289,7 @@ PyObject* py_quick(PyObject* const* args) {
     return Py_NewRef(Py_False);
   }
   const IeeeMode mode;
-  if (r.op == kAdd) r.scale *= r.shift;
+  if (r.op == kAdd) r.constants[kScale] *= r.constants[kShift];
   u64 threads = 1;
   if (r.count >= kSerialElements && !read(call(kThreads), threads)) return nullptr;
   if (args[5] == Py_None && !take_key(args[4], r)) return nullptr;

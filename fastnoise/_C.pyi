@@ -28,7 +28,7 @@ def set_quick(known: tuple[Any, ...], /) -> None:
     """Hands `quick` the objects that it works with."""
 
 def quick(
-    tensor: Any, op: int, sigma: Any, b: Any, generator: Any, seed: Any, offset: Any, new: bool, /
+    tensor: Any, op: int, a: Any, b: Any, generator: Any, seed: Any, offset: Any, new: bool, /
 ) -> bool: ...
 def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
     """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""

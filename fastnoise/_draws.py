@@ -110,6 +110,8 @@ def uniform_(
     >>> bool(fastnoise.uniform_(torch.empty(10000, dtype=torch.bfloat16)).max() < 1)
     True
     """
+    if _quick.fill(tensor, UNIFORM, low, high, generator, seed, offset):
+        return tensor
     operation = Operation(UNIFORM, _bounds(low, high, finite=True))
     return fill(tensor, operation, generator, seed, offset)
 
@@ -128,7 +130,7 @@ def randn(
     >>> fastnoise.randn(2, seed=12345, offset=10239)
     tensor([-2.1069, -1.4075])
     """
-    out = fresh(torch.empty(_shape(size), dtype=dtype, device=device))
+    out = allocate(size, dtype, device)
     normal_(out, generator=generator, seed=seed, offset=offset)
     return out.requires_grad_() if requires_grad else out
 
@@ -160,7 +162,7 @@ def rand(
     offset: SupportsIndex = 0,
 ) -> Tensor:
     """A new tensor of uniform values, `0 <= x < 1`. The key comes as in `normal_`."""
-    out = fresh(torch.empty(_shape(size), dtype=dtype, device=device))
+    out = allocate(size, dtype, device)
     uniform_(out, generator=generator, seed=seed, offset=offset)
     return out.requires_grad_() if requires_grad else out
 
@@ -205,14 +207,16 @@ def _bounds(low: Any, high: Any, finite: bool) -> tuple[float, float]:
     return low, high
 
 
-def _shape(size: tuple[Any, ...]) -> Any:
+def allocate(size: tuple[Any, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
+    """`size` is a function's `*size`."""
     if not size:
         raise TypeError("a size is needed; for a 0-d tensor pass ()")
-    shape = size[0] if len(size) == 1 and isinstance(size[0], tuple | list) else size
+    shape = size[0] if len(size) == 1 and isinstance(size[0], (tuple, list)) else size
     for length in shape:
-        if not isinstance(length, int | torch.SymInt) or length < 0:
+        if not isinstance(length, (int, torch.SymInt)) or length < 0:
             _checks.integer("each size", length, 0, 2**63 - 1)
-    return shape
+    # torch parses the size more quickly as a keyword.
+    return fresh(torch.empty(size=shape, dtype=dtype, device=device))
 
 
 def fresh(tensor: Tensor) -> Tensor:

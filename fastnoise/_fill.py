@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.compiler import is_dynamo_compiling
 
 from . import _checks, _keys, _quick, _traced
-from ._backends.job import ADD, NORMAL, SORT_KEY, TRUNCATED
+from ._backends.job import ADD, NORMAL, SORT_KEY, TRUNCATED, UNIFORM
 from ._constants import constants
 from ._generator import outside_graph
 from ._plan import Plan, Window, positions
@@ -41,7 +41,7 @@ def fill(target: T, operation: Operation, generator: Any, seed: Any, offset: Any
     result = cast(T, tensors) if listed else target
     op, scalars, sigma, mean, _ = operation
     # The shortcut cannot look inside an iterator, so it gets its turn now.
-    numbers = listed and op in (NORMAL, ADD) and sigma is None and mean is None
+    numbers = listed and op in (NORMAL, ADD, UNIFORM) and sigma is None and mean is None
     if numbers and _quick.fill(tensors, op, scalars[0], scalars[1], generator, seed, offset):
         return result
     source = _keys.source(generator, seed, offset)

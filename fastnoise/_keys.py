@@ -1,8 +1,9 @@
 """Where a draw gets its key: seed=, generator=, or torch's CPU generator."""
 
-import array
+import functools
+import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,19 +23,22 @@ Generators = Generator | Sequence[Generator] | None
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.generator: Generator | None = None  # The default, inside fastnoise.patch(generator).
-        self.words = array.array("Q", [0, 0])
-        self.tensor: Tensor | None = None  # Over `words`. Kept, as making one is slow.
+        self.words = bytearray(16)  # The last default key.
+        self.redraw: Callable[[], object] = self._first_draw
+
+    def _first_draw(self) -> None:
+        with torch.inference_mode(False):
+            tensor = torch.frombuffer(self.words, dtype=torch.int64)
+        self.redraw = functools.partial(tensor.random_, -(2**63), None)
+        self.redraw()
 
 
 per_thread = _PerThread()
 
 
 def default_key() -> tuple[int, int, int]:
-    if (tensor := per_thread.tensor) is None:
-        with torch.inference_mode(False):
-            tensor = per_thread.tensor = torch.frombuffer(per_thread.words, dtype=torch.int64)
-    tensor.random_(-(2**63), None)
-    seed, stream = per_thread.words
+    per_thread.redraw()
+    seed, stream = struct.unpack("QQ", per_thread.words)
     return seed, stream, 0
 
 

@@ -17,6 +17,7 @@ from ._backends.capture import capturing
 from ._backends.job import DTYPE_CODES, SMALL
 from ._C import quick, set_quick
 from ._checks import REAL
+from ._constants import constants
 from ._generator import Generator, _lock
 
 
@@ -30,9 +31,9 @@ def eager() -> bool:
     )
 
 
-def fill(tensor: Any, op: int, sigma: Any, b: Any, generator: Any, seed: Any, offset: Any) -> bool:
-    """`b` is the mean for NORMAL, and alpha for ADD. Returns whether it did the draw."""
-    return not is_dynamo_compiling() and quick(tensor, op, sigma, b, generator, seed, offset, False)
+def fill(tensor: Any, op: int, a: Any, b: Any, generator: Any, seed: Any, offset: Any) -> bool:
+    """`a` and `b` are the operation's scalars. Returns whether it did the draw."""
+    return not is_dynamo_compiling() and quick(tensor, op, a, b, generator, seed, offset, False)
 
 
 def fill_new(
@@ -51,7 +52,7 @@ def _capturing(index: int) -> bool:
 
 _METHODS = "is_contiguous is_inference is_neg get_device numel data_ptr storage_offset"
 _PROPERTIES = "requires_grad is_nested is_cpu is_cuda dtype"
-_NAMES = "_current_level generator _worker_info _take _cursor _seed _stream _offset"
+_NAMES = "_current_level generator redraw words _worker_info _take _cursor _seed _stream _offset"
 # In the order of `Known` in csrc/quick.cpp.
 KNOWN = (
     Tensor,
@@ -74,7 +75,7 @@ KNOWN = (
     _backends.forced.get,
     torch.get_num_threads,
     torch._C._increment_version,
-    _keys.default_key,
+    constants,
     _capturing,
     _lock.__enter__,
     _lock.release,

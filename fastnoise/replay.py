@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from . import _C, _checks, _gpus, _quick, _tape
 from ._backends.capture import capturing
-from ._draws import Device, _shape, fresh
+from ._draws import Device, allocate
 from ._generator import _lock, outside_graph, warn_inherited
 from ._plan import _address
 
@@ -68,16 +68,18 @@ class Generator:
         device: Device = None,
     ) -> Tensor:
         """The card's next `torch.randn(*size, dtype=dtype)`, on `device`."""
-        out = fresh(torch.empty(_shape(size), dtype=dtype, device=device))
-        plain = type(out) is Tensor and out.is_cpu and _quick.eager()
-        if plain and out.dtype in _DIRECT and 0 < out.nbytes <= _LAUNCH_BYTES:
-            count, wide = out.numel(), out.dtype is torch.float64
-            grid, _, rounds = self._layout(count, wide)
-            seed, block = self._take(rounds)
-            threads = torch.get_num_threads()
-            _C.replay(0, threads, out.data_ptr(), count, seed, block, grid, 1.0, 0.0, wide)
-            return out
-        return self._normal_(out, 1.0, 0.0)
+        out = allocate(size, dtype, device)
+        plain = type(out) is Tensor and out.is_cpu and out.dtype in _checks.REAL and _quick.eager()
+        if not (plain and 0 < (count := out.numel()) <= _STAGED):
+            return self._normal_(out, 1.0, 0.0)
+        # One launch, with few enough values that the general path's checks would show.
+        values = out if out.dtype in _DIRECT else torch.empty_like(out, dtype=torch.float32)
+        wide = out.dtype is torch.float64
+        grid, _, rounds = self._layout(count, wide)
+        seed, block = self._take(rounds)
+        threads = torch.get_num_threads()
+        _C.replay(0, threads, values.data_ptr(), count, seed, block, grid, 1.0, 0.0, wide)
+        return out if values is out else out.copy_(values)
 
     def state_dict(self) -> dict[str, int]:
         """Plain integers, which every later release reads."""
@@ -117,15 +119,14 @@ class Generator:
         if self._from_parent and get_worker_info() is not None:
             warn_inherited("a Generator made in the worker")
             self._from_parent = False
-
-        def take() -> tuple[int, int]:
-            with _lock:
-                offset, self._offset = self._offset, (self._offset + 4 * blocks) % 2**64
-                return self._seed, offset // 4
-
         if _tape.running or _tape.in_backward():
-            return _tape.taped(f"{blocks} replayed blocks", take, [self])
-        return take()
+            return _tape.taped(f"{blocks} replayed blocks", lambda: self._advance(blocks), [self])
+        return self._advance(blocks)
+
+    def _advance(self, blocks: int) -> tuple[int, int]:
+        with _lock:
+            offset, self._offset = self._offset, (self._offset + 4 * blocks) % 2**64
+            return self._seed, offset // 4
 
     def _normal_(self, tensor: Tensor, sigma: float, mean: float) -> Tensor:
         """The card's `tensor.normal_(mean, sigma)`."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise import _backends
+from fastnoise import _backends, _quick
 from fastnoise._backends import cpu
 from tests import simulated_cuda
 from tests.extents import extents
@@ -19,12 +19,23 @@ CPU = torch.device("cpu")
 
 
 @contextlib.contextmanager
+def no_cpu_shortcut():
+    """It asks no back end, and it knows that the CPU cannot be captured."""
+    _quick.set_quick(tuple("never" if known == "auto" else known for known in _quick.KNOWN))
+    try:
+        yield
+    finally:
+        _quick.set_quick(_quick.KNOWN)
+
+
+@contextlib.contextmanager
 def serving_cpu(loaders, kernels=None):
     """Makes the CPU's memory that of a GPU with these back ends, in this order."""
     state = {"_kernels": {} if kernels is None else kernels, "failures": {}}
     with (
         mock.patch.multiple(_backends, candidates=lambda _: tuple(loaders), **state),
         mock.patch.dict(_backends.LOADERS, loaders),
+        no_cpu_shortcut(),
     ):
         yield
 
@@ -52,9 +63,13 @@ def triton_loader(arch, **tuning):
     return load
 
 
-def remote_loader(build, path):
+def require_remote(build, path):
     if build != "simde" and build != "aarch64" and path not in cpu.PATHS:
         pytest.skip(f"this CPU lacks {path}")
+
+
+def remote_loader(build, path):
+    require_remote(build, path)
     kernel = remote.load(build, path)
     return lambda *_: kernel
 

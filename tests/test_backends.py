@@ -112,6 +112,15 @@ def test_long_runs_in_each_phase(backend, draw, dtype):
     assert_same_bits(torch.cat(got), want)
 
 
+@each("dtype", REAL)
+@each("draw", ["normal", "add"])
+def test_rows_of_whole_vectors_with_gaps(backend, draw, dtype):
+    """AVX2 writes these with no buffer. A row crosses 2^34, where the counter carries."""
+    for phase in (0, 1):
+        buffer, key = ramp(5 * 563, dtype, backend), (1, 2, 2**34 - 800 + phase)
+        check(draw, SCALARS[draw], key, buffer, lambda x: x.view(5, 563)[:, 3:547])
+
+
 @each("dtype", FLOATING)
 def test_cutting_a_draw_changes_nothing(backend, dtype):
     g = Generator(3)

@@ -66,7 +66,7 @@ def test_more_than_2_to_the_32_elements(device):
         del x, part, far_apart
 
 
-@pytest.mark.parametrize("draw", [fastnoise.normal_, fastnoise.uniform_])  # Shortcut and general.
+@pytest.mark.parametrize("draw", [fastnoise.normal_, fastnoise.trunc_normal_])  # Shortcut, general.
 def test_other_threads_run_during_a_big_fill(threads, draw):
     threads(1)
     x, seen = torch.zeros(2**24), False

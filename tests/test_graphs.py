@@ -47,7 +47,7 @@ def test_a_key_in_memory_serves_a_list(backend):
 
 def test_the_default_key_is_refused_during_capture(monkeypatch):
     monkeypatch.setattr(_keys, "capturing", lambda _: True)
-    with pytest.raises(RuntimeError, match="pass generator="):
+    with targets.no_cpu_shortcut(), pytest.raises(RuntimeError, match="pass generator="):
         fastnoise.uniform_(torch.empty(3))
 
 

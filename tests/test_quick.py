@@ -1,11 +1,12 @@
-"""The shortcut's GPU branch, with the CPU's tensors passed off as a simulated GPU's."""
+"""The shortcut. For its GPU branch, the CPU's tensors are passed off as a simulated GPU's."""
 
 import pytest
 import torch
 
 import fastnoise
 from fastnoise import Generator, _backends, _quick
-from fastnoise._backends.job import ADD, NORMAL, Variant
+from fastnoise._backends.job import ADD, NORMAL, UNIFORM, Variant
+from fastnoise._checks import REAL
 from tests import targets
 from tests.oracle import assert_same_bits, expected
 
@@ -43,14 +44,41 @@ def gpu(request):
     _quick.set_quick(_quick.KNOWN)
 
 
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize(
+    ("function", "draw", "scalars"),
+    [
+        (fastnoise.normal_, "normal", (1.0, 0.0)),
+        (fastnoise.add_normal_, "add", (1.0, 1.0)),
+        (fastnoise.uniform_, "uniform", (0.0, 1.0)),
+    ],
+)
+def test_a_plain_eager_call_reaches_none_of_the_machinery(
+    monkeypatch, function, draw, scalars, dtype
+):
+    """This is what keeps compilers, checkpoints and shards from slowing it."""
+    monkeypatch.delattr("fastnoise._draws.fill")
+    torch.manual_seed(1)
+    words = torch.empty(2, dtype=torch.int64).random_(-(2**63), None).tolist()
+    torch.manual_seed(1)
+    for keywords, key in [
+        ({}, (words[0] % 2**64, words[1] % 2**64, 0)),
+        ({"generator": Generator(4, stream=5, offset=6)}, (4, 5, 6)),
+        ({"seed": 7, "offset": 8}, (7, 0, 8)),
+    ]:
+        x = torch.ones(3000, dtype=dtype)
+        want = expected(draw, scalars, key, x)
+        assert_same_bits(function(x, **keywords), want)
+
+
 @pytest.mark.parametrize("sizes", [[SMALL - 1], [SMALL], [5, 700, 1]])
-@pytest.mark.parametrize(("op", "draw"), [(NORMAL, "normal"), (ADD, "add")])
+@pytest.mark.parametrize(("op", "draw"), [(NORMAL, "normal"), (ADD, "add"), (UNIFORM, "uniform")])
 def test_one_job_with_the_right_values(gpu, sizes, op, draw):
     gpu.offer(op)
     key, parts = (2**64 - 1, 2**63, 2**34 - 7), [torch.ones(size) for size in sizes]
-    want, g = expected(draw, (0.5, -2), key, torch.cat(parts)), Generator(key[0], stream=key[1])
+    want, g = expected(draw, (0.5, 3), key, torch.cat(parts)), Generator(key[0], stream=key[1])
     g.offset = key[2]
-    assert _quick.fill(parts if len(parts) > 1 else parts[0], op, 0.5, -2, g, None, 0)
+    assert _quick.fill(parts if len(parts) > 1 else parts[0], op, 0.5, 3, g, None, 0)
     assert_same_bits(torch.cat(parts), want)
     assert [bool(job[4]) for job in gpu.jobs] == [sizes == [SMALL - 1]]
     assert (g.offset, parts[0]._version) == (key[2] + sum(sizes), 1)

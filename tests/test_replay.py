@@ -10,6 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastnoise
 from fastnoise import _C, _gpus, replay
+from tests import targets
+from tests.native import remote
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 PRINTOUTS = json.loads((Path(__file__).parent / "data/torch_cuda_printouts.json").read_text())
@@ -94,20 +96,35 @@ def test_call_after_call(dtype, device, monkeypatch):
         assert g.offset == 4 * block
 
 
+# One thread of a block, part of a block, and enough for threads on every platform.
+LAUNCHES = pytest.mark.parametrize(("n", "grid"), [(1, 256), (97, 256), (600_001, 10240)])
+
+
 @pytest.mark.parametrize("path", _C.cpu_paths())
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_every_instruction_set(path, wide, threads):
-    n = 600_001  # Enough for threads on every platform.
+@LAUNCHES
+def test_every_instruction_set(path, wide, threads, n, grid):
     out = torch.zeros(n + 1, dtype=torch.float64 if wide else torch.float32)
-    _C.replay(_C.cpu_paths().index(path), threads, out.data_ptr(), n, 7, 9, 10240, 0.5, 1.0, wide)
-    assert_matches(out[:n], model(7, 10240, 9, n, wide)[0] * 0.5 + 1)
+    _C.replay(_C.cpu_paths().index(path), threads, out.data_ptr(), n, 7, 9, grid, 0.5, 1.0, wide)
+    assert_matches(out[:n], model(7, grid, 9, n, wide)[0] * 0.5 + 1)
     assert out[n] == 0
+
+
+@pytest.mark.cross
+@pytest.mark.parametrize("target", targets.REMOTE)
+@pytest.mark.parametrize("wide", [False, True])
+@LAUNCHES
+def test_other_builds(target, wide, n, grid):
+    targets.require_remote(*target.split("-"))
+    got = remote.replay(*target.split("-"), 3, n, 7, 9, grid, 0.5, 1.0, wide)
+    assert_matches(got, model(7, grid, 9, n, wide)[0] * 0.5 + 1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_large_tensor_is_halved_after_blocks_are_reserved_for_it(dtype, monkeypatch):
     monkeypatch.setattr(replay, "_LAUNCH_BYTES", 10000 * dtype.itemsize)
+    monkeypatch.setattr(replay, "_STAGED", 7000)
     g, wide = replay.Generator(1, gpu=SMALL), dtype == torch.float64
     block, parts = model(1, 1536, 0, 20001, wide)[1], []
     for n in (10000, 5000, 5001):

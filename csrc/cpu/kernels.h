@@ -127,7 +127,8 @@ class Writer {
   }
 
   // Writes a batch without going through z_ if it can, and returns how many elements that was.
-  u64 write_directly(u64 position, u64 count, const View& view, const Steps& at, const Steps& step) {
+  u64 write_directly(u64 position, u64 count, const View& view, const Steps& at,
+                     const Steps& step) {
     if constexpr (kWholeBatch<Isa> && sizeof(Real) == 4 && (op == kNormal || op == kAdd)) {
       const u64 block = position / 4, n = batch_length(position, count);
       if (position % 4 || n % 16 || step.out != 1 || view.scales || view.shifts) return 0;

@@ -13,7 +13,8 @@ struct Avx2 : Lanes {
   static constexpr int kThreads = 16;
 
   static Word count(u32 first, int half) {
-    return _mm256_add_epi32(splat(first + 8 * u32(half)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    const Word lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    return _mm256_add_epi32(splat(first + 8 * u32(half)), lanes);
   }
   static void store(Word front, Word back, int word, u32* out) {
     const auto ordered = [=](Word x) { return word % 2 ? pick<0xD8>(x, x) : x; };

@@ -43,7 +43,7 @@ FASTNOISE_INLINE Real atanh_series(Real x) {
 
 constexpr double factorial(int k) { return k < 2 ? 1 : k * factorial(k - 1); }
 
-// 1/k! + x/(k + 2)! + ...: at minus an angle's square, its cosine from k = 0 and sinc from k = 1.
+// 1/k! + x/(k + 2)! + ...: from k = 1, at minus an angle's square, the angle's sinc.
 template <int k, int last, class Real>
 FASTNOISE_INLINE Real sine_series(Real x) {
   constexpr Real first = Real(1 / factorial(k));
@@ -73,15 +73,18 @@ FASTNOISE_INLINE Real radius(Real u) {
   else return sqrtf(square);
 }
 
-template <class Real>
-FASTNOISE_INLINE void rotate(Real r, Real turn, Real& sine, Real& cosine) {
-  constexpr int last = sizeof(Real) == 8 ? 17 : 9;
-  const i32 quarters = i32(4 * turn + Real(0.5));
-  const Real x = (4 * turn - Real(quarters)) * Real(1.5707963267948966);
-  const Real s = r * x * sine_series<1, last>(-x * x), c = r * sine_series<0, last>(-x * x);
-  const Real a = quarters & 1 ? c : s, b = quarters & 1 ? -s : c;
-  sine = quarters & 2 ? -a : a;
-  cosine = quarters & 2 ? -b : b;
+FASTNOISE_INLINE float magnitude(float x) { return fabsf(x); }
+FASTNOISE_INLINE double magnitude(double x) { return fabs(x); }
+FASTNOISE_INLINE float with_sign(float x, float sign) { return copysignf(x, sign); }
+FASTNOISE_INLINE double with_sign(double x, double sign) { return copysign(x, sign); }
+
+// Of an angle in turns, from 0 to 1. Either is the sine of an angle within a quarter turn of 0.
+template <bool cosine, class Real>
+FASTNOISE_INLINE Real wave(Real turns) {
+  const Real back = Real(0.5) - turns, size = magnitude(back), rest = Real(0.5) - size;
+  const Real folded = cosine ? size - Real(0.25) : with_sign(size < rest ? size : rest, back);
+  const Real x = folded * Real(6.283185307179586);
+  return x * sine_series<1, sizeof(Real) == 8 ? 19 : 11>(-x * x);
 }
 
 template <class Isa, class Real>
@@ -91,7 +94,7 @@ void tiles(const Launch& launch, u64 begin, u64 end) {
   const Real scale = Real(launch.scale), shift = Real(launch.shift);
   const u64 grid = launch.grid, count = launch.count;
   alignas(64) u32 w[4][kTile];
-  alignas(64) Real z[2][kTile];
+  alignas(64) Real r[kTile], turns[kTile];
   for (u64 tile = begin; tile < end; ++tile) {
     const u64 round = tile * kTile / grid, thread = tile * kTile % grid;
     const u64 block = launch.block + round;
@@ -120,13 +123,16 @@ void tiles(const Launch& launch, u64 begin, u64 end) {
           if constexpr (sizeof(Real) == 4) return uniform(w[lane + k][i]);
           else return uniform(w[2 * k][i], w[2 * k + 1][i]);
         };
-        // Two short loops overlap their iterations better than one long one.
-        for (int i = 0; i < width; ++i) z[0][i] = radius(uniforms(0, i));
-        for (int i = 0; i < width; ++i) rotate(z[0][i], uniforms(1, i), z[0][i], z[1][i]);
+        for (int i = 0; i < width; ++i) r[i] = radius(uniforms(0, i));
+        for (int i = 0; i < width; ++i) turns[i] = uniforms(1, i);
       }
       Real* out = reinterpret_cast<Real*>(launch.address) + first;
       const int n = count - first < kTile ? int(count - first) : kTile;
-      for (int i = 0; i < n; ++i) out[i] = z[lane % 2][i] * scale + shift;
+      if (lane % 2) {
+        for (int i = 0; i < n; ++i) out[i] = r[i] * wave<true>(turns[i]) * scale + shift;
+      } else {
+        for (int i = 0; i < n; ++i) out[i] = r[i] * wave<false>(turns[i]) * scale + shift;
+      }
     }
   }
 }

@@ -31,9 +31,8 @@ BUILDS = {
 def build(name):
     compiler, extra, prefix = BUILDS[name]
     setup = runpy.run_path(str(SETUP))
-    inputs = sorted(
-        [SETUP, *ROOT.glob("csrc/*.h"), *ROOT.glob("csrc/cpu/*"), *HERE.rglob("*.[ch]*")]
-    )
+    parts = [*ROOT.glob("csrc/cpu/*"), *ROOT.glob("csrc/replay/*"), *HERE.rglob("*.[ch]*")]
+    inputs = sorted([SETUP, *ROOT.glob("csrc/*.h"), *parts])
     inputs = [path for path in inputs if path.suffix != ".pyc"]
     stamp = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr(extra).encode())
     folder = ROOT / "build" / f"runner-{name}-{stamp.hexdigest()[:12]}"
@@ -41,14 +40,22 @@ def build(name):
     program = folder / "runner"
     with filelock.FileLock(folder / "lock"):
         if not program.exists():
-            for source in [HERE / "runner.cpp", *ROOT.glob("csrc/cpu/*.cpp")]:
+            for source in (path for path in inputs if path.suffix == ".cpp"):
                 flags = setup["GNU"] if name == "aarch64" else setup["flags"](source, False)
                 if name == "simde" and source.stem == "avx512":
                     flags = [*setup["GNU"], f"-I{HERE / 'simde'}"]
-                subprocess.run([compiler, *flags, *extra, "-c", source], cwd=folder, check=True)
+                output = folder / f"{source.parent.name}-{source.stem}.o"
+                subprocess.run([compiler, *flags, *extra, "-c", source, "-o", output], check=True)
             link = [compiler, *extra, *folder.glob("*.o"), "-pthread", "-o", program]
             subprocess.run(link, check=True)
     return [*prefix, program]
+
+
+def replay(name, path, threads, *launch):
+    """The values of `_C.replay`, given its arguments less the address."""
+    request = struct.pack("<5Q2dQ", threads, *launch)
+    out = subprocess.check_output([*build(name), path, "replay"], input=request)
+    return torch.frombuffer(bytearray(out), dtype=torch.float64 if launch[-1] else torch.float32)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 // Runs the CPU back end's jobs in a process of its own, so that a build for another architecture,
-// or under sanitizers, faces the same tests. Usage: runner PATH. tests/native/remote.py is its
-// peer.
+// or under sanitizers, faces the same tests. Usage: runner PATH [replay].
+// tests/native/remote.py is its peer.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "../../csrc/cpu/threads.h"
+#include "../../csrc/replay/replay.h"
 
 using namespace fastnoise;
 
@@ -38,7 +39,17 @@ static void flush_subnormals() {
 #endif
 }
 
-int main(int, char** argv) {
+static int replay_once(const Path& path) {
+  const int threads = int(next());
+  replay::Launch launch{
+      0, next(), next(), next(), next(), next<double>(), next<double>(), next() != 0};
+  std::vector<char> out(launch.count * (launch.wide ? 8 : 4));
+  launch.address = u64(out.data());
+  replay::fill(path, launch, threads);
+  return fwrite(out.data(), 1, out.size(), stdout) != out.size();
+}
+
+int main(int argc, char** argv) {
   const Path* path = nullptr;
 #if defined(EMULATED_AVX512)
   if (!strcmp(argv[1], "avx512")) path = &avx512_path;
@@ -47,6 +58,7 @@ int main(int, char** argv) {
     if (!strcmp((*each)->name, argv[1])) path = *each;
   }
   if (!path) return 2;
+  if (argc > 2) return replay_once(*path);
   std::vector<char> f32(sizeof tables.f32), f64(sizeof tables.f64);
   read_into(f32.data(), f32.size());
   read_into(f64.data(), f64.size());

@@ -67,7 +67,7 @@ bool read(PyObject* object, u64& value) {
   return value != ~0ull || !PyErr_Occurred();
 }
 
-// Far inside float32's range, so that neither overflow nor flush-to-zero can matter.
+// Far inside float32's range, so that a product of two cannot overflow.
 bool read(PyObject* object, double& value) {
   if (!PyFloat_CheckExact(object) && !PyLong_CheckExact(object)) return false;
   value = PyFloat_AsDouble(object);
@@ -156,7 +156,8 @@ bool find_kernel(Request& r, bool stateful) {
   return r.kernel && (!stateful || no(call(kCapturing, PyTuple_GetItem(key, 1))));
 }
 
-// `a` and `b` are sigma and the mean, sigma and alpha, or low and high.
+// `a` and `b` are sigma and the mean, sigma and alpha, or low and high. A tiny sigma or alpha is
+// declined, so that flush-to-zero cannot matter here.
 bool read_scalars(PyObject* a, PyObject* b, Request& r) {
   double &first = r.constants[kScale], &second = r.constants[kShift];
   if (!(read(a, first) && read(b, second))) return false;

@@ -213,7 +213,7 @@ def allocate(size: tuple[Any, ...], dtype: torch.dtype | None, device: Device) -
         raise TypeError("a size is needed; for a 0-d tensor pass ()")
     shape = size[0] if len(size) == 1 and isinstance(size[0], (tuple, list)) else size
     for length in shape:
-        if not isinstance(length, (int, torch.SymInt)) or length < 0:
+        if type(length) not in (int, torch.SymInt) or length < 0:
             _checks.integer("each size", length, 0, 2**63 - 1)
     # torch parses the size more quickly as a keyword.
     return fresh(torch.empty(size=shape, dtype=dtype, device=device))

@@ -291,3 +291,12 @@ def test_the_extension_counts_its_references_to_none_true_and_false():
     sources = list(Path(__file__).parent.parent.glob("csrc/**/*.cpp"))
     assert sources
     assert [path for path in sources if "Py_RETURN_" in path.read_text("utf-8")] == []
+
+
+@pytest.mark.parametrize(
+    "draw", [fastnoise.randn, fastnoise.rand, fastnoise.replay.Generator(0, "T4").randn]
+)
+@pytest.mark.parametrize("size", [(True,), (2, True), ([2.0],), (-1,)], ids=str)
+def test_a_bad_size_is_named(draw, size):
+    with pytest.raises((TypeError, ValueError), match="each size"):
+        draw(*size)

@@ -7,7 +7,7 @@
 namespace fastnoise {
 namespace {
 
-// The table's rows for lanes 0 and 4. Masked, the upper half of t is its row's offset in bytes.
+// The table's rows for lanes 0 and 4. Masked, the upper half of t counts bytes from `table`.
 FASTNOISE_INLINE __m256 rows(const u16* halves) {
   const u64 table = reinterpret_cast<u64>(tables.by_sign) - 16 * kFirstRow32;
   const __m128 low = _mm_load_ps(reinterpret_cast<const float*>(table + halves[1]));
@@ -36,7 +36,7 @@ FASTNOISE_INLINE __m256 read_eight(const __m256i* in, int j) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
 
-template <Dtype dtype>
+template <Op op, Dtype dtype>
 FASTNOISE_INLINE void write_sixteen(const __m256 (&y)[2], __m256i* out) {
   __m256i bits[] = {_mm256_castps_si256(y[0]), _mm256_castps_si256(y[1])};
   FASTNOISE_UNROLL
@@ -46,7 +46,11 @@ FASTNOISE_INLINE void write_sixteen(const __m256 (&y)[2], __m256i* out) {
     } else if constexpr (dtype == kFloat16) {
       const __m128i half = _mm256_cvtps_ph(y[j], _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(out) + j, half);
-    } else {  // As to_bfloat16. A NaN can only be an old bfloat16, whose low half cannot carry.
+    } else {  // As to_bfloat16. Only an add can give a NaN.
+      if constexpr (op == kAdd) {
+        const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(y[j], y[j], _CMP_UNORD_Q));
+        bits[j] = _mm256_blendv_epi8(bits[j], Lanes::splat(0x7FC00000), is_nan);
+      }
       const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits[j], 16), Lanes::splat(1));
       const __m256i bias = _mm256_add_epi32(odd, Lanes::splat(0x7FFF));
       bits[j] = _mm256_srli_epi32(_mm256_add_epi32(bits[j], bias), 16);
@@ -104,7 +108,7 @@ struct Avx2 : Lanes, X86 {
       for (int j = 0; finished && j < 2; ++j) {
         z[j] = _mm256_fmadd_ps(scale, z[j], op == kAdd ? read_eight<dtype>(out, j) : shift);
       }
-      write_sixteen<dtype>(z, out);
+      write_sixteen<op, dtype>(z, out);
     }
   }
 };

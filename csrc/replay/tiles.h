@@ -1,7 +1,7 @@
 // Compiled once for each instruction set. Box-Muller is plain loops that the compiler vectorises.
 // An `Isa` supplies what it does badly:
 //   Word, multiply, mix, splat    lanes for philox(), as in cpu/kernels.h
-//   count, store                  a pair of vectors holds kThreads threads, in any order
+//   count, store                  a pair of vectors holds kThreads threads, stored in order
 #pragma once
 
 #include <math.h>
@@ -90,6 +90,7 @@ FASTNOISE_INLINE Real wave(Real turns) {
 template <class Isa, class Real>
 void tiles(const Launch& launch, u64 begin, u64 end) {
   constexpr int kLanes = 16 / sizeof(Real);
+  static_assert(32 % (2 * Isa::kThreads) == 0, "`width` must be whole groups");
   const RoundKeys keys = round_keys(launch.seed);
   const Real scale = Real(launch.scale), shift = Real(launch.shift);
   const u64 grid = launch.grid, count = launch.count;

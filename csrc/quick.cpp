@@ -15,7 +15,7 @@ namespace {
 enum Known {
   // Objects.
   kTensor, kParameter, kGenerator, kDtypes, kForwardAd, kPerThread, kWorker, kCheckpoints, kChosen,
-  kAuto, kSmall,
+  kAuto, kSmall, kSample, kNoArguments,
   // Functions.
   kDispatchModes, kTracing, kTransforms, kGradEnabled, kInferenceMode, kGraphTask, kForced,
   kThreads, kBumpVersion, kConstantsOf, kCapturing, kAcquire, kRelease,
@@ -42,9 +42,37 @@ class Ref {
   PyObject* object_;
 };
 
-Ref call(Known function) { return Ref(PyObject_CallNoArgs(known[function])); }
+// Python's way into a C function costs about as much as these do, so it is skipped where possible.
+struct Direct {
+  PyCFunction function;
+  PyObject* self;
+  int flags;  // 0 if it must be called through Python.
+} direct[kKnown];
+
+Ref call_directly(const Direct& d, PyObject* self) {
+  if (d.flags == METH_NOARGS) return Ref(d.function(self, nullptr));
+  const auto erased = reinterpret_cast<void (*)()>(d.function);
+  return Ref(reinterpret_cast<PyCFunctionWithKeywords>(erased)(self, known[kNoArguments], nullptr));
+}
+
+void find_direct(Known k, PyObject* callable) {
+  const int flags = PyCFunction_Check(callable) ? PyCFunction_GetFlags(callable) : 0;
+  direct[k] = {};
+  if (flags == METH_NOARGS || flags == (METH_VARARGS | METH_KEYWORDS)) {
+    direct[k] = {PyCFunction_GetFunction(callable), PyCFunction_GetSelf(callable), flags};
+  }
+}
+
+Ref call(Known function) {
+  if (direct[function].flags) return call_directly(direct[function], direct[function].self);
+  return Ref(PyObject_CallNoArgs(known[function]));
+}
 Ref call(Known function, PyObject* argument) {
   return Ref(PyObject_CallFunctionObjArgs(known[function], argument, nullptr));
+}
+// `tensor` must be a tensor: nothing checks.
+Ref method(PyObject* tensor, Known name) {
+  return direct[name].flags ? call_directly(direct[name], tensor) : call(name, tensor);
 }
 Ref attribute(PyObject* object, Known name) { return Ref(PyObject_GetAttr(object, known[name])); }
 Ref property(PyObject* tensor, Known descriptor) {
@@ -82,13 +110,13 @@ bool is_eager() {
 }
 
 bool is_plain(PyObject* tensor) {
-  if (!((is_a(tensor, kTensor) || is_a(tensor, kParameter)) && yes(call(kIsContiguous, tensor)) &&
-        no(call(kIsNeg, tensor)) && no(property(tensor, kIsNested)))) {
+  if (!(yes(method(tensor, kIsContiguous)) && no(method(tensor, kIsNeg)) &&
+        no(property(tensor, kIsNested)))) {
     return false;
   }
   const Ref tracked = property(tensor, kRequiresGrad);
   if (!no(tracked) && !(yes(tracked) && no(call(kGradEnabled)))) return false;
-  const Ref inference = call(kIsInference, tensor);
+  const Ref inference = method(tensor, kIsInference);
   return no(inference) || (yes(inference) && yes(call(kInferenceMode)));
 }
 
@@ -111,18 +139,18 @@ bool add_span(PyObject* tensor, Request& r) {
   u64 dtype, device = kCpu;
   const Ref type = property(tensor, kDtype);
   if (!(type && read(PyDict_GetItem(known[kDtypes], type), dtype) &&
-        read(call(kNumel, tensor), span.count) && span.count &&
-        read(call(kDataPtr, tensor), span.address))) {
+        read(method(tensor, kNumel), span.count) && span.count &&
+        read(method(tensor, kDataPtr), span.address))) {
     return false;
   }
   // With no memory behind it, a view's address is just its offset, which is far below a terabyte.
   if (u64 skip;
-      span.address < 1ull << 40 && !(read(call(kStorageOffset, tensor), skip) &&
+      span.address < 1ull << 40 && !(read(method(tensor, kStorageOffset), skip) &&
                                      span.address != skip * element_bytes(Dtype(dtype)))) {
     return false;
   }
   if (!yes(property(tensor, kIsCpu)) && !(!PyErr_Occurred() && yes(property(tensor, kIsCuda)) &&
-                                          read(call(kGetDevice, tensor), device) &&
+                                          read(method(tensor, kGetDevice), device) &&
                                           span.address % element_bytes(Dtype(dtype)) == 0)) {
     return false;
   }
@@ -183,7 +211,10 @@ bool accept(PyObject* tensors, PyObject* const* args, Request& r) {
   }
   for (Py_ssize_t t = 0, size = PyTuple_Size(tensors); t < size; ++t) {
     PyObject* tensor = PyTuple_GetItem(tensors, t);
-    if (!((is_new || is_plain(tensor)) && add_span(tensor, r))) return false;
+    if (!((is_a(tensor, kTensor) || is_a(tensor, kParameter)) && (is_new || is_plain(tensor)) &&
+          add_span(tensor, r))) {
+      return false;
+    }
   }
   if (!(r.count && are_apart(r) && find_kernel(r, seed == Py_None) && find_constants(r))) {
     return false;
@@ -272,6 +303,12 @@ PyObject* py_set_quick(PyObject* const* args) {
   }
   Py_INCREF(args[0]);  // Kept for the life of the process.
   for (int k = 0; k < kKnown; ++k) known[k] = PyTuple_GetItem(args[0], k);
+  for (int k = kDispatchModes; k <= kRelease; ++k) find_direct(Known(k), known[k]);
+  for (int k = kIsContiguous; k <= kStorageOffset; ++k) {
+    const Ref bound(PyObject_CallMethod(known[k], "__get__", "(O)", known[kSample]));
+    if (!bound) return nullptr;
+    find_direct(Known(k), bound);
+  }
   return Py_NewRef(Py_None);
 }
 

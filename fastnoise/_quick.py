@@ -66,6 +66,8 @@ KNOWN = (
     _backends.chosen,
     "auto",
     SMALL,
+    torch.empty(0, device="cpu"),
+    (),
     _len_torch_dispatch_stack,
     _is_tracing,
     _are_functorch_transforms_active,

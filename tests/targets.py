@@ -16,12 +16,13 @@ from tests.native import remote
 from tests.sim import Memory
 
 CPU = torch.device("cpu")
+AUTO = next(known for known in _quick.KNOWN if isinstance(known, str) and known == "auto")
 
 
 @contextlib.contextmanager
 def no_cpu_shortcut():
     """It asks no back end, and it knows that the CPU cannot be captured."""
-    _quick.set_quick(tuple("never" if known == "auto" else known for known in _quick.KNOWN))
+    _quick.set_quick(tuple("never" if known is AUTO else known for known in _quick.KNOWN))
     try:
         yield
     finally:

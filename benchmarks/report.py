@@ -12,29 +12,28 @@ from pathlib import Path
 from benchmarks.cases import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
+WIDTHS = [("avx512f", "AVX-512"), ("avx2", "AVX2")]
 
 
 def load(run):
-    """Seconds per call, by device, then (case, size, dtype, threads), then contender."""
-    samples = collections.defaultdict(list)
+    """Seconds per call in each turn, by device, (case, size, dtype, threads) and contender."""
+    devices = collections.defaultdict(lambda: collections.defaultdict(dict))
     for result in run["benchmarks"]:
         info = result["extra_info"]
-        row = info["case"], info["size"], info["dtype"], info["threads"]
-        samples[info["device"], row, info["contender"]].append(
-            result["stats"]["median"] / info["calls"]
-        )
-    devices = collections.defaultdict(lambda: collections.defaultdict(dict))
-    for (device, row, contender), turns in samples.items():
-        devices[device][row][contender] = statistics.median(turns)
+        row = devices[info["device"]][info["case"], info["size"], info["dtype"], info["threads"]]
+        row.setdefault(info["contender"], []).append(result["stats"]["median"] / info["calls"])
     return devices
 
 
-def duration(seconds):
+def duration(turns):
+    seconds = statistics.median(turns)
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
     return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
 
 
-def ratio(value):
+def ratio(times, rival):
+    """Turn by turn, so that the machine's drift cancels."""
+    value = statistics.median(b / a for a, b in zip(times[OURS], times[rival], strict=True))
     text = f"{value:.{2 if value < 2 else 1 if value < 100 else 0}f}x"
     return f"**{text}**" if value < 1 else text
 
@@ -50,7 +49,7 @@ def main_table(rows, gpu, rival, others):
     lines = []
     for (*names, threads), times in rows.items():
         if rival in times:
-            both = duration(times[OURS]), duration(times[rival]), ratio(times[rival] / times[OURS])
+            both = duration(times[OURS]), duration(times[rival]), ratio(times, rival)
             rest = (duration(times[name]) if name in times else "" for name in others)
             lines.append([*names, *[str(threads)] * (not gpu), *both, *rest])
     return table(header, lines)
@@ -63,8 +62,7 @@ def peer_table(rows, gpu):
     for (_, size, dtype, threads), times in rows.items():
         if set(times) - usual:
             cells = (
-                f"{duration(times[n])} ({ratio(times[n] / times[OURS])})" if n in times else ""
-                for n in names
+                f"{duration(times[n])} ({ratio(times, n)})" if n in times else "" for n in names
             )
             lines.append([size, dtype, *[str(threads)] * (not gpu), *cells])
     return table(["Size", "dtype", *["Threads"] * (not gpu), *names], lines)
@@ -77,7 +75,8 @@ def chart(rows, gpu, hardware, path):
     panels = [("float32", most), ("bfloat16", most)] if gpu else [("float32", 1), ("float32", most)]
     figure, axes = plt.subplots(1, 2, figsize=(10, 3), layout="constrained", sharex=True)
     for axis, (dtype, threads) in zip(axes, panels, strict=True):
-        times = rows["fill", f"2^{power}", dtype, threads]
+        turns = rows["fill", f"2^{power}", dtype, threads]
+        times = {name: statistics.median(each) for name, each in turns.items()}
         names = sorted(set(times) - {DEFAULT_KEY}, key=times.get, reverse=True)
         colours = [
             "#1f6feb" if OURS in n else "#e1e4e8" if n == LIMIT else "#8c959f" for n in names
@@ -104,8 +103,8 @@ def main():
     versions = ", ".join(" ".join(pair) for pair in run["machine_info"]["versions"].items())
     for device, rows in load(run).items():
         gpu = device != "cpu"
-        kind, hardware = ("gpu", device) if gpu else ("cpu", cpu["brand_raw"])
-        wide = "AVX-512" if "avx512f" in cpu.get("flags", ()) else cpu["arch"]
+        wide = next((name for flag, name in WIDTHS if flag in cpu.get("flags", ())), cpu["arch"])
+        kind, hardware = ("gpu", device) if gpu else ("cpu", f"{cpu['brand_raw']} ({wide})")
         host = f"{cpu['brand_raw']} ({cpu['count']} logical cores, {wide})"
         text = "\n\n".join(
             [

@@ -10,8 +10,8 @@ import torch
 import fastnoise
 from benchmarks import cases
 
-SECONDS = {"cpu": 0.08, "cuda": 0.05}  # For each contender, in each turn.
-TURNS = 5  # On the CPU a row's contenders take turns, so that a slow spell falls on them all.
+SECONDS = {"cpu": 0.05, "cuda": 0.05}  # For each contender, in each turn.
+TURNS = 7  # On the CPU a row's contenders take turns, so that a slow spell falls on them all.
 PAST_THE_CACHE = 2**28  # Bytes. On a GPU, calls rotate through this much memory.
 
 
@@ -45,7 +45,9 @@ def runs():
             marks += [pytest.mark.gpu] * (device == "cuda")
             brief = device == "cpu" and row.size not in ("2^28", "16384", "1024x256x256")
             names = [*row.contenders, *[cases.TRITON] * (device == "cuda")]
-            for turn, name in itertools.product(range(TURNS if brief else 1), names):
+            # Against itself the differences are smaller than the drift, and need more turns.
+            turns = TURNS * (3 if cases.BASELINE in names else 1) if brief else 1
+            for turn, name in itertools.product(range(turns), names):
                 label = f"{group}-{name}-{turn}"
                 yield pytest.param(device, threads, row, name, brief, id=label, marks=marks)
 

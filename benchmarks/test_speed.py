@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import time
 
 import pytest
@@ -10,8 +11,11 @@ import torch
 import fastnoise
 from benchmarks import cases
 
-SECONDS = {"cpu": 0.05, "cuda": 0.05}  # For each contender, in each turn.
-TURNS = 7  # On the CPU a row's contenders take turns, so that a slow spell falls on them all.
+SECONDS = {"cpu": 0.015, "cuda": 0.05}  # For each contender, in each turn.
+# On the CPU a row's contenders take short turns, so that a slow spell falls on them all.
+TURNS = 21
+SLOW = {"2^28": 3, "1024x256x256": 5, "channels_last": 5, "transposed": 5, "trunc_normal_": 5}
+SLOW |= {"16 x 2^24": 9, "nn.Transformer": 9, "MultivariateNormal": 1}
 PAST_THE_CACHE = 2**28  # Bytes. On a GPU, calls rotate through this much memory.
 
 
@@ -43,23 +47,57 @@ def runs():
             ).replace("^", "p")
             marks = [pytest.mark.benchmark(group=group, timer=CLOCKS[device], disable_gc=True)]
             marks += [pytest.mark.gpu] * (device == "cuda")
-            brief = device == "cpu" and row.size not in ("2^28", "16384", "1024x256x256")
+            turns = SLOW.get(row.case, SLOW.get(row.size, TURNS)) if device == "cpu" else 1
             names = [*row.contenders, *[cases.TRITON] * (device == "cuda")]
-            # Against itself the differences are smaller than the drift, and need more turns.
-            turns = TURNS * (3 if cases.BASELINE in names else 1) if brief else 1
-            for turn, name in itertools.product(range(turns), names):
-                label = f"{group}-{name}-{turn}"
-                yield pytest.param(device, threads, row, name, brief, id=label, marks=marks)
+            for turn in range(turns):
+                for name in names:
+                    label = f"{group}-{name}-{turn}"
+                    yield pytest.param(device, threads, row, name, id=label, marks=marks)
+                random.Random(turn).shuffle(names)  # Whatever follows fill_ is slowed by it.
 
 
-@pytest.mark.parametrize(("device", "threads", "row", "name", "brief"), list(runs()))
-def test_speed(benchmark, device, threads, row, name, brief):
-    torch.set_num_threads(threads)
+def make_arguments(row, device):
     arguments = [row.make(dtype=row.dtype, device=device)]
     if device == "cuda":
         nbytes = sum(x.nbytes for x in torch.utils._pytree.tree_leaves(arguments))
         more = min(PAST_THE_CACHE // nbytes, 255) if nbytes else 0
         arguments += [row.make(dtype=row.dtype, device=device) for _ in range(more)]
+    return arguments
+
+
+def prepare(row, name, device, arguments):
+    """A warmed-up function that makes some calls, the calls in a batch, and batches in a turn."""
+    function = row.contenders[cases.OURS if name == cases.TRITON else name](arguments[0])
+    rotation, clock = itertools.cycle(arguments), CLOCKS[device]
+
+    def batch(count):
+        for argument in itertools.islice(rotation, count):
+            function(argument)
+
+    def once():
+        start = clock()
+        batch(1)
+        return clock() - start
+
+    if device == "cpu" and row.case == "MultivariateNormal" and name == cases.TORCH:
+        return batch, 1, 1  # It takes most of a minute.
+    each = once()  # Compiles, and touches the memory.
+    each = once() if each < 0.05 or device == "cuda" or name == "JAX" else each
+    # A GPU starts each batch idle, so its batches are long enough to hide one launch.
+    count = max(int(0.005 / each), 1)
+    few = 3 if device == "cuda" or row.case == "MultivariateNormal" else 1
+    return batch, count, max(int(SECONDS[device] / (count * each)), few)
+
+
+current = {}  # The row being timed, its arguments, and what `prepare` gave for each contender.
+
+
+@pytest.mark.parametrize(("device", "threads", "row", "name"), list(runs()))
+def test_speed(benchmark, device, threads, row, name):
+    torch.set_num_threads(threads)
+    if current.get("row") is not row:
+        current.clear()
+        current.update(row=row, arguments=make_arguments(row, device))
     benchmark.extra_info.update(
         device=torch.cuda.get_device_name() if device == "cuda" else "cpu",
         threads=threads,
@@ -68,27 +106,9 @@ def test_speed(benchmark, device, threads, row, name, brief):
         dtype=str(row.dtype).removeprefix("torch."),
         contender=name,
     )
-    clock, seconds = CLOCKS[device], SECONDS[device]
     with fastnoise.use_backend("triton" if name == cases.TRITON else "auto"):
-        function = row.contenders[cases.OURS if name == cases.TRITON else name](arguments[0])
-        turns = itertools.cycle(arguments)
-
-        def batch(count):
-            for argument in itertools.islice(turns, count):
-                function(argument)
-
-        def once():
-            start = clock()
-            batch(1)
-            return clock() - start
-
-        if device == "cpu" and row.case == "MultivariateNormal" and name == cases.TORCH:
-            count = rounds = 1  # It takes most of a minute.
-        else:
-            each = once()  # Compiles, and touches the memory.
-            each = once() if each < 0.05 or device == "cuda" or name == "JAX" else each
-            # A GPU starts each batch idle, so its batches are long enough to hide one launch.
-            count = max(int(0.005 / each), 1)
-            rounds = max(int(seconds / (count * each)), 1 if brief else 3)
+        if name not in current:
+            current[name] = prepare(row, name, device, current["arguments"])
+        batch, count, rounds = current[name]
         benchmark.extra_info["calls"] = count
         benchmark.pedantic(batch, (count,), rounds=rounds)

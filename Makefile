@@ -1,4 +1,4 @@
-# Every target but gpu-check sets up .venv first.
+# Every target but gpu-check and package-check sets up .venv first.
 PYTHON ?= python3
 TORCH ?= torch==2.14.1
 CPU_TORCH ?= torch==2.13.0
@@ -28,8 +28,8 @@ cpu-check: $(EXTENSION) $(VENV)/test
 	$(PYTEST) -m cross
 
 # A wheel, an sdist and a git URL of the last commit, each beside an older torch.
-package-check: $(VENV)/test
-	$(BIN)/python -m tests.packages "$(CPU_TORCH)"
+package-check:
+	$(PYTHON) -m tests.packages "$(CPU_TORCH)"
 
 # Uses the torch that $(PYTHON) has, and no network.
 gpu-check:

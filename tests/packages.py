@@ -25,11 +25,12 @@ def main(torch, folder):
         subprocess.run(command, cwd=folder, check=True)
 
     run("git", "clone", "--quiet", ROOT, "clone")
-    run(sys.executable, "-m", "build", "--quiet", "--outdir", "dist", "clone")  # Wheel from sdist.
-    (wheel,), (sdist,) = folder.glob("dist/*-abi3-*.whl"), folder.glob("dist/*.tar.gz")
     venv.create(folder / "venv", with_pip=True)
     python = folder / "venv/bin/python"
     install = python, "-m", "pip", "install", "--quiet", "--no-compile"
+    run(*install, "build")
+    run(python, "-m", "build", "--quiet", "--outdir", "dist", "clone")  # Wheel from sdist.
+    (wheel,), (sdist,) = folder.glob("dist/*-abi3-*.whl"), folder.glob("dist/*.tar.gz")
     run(*install, torch, wheel)
     for source in (wheel, sdist, f"git+{ROOT.as_uri()}"):
         print(f"{source} beside {torch}", flush=True)

@@ -144,8 +144,6 @@ def test_adding_to_every_16_bit_value(backend, dtype):
     want = expected("add", (1e-7, 1.0), (5, 0, 0), old)
     assert torch.equal(got.isnan(), old.isnan())
     assert_same_bits(got[~old.isnan()], want[~old.isnan()])
-    if dtype == torch.bfloat16 and backend == torch.device("cpu"):  # One NaN, at any length.
-        assert len(got[old.isnan()].view(torch.int16).unique()) == 1
 
 
 @each("dtype", [torch.float32, torch.float64])

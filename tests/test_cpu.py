@@ -46,6 +46,14 @@ def test_a_pointer_at_any_byte(path, dtype):
         assert raw == bytes(skip) + want + bytes(8 - skip)
 
 
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+@pytest.mark.parametrize("count", [16, 17])  # With and without AVX2's direct write.
+def test_bfloat16_has_one_nan(backend, count):
+    x = torch.full((count,), -1, dtype=torch.int16)
+    fastnoise.add_normal_(x.view(torch.bfloat16), seed=1)
+    assert x.tolist() == [0x7FC0] * count
+
+
 def test_more_than_2_to_the_32_elements(device):
     count = 2**32 + 1001
     free = (

@@ -72,13 +72,15 @@ def test_a_plain_eager_call_reaches_none_of_the_machinery(
 
 
 @pytest.mark.parametrize("sizes", [[SMALL - 1], [SMALL], [5, 700, 1]])
-@pytest.mark.parametrize(("op", "draw"), [(NORMAL, "normal"), (ADD, "add"), (UNIFORM, "uniform")])
-def test_one_job_with_the_right_values(gpu, sizes, op, draw):
+@pytest.mark.parametrize(
+    ("op", "draw", "b"), [(NORMAL, "normal", -2), (ADD, "add", -2), (UNIFORM, "uniform", 3)]
+)
+def test_one_job_with_the_right_values(gpu, sizes, op, draw, b):
     gpu.offer(op)
     key, parts = (2**64 - 1, 2**63, 2**34 - 7), [torch.ones(size) for size in sizes]
-    want, g = expected(draw, (0.5, 3), key, torch.cat(parts)), Generator(key[0], stream=key[1])
+    want, g = expected(draw, (0.5, b), key, torch.cat(parts)), Generator(key[0], stream=key[1])
     g.offset = key[2]
-    assert _quick.fill(parts if len(parts) > 1 else parts[0], op, 0.5, 3, g, None, 0)
+    assert _quick.fill(parts if len(parts) > 1 else parts[0], op, 0.5, b, g, None, 0)
     assert_same_bits(torch.cat(parts), want)
     assert [bool(job[4]) for job in gpu.jobs] == [sizes == [SMALL - 1]]
     assert (g.offset, parts[0]._version) == (key[2] + sum(sizes), 1)

@@ -15,7 +15,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from benchmarks import sass
-from fastnoise._backends import nvrtc, triton
+from fastnoise._backends import triton
+from fastnoise._backends.cuda import nvrtc
 from fastnoise._backends.job import ADD, DTYPE_CODES, NORMAL, Variant
 
 DTYPES = (torch.float32, torch.bfloat16)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ._backends.capture import outside_capture
-from ._backends.triton_stream import NORMAL, new_table, quantile, signed_uniform, words
+from ._backends.triton.stream import NORMAL, new_table, quantile, signed_uniform, words
 
 __all__ = ["randn", "table"]
 

@@ -34,7 +34,11 @@ def steps(folder):
     yield "verify", [sys.executable, "-m", "fastnoise", "verify"], 60
     tool = shutil.which("compute-sanitizer")
     memcheck = [tool, "--error-exitcode=1", "--report-api-errors=no", *PYTEST, "-m", "gpu"]
-    yield "compute-sanitizer", tool and [*memcheck, "tests/test_backends.py", "-k", SANITIZED], 90
+    yield (
+        "compute-sanitizer",
+        tool and [*memcheck, "tests/backends/test_backends.py", "-k", SANITIZED],
+        90,
+    )
     run = folder / "bench.json"
     options = ["-m", "gpu", "--benchmark-quiet", f"--benchmark-json={run}"]
     yield "benchmarks", [*PYTEST, "benchmarks", *options], 110

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 USE = """
 import importlib.resources, sys, fastnoise
-from fastnoise._backends import nvrtc
+from fastnoise._backends.cuda import nvrtc
 from fastnoise._backends.job import VARIANTS
 assert fastnoise.__file__.startswith(sys.prefix), fastnoise.__file__
 assert importlib.resources.files("fastnoise").joinpath("py.typed").is_file()

@@ -10,7 +10,8 @@ from unittest import mock
 import filelock
 import pytest
 
-from fastnoise._backends import cuda, driver, nvrtc
+from fastnoise._backends import cuda
+from fastnoise._backends.cuda import driver, nvrtc
 from tests.extents import extents
 from tests.sim import StandInDriver
 

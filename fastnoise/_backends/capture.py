@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from . import driver
+from .cuda import driver
 
 _RELAXED = 2  # CUstreamCaptureMode
 

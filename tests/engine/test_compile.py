@@ -11,7 +11,7 @@ from torch.utils import checkpoint as plain
 import fastnoise
 from fastnoise import Generator, _ops
 from fastnoise._backends.job import ADD, NORMAL, UNIFORM
-from tests.test_transforms import DRAWS, Watch, negative, ramp
+from tests.engine.test_transforms import DRAWS, Watch, negative, ramp
 
 same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 compilers = pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])

@@ -11,7 +11,7 @@ alone: the values are right in any layout.
 import triton
 import triton.language as tl
 
-from .triton_stream import ADD, NORMAL, finish, unscaled, words
+from .stream import ADD, NORMAL, finish, unscaled, words
 
 LINE = tl.constexpr(128)  # Tiles start on a cache line, in bytes.
 

@@ -288,7 +288,7 @@ def test_a_parameter_beyond_the_working_type():
 
 def test_the_extension_counts_its_references_to_none_true_and_false():
     """From Python 3.12 these macros do not, and a wheel built there would crash on 3.10."""
-    sources = list(Path(__file__).parent.parent.glob("csrc/**/*.cpp"))
+    sources = list(Path(__file__).parents[2].glob("csrc/**/*.cpp"))
     assert sources
     assert [path for path in sources if "Py_RETURN_" in path.read_text("utf-8")] == []
 

@@ -14,7 +14,7 @@ from tests import targets
 from tests.native import remote
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
-PRINTOUTS = json.loads((Path(__file__).parent / "data/torch_cuda_printouts.json").read_text())
+PRINTOUTS = json.loads((Path(__file__).parent / "torch_cuda_printouts.json").read_text())
 SMALL = (3, 512)  # 1536 threads, so that small draws take several rounds.
 
 

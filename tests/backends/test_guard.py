@@ -8,7 +8,8 @@ import torch
 
 import fastnoise
 from fastnoise import Generator, _backends, _plan
-from fastnoise._backends import cpu, driver, guard, nvrtc
+from fastnoise._backends import cpu, guard
+from fastnoise._backends.cuda import driver, nvrtc
 from fastnoise._backends.job import NORMAL, VARIANTS, Variant
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise._backends import driver, nvrtc
+from fastnoise._backends.cuda import driver, nvrtc
 from fastnoise._backends.job import NORMAL, Job, Variant
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits

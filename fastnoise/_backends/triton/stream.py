@@ -12,8 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .._stream import table32, table64
-from . import job
+from ..._stream import table32, table64
+from .. import job
 
 NORMAL, ADD, UNIFORM, TRUNCATED, SORT_KEY = map(
     tl.constexpr, (job.NORMAL, job.ADD, job.UNIFORM, job.TRUNCATED, job.SORT_KEY)

@@ -6,7 +6,7 @@ import torch
 
 import fastnoise
 from fastnoise import _C, _verify
-from fastnoise._backends import nvrtc
+from fastnoise._backends.cuda import nvrtc
 from fastnoise._backends.job import VARIANTS, Variant
 from fastnoise._stream import table32, table64
 from tests import simulated_cuda, targets

@@ -7,9 +7,9 @@ from ctypes import c_int, c_size_t, c_void_p
 
 import torch
 
-from .. import _C
+from ... import _C
+from ..job import Job, Kernel, Variant
 from . import driver, nvrtc
-from .job import Job, Kernel, Variant
 
 DENSE_THREADS, STRIDED_THREADS = 512, 128
 WAVES = 1  # The dense kernel's largest grid, in multiples of what the GPU holds at once.

@@ -17,10 +17,10 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from .. import _C
-from .job import DTYPES, MAX_DIMS, TRUNCATED, Dim, Job, Kernel, Variant
-from .triton_kernels import LINE, fastnoise_dense, fastnoise_strided
-from .triton_stream import new_table
+from ... import _C
+from ..job import DTYPES, MAX_DIMS, TRUNCATED, Dim, Job, Kernel, Variant
+from .kernels import LINE, fastnoise_dense, fastnoise_strided
+from .stream import new_table
 
 DENSE_BLOCK, DENSE_WARPS = 2048, 4  # The elements in a tile, and the warps that share them.
 DENSE_TILES = 8  # The most for one program. Its set-up is then a few per cent of its work.

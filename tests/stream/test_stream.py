@@ -20,7 +20,7 @@ from fastnoise._constants import constants
 from fastnoise._stream import FOLDER, fit, reference, table32, table64
 from tests.oracle import expected_case
 
-PAGE = (Path(__file__).parent.parent / "docs/stream.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/stream.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", ["table32.bin", "table64.bin", "known_answers.txt"])

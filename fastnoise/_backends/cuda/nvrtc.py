@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from .._stream import table32, table64
-from .job import DTYPES, Variant
+from ..._stream import table32, table64
+from ..job import DTYPES, Variant
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 # Inside an installed package, beside a checkout's.
 SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.parent / "csrc"
 OPTIONS = ["--std=c++17", "--fmad=false", "--ftz=false", "--device-as-default-execution-space"]

@@ -297,7 +297,7 @@ def test_first_read_during_capture():
 
 def test_stored_pickles():
     """Each holds Generator(12345), a mean of 1 and standard deviations of 0.5."""
-    stored = pickle.loads((Path(__file__).parent / "data/distributions_v1.pickle").read_bytes())
+    stored = pickle.loads((Path(__file__).parent / "distributions_v1.pickle").read_bytes())
     expected = fastnoise.normal_(torch.empty(2), 0.5, mean=1.0, seed=12345)
     assert len(stored) == 6
     for d in stored:

@@ -23,13 +23,10 @@ using i32 = int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Op { kNormal, kAdd, kUniform, kTruncated, kSortKey };
-enum Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kInt64 };
-enum Constant {
-  kScale, kShift, kLowest, kHighest,
-  kWidth, kBelowLow, kBelowHigh, kAboveLow, kAboveHigh,
-  kConstants
-};
+enum Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kInt64, kDtypeCount };
+constexpr u32 kFloats = 1 << kFloat16 | 1 << kBfloat16 | 1 << kFloat32 | 1 << kFloat64;
+// An operation's header names any that come after these.
+enum Constant { kScale, kShift, kLowest, kHighest, kConstants = 9 };
 
 constexpr int kMaxDims = 8;
 constexpr u64 kMaxViewElements = 1 << 29;  // So that a GPU indexes a view in 32 bits.

@@ -10,6 +10,7 @@
 
 #include "cpu/threads.h"
 #include "cuda/launch.h"
+#include "ops/all.h"
 #include "quick.h"
 #include "replay/replay.h"
 
@@ -37,10 +38,10 @@ class Job {
     PyObject* job = args[0];
     require(PyTuple_Size(job) == 9, "a job has nine fields");
     const u64 op_code = item(job, 0), dtype_code = item(job, 1);
-    require(op_code <= kSortKey && dtype_code <= kInt64 &&
-                (op_code == kSortKey) == (dtype_code == kInt64),
+    require(op_code < 256 && dtype_code < kDtypeCount &&
+                paths()[0]->kernels(u32(op_code), Dtype(dtype_code)).span,
             "no such kernel");
-    op = Op(op_code);
+    op = u32(op_code);
     dtype = Dtype(dtype_code);
     draw = {{integer(args[1]), integer(args[2]), integer(args[3])}, integer(args[4]), {}};
     read_constants(PyTuple_GetItem(job, 2));
@@ -49,7 +50,7 @@ class Job {
     check_python();
   }
 
-  Op op;
+  u32 op;
   Dtype dtype;
   Draw draw;
   const Span* spans = &first_;
@@ -133,6 +134,20 @@ PyObject* py_set_tables(PyObject* const* args) {
   set_tables(bytes_of_size(args[0], sizeof tables.f32), bytes_of_size(args[1], sizeof tables.f64));
   return Py_NewRef(Py_None);
 }
+
+template <class... Ops>
+PyObject* describe(List<Ops...>) {
+  PyObject* all = PyList_New(sizeof...(Ops));
+  Py_ssize_t code = 0;
+  (void)(all && ((PyList_SetItem(all, code++,
+                                 Py_BuildValue("sIIiiii", Ops::kName, Ops::kKind, Ops::kDtypes,
+                                               Ops::kTable, Ops::kScales, Ops::kShifts,
+                                               Ops::kReadsOutput)) == 0) && ...));
+  check_python();
+  return all;
+}
+
+PyObject* py_operations(PyObject* const*) { return describe(Operations()); }
 
 PyObject* py_cpu_paths(PyObject* const*) {
   PyObject* names = PyList_New(0);
@@ -219,6 +234,7 @@ PyMethodDef method(const char* name) {
 
 PyMethodDef methods[] = {
     method<py_set_tables, 2>("set_tables"),
+    method<py_operations, 0>("operations"),
     method<py_cpu_paths, 0>("cpu_paths"),
     method<py_cpu_fill, 7>("cpu_fill"),
     method<py_cuda_launch, 7>("cuda_launch"),

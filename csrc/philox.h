@@ -39,10 +39,9 @@ FASTNOISE_INLINE void philox(typename Lanes::Word (&x)[N][4], const RoundKeys& k
 }
 
 // Counter word 1, for block `block` of w (or of v, when `second`).
-template <Op op>
+template <class Op>
 FASTNOISE_INLINE u32 counter_high(u64 block, bool second) {
-  constexpr u32 kind = op == kUniform ? 1 : op == kTruncated ? 2 : op == kSortKey ? 3 : 0;
-  return u32(block >> 32) | kind << 29 | u32(second) << 31;
+  return u32(block >> 32) | Op::kKind << 29 | u32(second) << 31;
 }
 
 }  // namespace fastnoise

@@ -120,6 +120,7 @@ bool is_plain(PyObject* tensor) {
   return no(inference) || (yes(inference) && yes(call(kInferenceMode)));
 }
 
+enum { kNormal, kAdd, kUniform };
 constexpr u64 kCpu = ~0ull, kEnd = 1ull << 63;
 
 struct Request {
@@ -270,7 +271,7 @@ void fill_on_cpu(const Request& r, int threads) {
   Draw draw{r.key, 0, {}};
   for (int k = 0; k <= kHighest; ++k) draw.set(dtype, k, r.constants[k]);
   PyThreadState* state = r.count >= kSerialElements ? PyEval_SaveThread() : nullptr;
-  fill(*paths()[0], Op(r.op), dtype, draw, r.spans, r.span_count, threads);
+  fill(*paths()[0], u32(r.op), dtype, draw, r.spans, r.span_count, threads);
   if (state) PyEval_RestoreThread(state);
 }
 

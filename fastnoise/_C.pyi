@@ -4,6 +4,9 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 def set_tables(table32: bytes, table64: bytes, /) -> None: ...
+def operations() -> list[tuple[str, int, int, bool, bool, bool, bool]]:
+    """What csrc/ops says of each operation, as the fields of `job.Traits`."""
+
 def cpu_paths() -> list[str]:
     """The instruction sets that this CPU can run, fastest first."""
 

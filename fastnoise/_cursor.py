@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._backends.capture import capture_id, capturing, outside_capture
+from ._backends.capture import capture_id, outside_capture
+from ._torch.devices import capturing
 
 _LAST_OFFSET = 2**62  # Replays are not checked against the stream's end, so they start far from it.
 _alive: list[Tensor] = []  # A graph can outlive its Generator, and would write to freed memory.

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from . import _C, _checks
-from ._backends.capture import capturing
 from ._backends.job import working_type
+from ._torch.devices import capturing
 
 _CHUNK = 2**21  # Elements. On a GPU, count_nonzero makes temporaries of nine bytes for each.
 

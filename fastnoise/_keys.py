@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from . import _checks
-from ._backends.capture import capturing
 from ._cursor import key_table
 from ._generator import Generator, take_at_replay, take_each
 from ._stream import END
+from ._torch.devices import capturing
 
 # (seed, stream, offset), or a table of them (see key_table) on any device.
 Key = tuple[int, int, int] | Tensor

@@ -11,10 +11,10 @@ from torch.distributions.utils import broadcast_all
 from torch.types import _size
 
 from . import _quick, _sampling
-from ._backends.capture import capturing
 from ._backends.job import NORMAL
 from ._draws import Device, fresh
 from ._keys import Generators
+from ._torch.devices import capturing
 
 _NO_SHAPE = torch.Size()
 

@@ -18,13 +18,13 @@ from torch.fx import traceback
 from torch.utils import checkpoint
 
 from . import _checks
-from ._backends.capture import capturing
 from ._backends.job import ADD
 from ._constants import constants
 from ._cursor import key_table
 from ._generator import by_number
 from ._keys import Key, Source, check_patch_is_recomputed, per_thread
 from ._plan import Plan, Window, positions
+from ._torch.devices import capturing
 
 _library = torch.library.Library("fastnoise", "DEF")
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import init
 
 from . import _checks, _draws, _ops, _patch_keys, replay
-from ._backends.capture import capturing
 from ._constants import NoValueError
 from ._generator import Generator
+from ._torch.devices import capturing
 
 Source = Generator | replay.Generator | torch.Generator | None
 

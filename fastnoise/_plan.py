@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from . import _C, _backends
-from ._backends.capture import capturing
 from ._backends.job import ADD, DTYPE_CODES, SMALL, Dim, Job, Kernel, Variant, views, working_type
 from ._constants import constants
 from ._keys import Key
+from ._torch.devices import capturing
 
 Shape = tuple[int, ...]
 

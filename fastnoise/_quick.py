@@ -13,12 +13,12 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from . import _backends, _keys, _tape
-from ._backends.capture import capturing
 from ._backends.job import DTYPE_CODES, SMALL
 from ._C import quick, set_quick
 from ._checks import REAL
 from ._constants import constants
 from ._generator import Generator, _lock
+from ._torch.devices import capturing
 
 
 def eager() -> bool:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from . import _C, _checks, _gpus, _quick, _tape
-from ._backends.capture import capturing
 from ._draws import Device, allocate
 from ._generator import _lock, outside_graph, warn_inherited
 from ._plan import _address
+from ._torch.devices import capturing
 
 __all__ = ["Generator"]
 

@@ -10,9 +10,12 @@ import triton
 import triton.language as tl
 
 from ._backends.capture import outside_capture
-from ._backends.triton.stream import NORMAL, new_table, quantile, signed_uniform, words
+from ._backends.job import CODES, TRAITS
+from ._backends.triton.stream import new_table, quantile, signed_uniform, words
 
 __all__ = ["randn", "table"]
+
+_KIND = tl.constexpr(TRAITS[CODES["normal"]].kind)
 
 
 def table(device: torch.device | str | int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -59,7 +62,7 @@ def randn(table, seed, stream, offset, index):
     REAL: tl.constexpr = table.dtype.element_ty
     position = _word(offset, "offset") + _word(index, "index")
     low, high = (position >> 2).to(tl.uint32), (position >> 34).to(tl.uint32)
-    w, extra = words(low, high, _word(seed, "seed"), _word(stream, "stream"), NORMAL, REAL)
+    w, extra = words(low, high, _word(seed, "seed"), _word(stream, "stream"), _KIND, REAL)
     return quantile(signed_uniform(_pick(w, position), _pick(extra, position), REAL), table)
 
 

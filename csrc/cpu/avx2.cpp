@@ -36,7 +36,7 @@ FASTNOISE_INLINE __m256 read_eight(const __m256i* in, int j) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
 
-template <Op op, Dtype dtype>
+template <class Op, Dtype dtype>
 FASTNOISE_INLINE void write_sixteen(const __m256 (&y)[2], __m256i* out) {
   __m256i bits[] = {_mm256_castps_si256(y[0]), _mm256_castps_si256(y[1])};
   FASTNOISE_UNROLL
@@ -47,7 +47,7 @@ FASTNOISE_INLINE void write_sixteen(const __m256 (&y)[2], __m256i* out) {
       const __m128i half = _mm256_cvtps_ph(y[j], _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(out) + j, half);
     } else {  // As to_bfloat16. Only an add can give a NaN.
-      if constexpr (op == kAdd) {
+      if constexpr (Op::kReadsOutput) {
         const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(y[j], y[j], _CMP_UNORD_Q));
         bits[j] = _mm256_blendv_epi8(bits[j], Lanes::splat(0x7FC00000), is_nan);
       }
@@ -84,15 +84,15 @@ struct Avx2 : Lanes, X86 {
     }
   }
 
-  // From n words to the results of `op`, or unless `finished` to z. Writing each as it comes lets
+  // From n words to z, or if `finished` to the results of a Normal. Writing each as it comes lets
   // the wait for memory overlap the arithmetic.
   static constexpr bool kWholeBatch = true;
-  template <Op op, Dtype dtype, bool finished>
+  template <class Op, Dtype dtype, bool finished>
   static void batch(const u32* w, int n, const float* constants, u64 address) {
     alignas(32) float t[kBatch];
     alignas(32) u16 halves[2 * kBatch];
     for (int i = 0; i < n; i += 16) {
-      from_sixteen<Avx2, op>(w + i, constants, t + i);
+      from_sixteen<Avx2, Op>(w + i, constants, t + i);
       for (int j = i; j < i + 16; j += 8) {
         const Word bits = _mm256_castps_si256(_mm256_load_ps(t + j));
         _mm256_store_si256(reinterpret_cast<Word*>(halves + 2 * j),
@@ -106,9 +106,9 @@ struct Avx2 : Lanes, X86 {
       __m256i* const out = reinterpret_cast<__m256i*>(address + u64(i) * element_bytes(dtype));
       FASTNOISE_UNROLL
       for (int j = 0; finished && j < 2; ++j) {
-        z[j] = _mm256_fmadd_ps(scale, z[j], op == kAdd ? read_eight<dtype>(out, j) : shift);
+        z[j] = _mm256_fmadd_ps(scale, z[j], Op::kReadsOutput ? read_eight<dtype>(out, j) : shift);
       }
-      write_sixteen<op, dtype>(z, out);
+      write_sixteen<Op, dtype>(z, out);
     }
   }
 };

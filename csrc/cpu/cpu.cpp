@@ -105,7 +105,7 @@ const Path* const* paths() {
 #endif
 }
 
-void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const Span* spans, size_t count,
+void fill(const Path& path, u32 op, Dtype dtype, const Draw& draw, const Span* spans, size_t count,
           int threads) {
   const auto kernel = path.kernels(op, dtype).span;
   const u64 bytes = element_bytes(dtype);
@@ -121,7 +121,7 @@ void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const Span* sp
   });
 }
 
-void fill(const Path& path, Op op, Dtype dtype, const Draw& draw, const View& view, int threads) {
+void fill(const Path& path, u32 op, Dtype dtype, const Draw& draw, const View& view, int threads) {
   const auto kernel = path.kernels(op, dtype).pieces;
   const Pieces pieces = cut(view);
   parallel_for(threads, pieces.count,

@@ -49,7 +49,7 @@ struct Kernels {
 // The kernels for one instruction set.
 struct Path {
   const char* name;
-  Kernels (*kernels)(Op, Dtype);
+  Kernels (*kernels)(u32 op, Dtype);  // Null where there is no such kernel.
 };
 
 extern const Path portable_path, avx2_path, avx512_path, neon_path;
@@ -57,7 +57,7 @@ extern const Path portable_path, avx2_path, avx512_path, neon_path;
 // The paths that this CPU can run, fastest first, ending in a null pointer.
 const Path* const* paths();
 
-void fill(const Path&, Op, Dtype, const Draw&, const Span* spans, size_t count, int threads);
-void fill(const Path&, Op, Dtype, const Draw&, const View&, int threads);
+void fill(const Path&, u32 op, Dtype, const Draw&, const Span* spans, size_t count, int threads);
+void fill(const Path&, u32 op, Dtype, const Draw&, const View&, int threads);
 
 }  // namespace fastnoise

@@ -1,7 +1,7 @@
 // The CPU kernels, compiled once for each instruction set.
 //
 // They work in stages over buffers that stay in the first cache. Most stages are plain loops over
-// ops.h, which the compiler vectorises. An `Isa` supplies those that it cannot:
+// an operation, which the compiler vectorises. An `Isa` supplies those that it cannot:
 //   Word, multiply, mix     lanes for philox(); kLanes of them, kGroup vectors at a time
 //   splat, count, store     make counters, and write blocks in order
 //   quantiles(t, z, n)      the tables; n is a multiple of 16
@@ -10,8 +10,9 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
-#include "../ops.h"
+#include "../ops/all.h"
 #include "cpu.h"
 
 namespace fastnoise {
@@ -53,11 +54,11 @@ void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count, u32
   }
 }
 
-template <class Isa, Op op>
+template <class Isa, class Op>
 FASTNOISE_INLINE void from_sixteen(const u32* w, const float* constants, float* __restrict out) {
   alignas(64) u32 neighbours[16];
   Isa::swap_pairs(w, neighbours);
-  for (int j = 0; j < 16; ++j) out[j] = from_words<op>(w[j], neighbours[j], constants);
+  for (int j = 0; j < 16; ++j) out[j] = Op::from_words(w[j], neighbours[j], constants);
 }
 
 template <class Isa, class = void>
@@ -65,7 +66,7 @@ constexpr bool kWholeBatch = false;
 template <class Isa>
 constexpr bool kWholeBatch<Isa, std::enable_if_t<Isa::kWholeBatch>> = true;
 
-template <class Isa, Op op, Dtype dtype>
+template <class Isa, class Op, Dtype dtype>
 class Writer {
   using Real = typename Types<dtype>::Real;
   using Stored = typename Types<dtype>::Stored;
@@ -88,7 +89,7 @@ class Writer {
       if (width == kTileWidth) memcpy(to, from, sizeof *buffer);  // Inlined.
       else memcpy(to, from, bytes);
     };
-    for (u64 i = 0; op == kAdd && i < count; ++i) copy(buffer[i], out + i * pitch);
+    for (u64 i = 0; Op::kReadsOutput && i < count; ++i) copy(buffer[i], out + i * pitch);
     view.address = reinterpret_cast<u64>(buffer);
     at.out = 0;
     step.out = kTileWidth;
@@ -129,12 +130,12 @@ class Writer {
   // Writes a batch without going through z_ if it can, and returns how many elements that was.
   u64 write_directly(u64 position, u64 count, const View& view, const Steps& at,
                      const Steps& step) {
-    if constexpr (kWholeBatch<Isa> && sizeof(Real) == 4 && (op == kNormal || op == kAdd)) {
+    if constexpr (kWholeBatch<Isa> && sizeof(Real) == 4 && std::is_base_of_v<Normal, Op>) {
       const u64 block = position / 4, n = batch_length(position, count);
       if (position % 4 || n % 16 || step.out != 1 || view.scales || view.shifts) return 0;
       alignas(64) u32 w[kBatch + kSlack];
-      blocks<Isa>(keys_, u32(block), counter_high<op>(block, false), key_.stream, int(n / 4), w);
-      Isa::template batch<op, dtype, true>(w, int(n), c_, view.address + at.out * sizeof(Stored));
+      blocks<Isa>(keys_, u32(block), counter_high<Op>(block, false), key_.stream, int(n / 4), w);
+      Isa::template batch<Op, dtype, true>(w, int(n), c_, view.address + at.out * sizeof(Stored));
       return n;
     }
     return 0;
@@ -148,18 +149,18 @@ class Writer {
     const int n = int(held_ + 15) & ~15;
     alignas(64) u32 w[kBatch + kSlack];
     alignas(64) Real t[kBatch];
-    Real* const first = kUsesTable<op> ? t : z_;
-    blocks<Isa>(keys_, u32(block), counter_high<op>(block, false), key_.stream, n / 4, w);
-    if constexpr (sizeof(Real) == 4 && kUsesTable<op> && kWholeBatch<Isa>) {
-      Isa::template batch<op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
+    Real* const first = Op::kTable ? t : z_;
+    blocks<Isa>(keys_, u32(block), counter_high<Op>(block, false), key_.stream, n / 4, w);
+    if constexpr (sizeof(Real) == 4 && Op::kTable && kWholeBatch<Isa>) {
+      Isa::template batch<Op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
     } else if constexpr (sizeof(Real) == 4) {
-      for (int i = 0; i < n; i += 16) from_sixteen<Isa, op>(w + i, c_, first + i);
-      if constexpr (kUsesTable<op>) Isa::quantiles(t, z_, n);
+      for (int i = 0; i < n; i += 16) from_sixteen<Isa, Op>(w + i, c_, first + i);
+      if constexpr (Op::kTable) Isa::quantiles(t, z_, n);
     } else {
       alignas(64) u32 v[kBatch + kSlack];
-      blocks<Isa>(keys_, u32(block), counter_high<op>(block, true), key_.stream, n / 4, v);
-      for (int i = 0; i < n; ++i) first[i] = from_words<op>(w[i], v[i], c_);
-      if constexpr (kUsesTable<op>) Isa::quantiles(t, z_, n);
+      blocks<Isa>(keys_, u32(block), counter_high<Op>(block, true), key_.stream, n / 4, v);
+      for (int i = 0; i < n; ++i) first[i] = Op::from_words(w[i], v[i], c_);
+      if constexpr (Op::kTable) Isa::quantiles(t, z_, n);
     }
   }
 
@@ -178,7 +179,7 @@ class Writer {
       write_each(z, n, out, stride, scale, shift);
     };
     const Real scale = scale_at(0), shift = shift_at(0);
-    if constexpr (op == kNormal || op == kAdd) {
+    if constexpr (Op::kScales) {
       if (step.scale == 1 && step.shift == 1) {  // A mean and a sigma for every element.
         const u64 scales = view.scales + at.scale * sizeof(Real);
         const u64 shifts = view.shifts + at.shift * sizeof(Real);
@@ -202,7 +203,7 @@ class Writer {
       alignas(64) u16 half[kBatch];
       alignas(64) float y[kBatch];
       const int last = (n - 1) & ~15;
-      if constexpr (op == kAdd) {
+      if constexpr (Op::kReadsOutput) {
         memset(half + last, 0, 16 * sizeof *half);
         for (int i = 0; i < n; ++i) half[i] = load<u16>(out, i * u64(stride));
         for (int i = 0; i < n; i += 16) Isa::from_float16(half + i, y + i);
@@ -210,18 +211,18 @@ class Writer {
         memset(y + last, 0, 16 * sizeof *y);
       }
       for (int i = 0; i < n; ++i)
-        y[i] = finish<op>(z[i], scale(i), op == kAdd ? y[i] : shift(i), c);
+        y[i] = Op::finish(z[i], scale(i), Op::kReadsOutput ? y[i] : shift(i), c);
       for (int i = 0; i < n; i += 16) Isa::to_float16(y + i, half + i);
       for (int i = 0; i < n; ++i) store(out, i * u64(stride), half[i]);
     } else {
       for (int i = 0; i < n; ++i) {
         const u64 index = i * u64(stride);
         if constexpr (dtype == kBfloat16) {
-          const float x = op == kAdd ? from_bfloat16(load<u16>(out, index)) : shift(i);
-          store(out, index, to_bfloat16(finish<op>(z[i], scale(i), x, c)));
+          const float x = Op::kReadsOutput ? from_bfloat16(load<u16>(out, index)) : shift(i);
+          store(out, index, to_bfloat16(Op::finish(z[i], scale(i), x, c)));
         } else {
-          const Real x = op == kAdd ? load<Real>(out, index) : shift(i);
-          store(out, index, finish<op>(z[i], scale(i), x, c));
+          const Real x = Op::kReadsOutput ? load<Real>(out, index) : shift(i);
+          store(out, index, Op::finish(z[i], scale(i), x, c));
         }
       }
     }
@@ -235,19 +236,19 @@ class Writer {
   RoundKeys keys_;
 };
 
-template <class Isa, Op op, Dtype dtype>
+template <class Isa, class Op, Dtype dtype>
 void fill_span(const Draw& draw, const Span& span) {
   View view;
   view.address = span.address;
   view.start = span.start;
   view.scales = view.shifts = 0;
-  Writer<Isa, op, dtype>(draw).run(view, {}, {1, 1, 0, 0, 0}, span.count, false);
+  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, 0, 0}, span.count, false);
 }
 
-template <class Isa, Op op, Dtype dtype>
+template <class Isa, class Op, Dtype dtype>
 void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
   const View& view = pieces.view;
-  Writer<Isa, op, dtype> writer(draw);
+  Writer<Isa, Op, dtype> writer(draw);
   u64 index[kMaxDims], rest = begin;
   Steps at{};
   for (int d = 0; d < view.ndim; rest /= view.dims[d++].size) {
@@ -272,22 +273,32 @@ void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
   }
 }
 
-template <class Isa, Op op, Dtype dtype>
-constexpr Kernels kKernels{fill_span<Isa, op, dtype>, fill_pieces<Isa, op, dtype>};
+template <class Isa, class Op, Dtype dtype>
+constexpr Kernels kernels_of() {
+  if constexpr (Op::kDtypes >> dtype & 1) {
+    return {fill_span<Isa, Op, dtype>, fill_pieces<Isa, Op, dtype>};
+  }
+  return {};
+}
 
-template <class Isa, Op op>
-constexpr Kernels kByDtype[] = {kKernels<Isa, op, kFloat16>, kKernels<Isa, op, kBfloat16>,
-                                kKernels<Isa, op, kFloat32>, kKernels<Isa, op, kFloat64>};
+template <class Isa, class Op, int... dtypes>
+Kernels by_dtype(Dtype dtype, std::integer_sequence<int, dtypes...>) {
+  static constexpr Kernels all[] = {kernels_of<Isa, Op, Dtype(dtypes)>()...};
+  return all[dtype];
+}
+
+template <class Isa, class... Ops>
+Kernels by_operation(u32 op, Dtype dtype, List<Ops...>) {
+  constexpr std::make_integer_sequence<int, kDtypeCount> dtypes;
+  Kernels found{};
+  u32 code = 0;
+  (void)((op == code++ && (found = by_dtype<Isa, Ops>(dtype, dtypes), true)) || ...);
+  return found;
+}
 
 template <class Isa>
-Kernels kernels(Op op, Dtype dtype) {
-  switch (op) {
-    case kNormal: return kByDtype<Isa, kNormal>[dtype];
-    case kAdd: return kByDtype<Isa, kAdd>[dtype];
-    case kUniform: return kByDtype<Isa, kUniform>[dtype];
-    case kTruncated: return kByDtype<Isa, kTruncated>[dtype];
-    default: return kKernels<Isa, kSortKey, kInt64>;
-  }
+Kernels kernels(u32 op, Dtype dtype) {
+  return by_operation<Isa>(op, dtype, Operations());
 }
 
 // The table, one value at a time.

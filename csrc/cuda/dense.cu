@@ -11,7 +11,7 @@ constexpr u32 kTile = 32 * kVectors * kPerVector;
 // that no two ever meet in a bank. Of the float64 table only the top eight octaves fit, and one
 // value in 256 reads global memory instead.
 constexpr int kCopies = 8;
-constexpr int kSharedRows = !kUsesTable<op> ? 0 : sizeof(Real) == 4 ? kRows32 : 65;
+constexpr int kSharedRows = !Op::kTable ? 0 : sizeof(Real) == 4 ? kRows32 : 65;
 constexpr int kFirstShared = sizeof(Real) == 4 ? 0 : kRows64 - kSharedRows;
 __shared__ Row shared_table[kSharedRows ? kSharedRows * kCopies : 1];
 
@@ -62,7 +62,8 @@ struct Writer {
       for (int k = 0; k < 4; ++k) {
         const u64 j = block * 4 + k - origin;
         if (j - begin >= end - begin) continue;
-        out[j] = narrow(finish<op>(z[k], c[kScale], op == kAdd ? widen(out[j]) : c[kShift], c));
+        const Real shift = Op::kReadsOutput ? widen(out[j]) : c[kShift];
+        out[j] = narrow(Op::finish(z[k], c[kScale], shift, c));
       }
     }
   }
@@ -83,7 +84,7 @@ struct Writer {
       Elements<kPerVector> old[kVectors];
       FASTNOISE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (op == kAdd) old[v] = vectors[32 * v];
+        if (Op::kReadsOutput) old[v] = vectors[32 * v];
       }
       FASTNOISE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -101,7 +102,7 @@ struct Writer {
         }
         FASTNOISE_UNROLL
         for (int k = 0; k < kPerVector; ++k) {
-          z[k] = finish<op>(z[k], c[kScale], op == kAdd ? old[v].get(k) : c[kShift], c);
+          z[k] = Op::finish(z[k], c[kScale], Op::kReadsOutput ? old[v].get(k) : c[kShift], c);
         }
         Elements<kPerVector> result;
         result.set(z);

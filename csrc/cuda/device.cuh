@@ -2,12 +2,12 @@
 // defines FASTNOISE_OP, FASTNOISE_DTYPE and FASTNOISE_TABLE (the working type's coefficients).
 #pragma once
 
-#include "../ops.h"
+#include "../ops/all.h"
 #include "params.h"
 
 namespace fastnoise {
 
-constexpr Op op = Op(FASTNOISE_OP);
+using Op = decltype(operation_at<FASTNOISE_OP>(Operations()));
 constexpr Dtype dtype = Dtype(FASTNOISE_DTYPE);
 using Real = Types<dtype>::Real;
 using Stored = Types<dtype>::Stored;
@@ -48,15 +48,15 @@ FASTNOISE_INLINE void block_values(const RoundKeys& keys, u64 stream, u32 low, u
   FASTNOISE_UNROLL
   for (int n = 0; n < kBlocks; ++n) {
     x[n][0] = low;
-    x[n][1] = counter_high<op>(u64(high) << 32, n);
+    x[n][1] = counter_high<Op>(u64(high) << 32, n);
     x[n][2] = u32(stream);
     x[n][3] = u32(stream >> 32);
   }
   philox<Thread>(x, keys);
   FASTNOISE_UNROLL
   for (int j = 0; j < 4; ++j) {
-    z[j] = from_words<op>(x[0][j], x[kBlocks - 1][kBlocks == 1 ? j ^ 1 : j], c);
-    if constexpr (kUsesTable<op>) z[j] = quantile(z[j], rows(z[j]).at);
+    z[j] = Op::from_words(x[0][j], x[kBlocks - 1][kBlocks == 1 ? j ^ 1 : j], c);
+    if constexpr (Op::kTable) z[j] = quantile(z[j], rows(z[j]).at);
   }
 }
 

@@ -32,8 +32,8 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   __builtin_assume(__isGlobal(run));
   const Real* const scales = reinterpret_cast<const Real*>(p.view.scales) + at.scale;
   const Real* const shifts = reinterpret_cast<const Real*>(p.view.shifts) + at.shift;
-  const bool has_scales = (op == kNormal || op == kAdd) && p.view.scales;
-  const bool has_shifts = op == kNormal && p.view.shifts;
+  const bool has_scales = Op::kScales && p.view.scales;
+  const bool has_shifts = Op::kShifts && p.view.shifts;
   // Parameters that are constant along the run are read once.
   const Real scale = has_scales ? product(c[kScale], __ldg(scales)) : c[kScale];
   const Real shift = has_shifts ? __ldg(shifts) : c[kShift];
@@ -49,19 +49,19 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
     if (whole && !(step.scale | step.shift)) {
       if (step.out == 1 && u64(out) % alignof(Elements<4>) == 0) {
         Elements<4> vector{};
-        if (op == kAdd) vector = *reinterpret_cast<Elements<4>*>(out);
+        if (Op::kReadsOutput) vector = *reinterpret_cast<Elements<4>*>(out);
         FASTNOISE_UNROLL
         for (int k = 0; k < 4; ++k) {
-          z[k] = finish<op>(z[k], scale, op == kAdd ? vector.get(k) : shift, c);
+          z[k] = Op::finish(z[k], scale, Op::kReadsOutput ? vector.get(k) : shift, c);
         }
         vector.set(z);
         *reinterpret_cast<Elements<4>*>(out) = vector;
       } else {
         Real old[4];
         FASTNOISE_UNROLL
-        for (int k = 0; k < 4; ++k) old[k] = op == kAdd ? widen(out[k * step.out]) : shift;
+        for (int k = 0; k < 4; ++k) old[k] = Op::kReadsOutput ? widen(out[k * step.out]) : shift;
         FASTNOISE_UNROLL
-        for (int k = 0; k < 4; ++k) out[k * step.out] = narrow(finish<op>(z[k], scale, old[k], c));
+        for (int k = 0; k < 4; ++k) out[k * step.out] = narrow(Op::finish(z[k], scale, old[k], c));
       }
       continue;
     }
@@ -72,7 +72,7 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
       const Real a = has_scales ? product(c[kScale], __ldg(scales + j * step.scale)) : scale;
       const Real b = has_shifts ? __ldg(shifts + j * step.shift) : shift;
       Stored& element = out[k * step.out];
-      element = narrow(finish<op>(z[k], a, op == kAdd ? widen(element) : b, c));
+      element = narrow(Op::finish(z[k], a, Op::kReadsOutput ? widen(element) : b, c));
     }
   }
 }

@@ -38,8 +38,10 @@ _DEFAULT = _valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACK
 forced = contextvars.ContextVar("forced", default=_DEFAULT)
 failures: dict[tuple[str, torch.device], str] = {}
 _kernels: dict[tuple[str, torch.device, Variant], Kernel] = {}
-# What `choose` said for a "cuda" device, by (forced name, device index, *variant), for _quick.py.
+# What `choose` has said, for the shortcut in csrc/python, which takes nothing else. A GPU back
+# end's kernel goes by (forced name, device index, *variant), and a CPU path's number by that name.
 chosen: dict[tuple[object, ...], Kernel] = {}
+cpu_paths: dict[str, int] = {}
 _loading = threading.RLock()
 
 
@@ -88,7 +90,10 @@ def choose(device: torch.device, variant: Variant) -> tuple[str, Kernel]:
     elif name in LOADERS and not torch.accelerator.is_available():
         raise RuntimeError(f"the {name} back end was forced, but torch sees no GPU")
     path = name[4:] if name.startswith("cpu-") else cpu.PATHS[0]
-    return f"cpu-{path}", cpu.load(path)
+    kernel = cpu.load(path)
+    if device.type == "cpu":
+        cpu_paths[name] = cpu.PATHS.index(path)
+    return f"cpu-{path}", kernel
 
 
 def _refusal(name: str, device: torch.device) -> str:
@@ -112,6 +117,6 @@ def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None
                 chosen.clear()
     if (name, device) in failures:
         return None
-    if device.type == "cuda":
+    if device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
         chosen[(forced.get(), device.index, *variant)] = _kernels[key]
     return _kernels[key]

@@ -1,4 +1,4 @@
-"""Notices that a graph is being captured, and steps outside the capture for one-time set-up."""
+"""Names a CUDA graph's capture, and steps outside it for one-time set-up."""
 
 import contextlib
 import ctypes
@@ -6,21 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
+from .._torch.devices import capturing
 from .cuda import driver
 
 _RELAXED = 2  # CUstreamCaptureMode
-
-
-def capturing(device: torch.device) -> bool:
-    """Whether work sent to `device` now would be recorded instead of run."""
-    if (kind := device.type) not in ("cuda", "xpu"):
-        return False
-    gpu = getattr(torch, kind)
-    previous = gpu._exchange_device(device.index)  # Many times quicker than `with gpu.device`.
-    try:
-        return bool(gpu.is_current_stream_capturing())
-    finally:
-        gpu._maybe_exchange_device(previous)
 
 
 def capture_id(device: torch.device) -> tuple[int, int]:

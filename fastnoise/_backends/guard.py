@@ -3,7 +3,7 @@
 import torch
 
 from . import cpu
-from .job import ADD, DTYPES, NORMAL, Dim, Job, Kernel, Variant, views, working_type
+from .job import DTYPES, TRAITS, Dim, Job, Kernel, Variant, views, working_type
 
 _ELEMENTS = 10752
 # Every bit of the key matters, and the window crosses the carry into counter word 1.
@@ -42,8 +42,8 @@ def _probe(kernel: Kernel, device: torch.device, variant: Variant) -> torch.Tens
             kernel(part, *key)
 
     if variant.strided:
-        scales = parameters.data_ptr() if variant.op in (NORMAL, ADD) else 0
-        shifts = parameters.data_ptr() if variant.op == NORMAL else 0
+        scales = parameters.data_ptr() if TRAITS[variant.op].scales else 0
+        shifts = parameters.data_ptr() if TRAITS[variant.op].shifts else 0
         run(job((0, 3802, 0)), by_value, Dim(403, 1, 1))
         rows = Dim(2, 300, 0, 1, 7 * bool(scales))
         dims = rows, Dim(7, 1, 37, 0, 0, bool(shifts)), Dim(37, 8, 1, 0, bool(scales))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from .. import _C
+
 NORMAL, ADD, UNIFORM, TRUNCATED, SORT_KEY = range(5)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -19,6 +21,22 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
 
 
+class Traits(NamedTuple):
+    """An operation as the kernels know it. csrc/ops/all.h explains the fields."""
+
+    name: str
+    kind: int
+    dtypes: int
+    table: bool
+    scales: bool
+    shifts: bool
+    reads_output: bool
+
+
+TRAITS = [Traits(*fields) for fields in _C.operations()]  # By the operation's code.
+CODES = {traits.name: code for code, traits in enumerate(TRAITS)}
+
+
 class Variant(NamedTuple):
     """Names one kernel of a back end. A strided kernel takes the jobs that have `dims`."""
 
@@ -29,8 +47,9 @@ class Variant(NamedTuple):
 
 VARIANTS = [
     Variant(op, dtype, strided)
-    for op in range(SORT_KEY + 1)
-    for dtype in ([4] if op == SORT_KEY else range(4))
+    for op, traits in enumerate(TRAITS)
+    for dtype in range(len(DTYPES))
+    if traits.dtypes >> dtype & 1
     for strided in (False, True)
 ]
 

@@ -31,7 +31,8 @@ BUILDS = {
 def build(name):
     compiler, extra, prefix = BUILDS[name]
     setup = runpy.run_path(str(SETUP))
-    parts = [*ROOT.glob("csrc/cpu/*"), *ROOT.glob("csrc/replay/*"), *HERE.rglob("*.[ch]*")]
+    parts = [path for each in ("cpu", "ops", "replay") for path in ROOT.glob(f"csrc/{each}/*")]
+    parts += HERE.rglob("*.[ch]*")
     inputs = sorted([SETUP, *ROOT.glob("csrc/*.h"), *parts])
     inputs = [path for path in inputs if path.suffix != ".pyc"]
     stamp = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr(extra).encode())

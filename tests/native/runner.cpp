@@ -80,7 +80,7 @@ int main(int argc, char** argv) {
       }
       return 0;
     };
-    const Op op = Op(next());
+    const u32 op = u32(next());
     const Dtype dtype = Dtype(next());
     const int threads = int(next());
     Draw draw{next<Key>(), moved(next()), {}};

@@ -8,6 +8,7 @@ from ctypes import c_int, c_size_t, c_void_p
 import torch
 
 from ... import _C
+from ..._torch.devices import raw_stream
 from ..job import Job, Kernel, Variant
 from . import driver, nvrtc
 
@@ -20,8 +21,7 @@ _CALLED_FROM_C = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
 def load(device: torch.device, variant: Variant) -> Kernel:
     if device.type != "cuda" or torch.version.hip:
         raise RuntimeError(f"{device} is not an NVIDIA GPU")
-    current_stream = torch._C._cuda_getCurrentRawStream
-    return load_with(driver.installed(), nvrtc.installed(), current_stream, device.index, variant)
+    return load_with(driver.installed(), nvrtc.installed(), raw_stream, device.index, variant)
 
 
 def load_with(

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -25,10 +26,10 @@ class Program(NamedTuple):
 
 def headers() -> dict[str, str]:
     """By the names they are included by. Paths would fail in a folder with an unusual name."""
-    names = ["params.h", "device.cuh", "../job.h", "../ops.h", "../philox.h"]
-    texts = {name: (SOURCES / "cuda" / name).read_text("utf-8") for name in names}
+    paths = [path for pattern in ("*.h", "ops/*.h", "cuda/*.*h") for path in SOURCES.glob(pattern)]
     return {
-        Path(name).name: text.replace('#include "../', '#include "') for name, text in texts.items()
+        path.name: re.sub(r'(?<=#include ")\S*/', "", path.read_text("utf-8"))
+        for path in sorted(paths)
     }
 
 

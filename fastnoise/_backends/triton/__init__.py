@@ -18,8 +18,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from ... import _C
-from ..job import DTYPES, MAX_DIMS, TRUNCATED, Dim, Job, Kernel, Variant
+from ..._torch.devices import device_switch
+from ..job import DTYPES, MAX_DIMS, TRAITS, Dim, Job, Kernel, Variant
 from .kernels import LINE, fastnoise_dense, fastnoise_strided
+from .ops import STEPS
 from .stream import new_table
 
 DENSE_BLOCK, DENSE_WARPS = 2048, 4  # The elements in a tile, and the warps that share them.
@@ -45,11 +47,25 @@ class Tuning(NamedTuple):
     programs: int
 
 
+class _Operation:
+    """What a kernel knows as OP: the fields of Traits and of Steps."""
+
+    def __init__(self, code: int) -> None:
+        traits = TRAITS[code]
+        steps = STEPS[traits.name]
+        vars(self).update(traits._asdict() | steps._asdict())
+        # Triton's cache tells constants apart by this.
+        self.cache_key = f"{traits}{steps.unscaled.cache_key}{steps.finish.cache_key}"
+
+    def __repr__(self) -> str:
+        return str(vars(self)["name"])
+
+
 def default_tuning(variant: Variant) -> Tuning:
     if variant.strided:
         return Tuning(STRIDED_BLOCK, STRIDED_WARPS, 1, 1)
     # Where an element costs more, a shorter tile hides the loop as well, and compiles sooner.
-    cost = 4 if real_type(variant) == torch.float64 else 2 if variant.op == TRUNCATED else 1
+    cost = 4 if real_type(variant) == torch.float64 else STEPS[TRAITS[variant.op].name].cost
     return Tuning(DENSE_BLOCK // cost, DENSE_WARPS, DENSE_TILES, DENSE_PROGRAMS)
 
 
@@ -69,17 +85,18 @@ def load(device: torch.device, variant: Variant) -> Kernel:
             raise RuntimeError(f"the installed Triton serves {served.type}, not {device.type}")
         compiled = compile(variant)
         run = compiled.run  # Loads the code on the current device.
+    enter, leave = device_switch(device.type)
     current_stream = driver.get_current_stream
     constexprs = (None,) * len(compiled.src.constants)  # Triton's launcher counts them.
 
     def launch(programs: int, args: tuple[Any, ...]) -> None:
-        previous = gpu._exchange_device(index)
+        previous = enter(index)
         try:
             # Naming `compiled` here keeps it alive; Triton unloads the code when it is collected.
             where = current_stream(index), compiled.function, compiled.packed_metadata
             run(programs, 1, 1, *where, None, None, None, *args, *constexprs)  # No hooks.
         finally:
-            gpu._maybe_exchange_device(previous)
+            leave(previous)
 
     return bind(variant, table(device, real_type(variant)).data_ptr(), launch)
 
@@ -98,7 +115,7 @@ def compile(
     else:
         types += "i32", ("u64", "i64", "i64", "i32") * MAX_SPANS
     constants = {
-        "OP": variant.op,
+        "OP": _Operation(variant.op),
         "DTYPE": _STORED[variant.dtype],
         "BLOCK": block,
         "THREADS": warps * target.warp_size,

@@ -1,4 +1,4 @@
-"""The two Triton kernels. triton.py gives their arguments' types and values.
+"""The two Triton kernels. __init__.py gives their arguments' types and values.
 
 Triton deals the elements of a flat tensor out to threads in turn. The kernels order their work to
 suit that, so that a reshape is free and a warp writes neighbouring elements. That is for speed
@@ -11,7 +11,7 @@ alone: the values are right in any layout.
 import triton
 import triton.language as tl
 
-from .stream import ADD, NORMAL, finish, unscaled, words
+from .stream import words
 
 LINE = tl.constexpr(128)  # Tiles start on a cache line, in bytes.
 
@@ -123,10 +123,10 @@ def fastnoise_strided(
     k = _repeat(first) + tl.arange(0, BLOCK) // N
     mask = (k >= 0) & (k < run_size)
     scale, shift = tl.broadcast_to(c[0], BLOCK), tl.broadcast_to(c[1], BLOCK)
-    if OP == NORMAL or OP == ADD:  # noqa: SIM102, SIM109
+    if OP.scales:  # noqa: SIM102
         if scales != 0:
             scale *= tl.load(scales.to(table.dtype) + (_repeat(at_scale) + k * run_scale), mask)
-    if OP == NORMAL:  # noqa: SIM102
+    if OP.shifts:  # noqa: SIM102
         if shifts != 0:
             shift = tl.load(shifts.to(table.dtype) + (_repeat(at_shift) + k * run_shift), mask)
     at = _repeat(at_out) + k * run_out
@@ -156,9 +156,9 @@ def _floats(patterns, table):
 @triton.jit
 def _values(low, high, seed, stream, table, c, OP: tl.constexpr):
     """The unscaled values of N blocks, with shape [N, 4]."""
-    w, extra = words(low, high, seed, stream, OP, table.dtype.element_ty)
+    w, extra = words(low, high, seed, stream, OP.kind, table.dtype.element_ty)
     N: tl.constexpr = low.shape[0]
-    z = unscaled(_stack(w), _stack(extra), table, c, OP)
+    z = OP.unscaled(_stack(w), _stack(extra), table, c)
     return tl.trans(tl.reshape(z, 4, N))
 
 
@@ -182,6 +182,6 @@ def _by_item(x):
 
 @triton.jit
 def _result(out, mask, z, scale, shift, c, OP: tl.constexpr):
-    if OP == ADD:
+    if OP.reads_output:
         shift = tl.load(out, mask).to(z.dtype)
-    return finish(z, scale, shift, c, OP).to(out.dtype.element_ty)
+    return OP.finish(z, scale, shift, c).to(out.dtype.element_ty)

@@ -1,4 +1,4 @@
-"""From positions to values in Triton: the arithmetic of docs/stream.md, as in csrc/ops.h.
+"""The arithmetic of docs/stream.md that several operations share, as in csrc/values.h.
 
 Every float operation is an explicit fma or a conversion. That leaves a compiler nothing to
 contract, so these functions are also right inside users' kernels, where fusion is on.
@@ -13,11 +13,6 @@ import triton
 import triton.language as tl
 
 from ..._stream import table32, table64
-from .. import job
-
-NORMAL, ADD, UNIFORM, TRUNCATED, SORT_KEY = map(
-    tl.constexpr, (job.NORMAL, job.ADD, job.UNIFORM, job.TRUNCATED, job.SORT_KEY)
-)
 
 
 def new_table(device: torch.device, real: torch.dtype) -> torch.Tensor:
@@ -42,9 +37,9 @@ def philox(x0, x1, seed, stream):
 
 
 @triton.jit
-def words(low, high, seed, stream, OP: tl.constexpr, REAL: tl.constexpr):
+def words(low, high, seed, stream, KIND: tl.constexpr, REAL: tl.constexpr):
     """A block's four words w[i], then four extras: w[i ^ 1] for float32, and v[i] for float64."""
-    high |= (1 if OP == UNIFORM else 2 if OP == TRUNCATED else 3 if OP == SORT_KEY else 0) << 29
+    high |= KIND << 29
     w = philox(low, high, seed, stream)
     extra = (w[1], w[0], w[3], w[2])
     if REAL.is_fp64():
@@ -59,23 +54,6 @@ def signed_uniform(w, extra, REAL: tl.constexpr):
         return tl.fma(tl.fma(extra.to(REAL), 2.0, 1.0), 2.0**-33, whole)
     else:
         return tl.fma((extra << 24 | 1 << 23).to(REAL), 2.0**-32, whole)
-
-
-@triton.jit
-def unit_uniform(w, extra, REAL: tl.constexpr):
-    if REAL.is_fp64():
-        return tl.fma((w.to(tl.uint64) << 21 | extra >> 11).to(REAL), 2.0**-53, 0.0)
-    else:
-        return tl.fma((w >> 8).to(REAL), 2.0**-24, 0.0)
-
-
-@triton.jit
-def truncate(s, width, below_low, below_high, above_low, above_high):
-    below = tl.fma(s, width, tl.where(s > 0, below_low, below_high))
-    above = tl.fma(_negate(s), width, tl.where(s > 0, above_low, above_high))
-    least: tl.constexpr = 2.0**-33 if s.dtype.is_fp64() else 2.0**-9
-    t = clamp(tl.where(below <= above, below, above), least, 2.0**31)
-    return tl.where(below <= above, t, _negate(t))
 
 
 @triton.jit
@@ -104,38 +82,13 @@ def quantile(t, table):
 
 
 @triton.jit
-def unscaled(w, extra, table, c, OP: tl.constexpr):
-    """z, or its like for another operation. `c` holds a Job's constants."""
-    REAL: tl.constexpr = table.dtype.element_ty
-    if OP == SORT_KEY:
-        return (w.to(tl.uint64) << 32 | extra).to(tl.int64)
-    elif OP == UNIFORM:
-        return unit_uniform(w, extra, REAL)
-    else:
-        t = signed_uniform(w, extra, REAL)
-        if OP == TRUNCATED:
-            t = truncate(t, c[4], c[5], c[6], c[7], c[8])
-        return quantile(t, table)
-
-
-@triton.jit
-def finish(z, scale, shift, c, OP: tl.constexpr):
-    """The result in the working type. For ADD, `shift` is the element's old value."""
-    if OP != SORT_KEY:
-        z = tl.fma(scale, z, shift)
-    if OP == UNIFORM or OP == TRUNCATED:  # noqa: SIM109
-        z = clamp(z, c[2], c[3])
-    return z
-
-
-@triton.jit
 def clamp(x, lowest, highest):
     x = tl.where(x < lowest, lowest, x)
     return tl.where(x > highest, highest, x)
 
 
 @triton.jit
-def _negate(x):
+def negate(x):
     """Triton's own minus subtracts from zero."""
     if x.dtype.is_fp64():
         return (x.to(tl.uint64, bitcast=True) ^ 1 << 63).to(x.dtype, bitcast=True)

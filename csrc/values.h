@@ -1,5 +1,4 @@
-// From words to values: the arithmetic of docs/stream.md, shared by the CPU and CUDA kernels.
-// A new operation goes here.
+// The arithmetic of docs/stream.md that several operations share, on the CPU and in CUDA.
 #pragma once
 
 #include "philox.h"
@@ -29,7 +28,6 @@ FASTNOISE_INLINE double fused(double a, double b, double c) { return fma(a, b, c
 template <Dtype> struct Types { using Stored = u16; using Real = float; };
 template <> struct Types<kFloat32> { using Stored = float; using Real = float; };
 template <> struct Types<kFloat64> { using Stored = double; using Real = double; };
-// A sort key is only moved, so it can travel as a double.
 template <> struct Types<kInt64> { using Stored = double; using Real = double; };
 
 FASTNOISE_INLINE const float* constants(const Draw& draw, float) { return draw.f32; }
@@ -50,43 +48,13 @@ FASTNOISE_INLINE double signed_uniform(u32 w, u32 extra, double) {
   return fused(double(extra) + 0.5, 0x1p-32, double(i32(w)));
 }
 
-FASTNOISE_INLINE float unit_uniform(u32 w, u32, float) { return float(i32(w >> 8)) * 0x1p-24f; }
-
-FASTNOISE_INLINE double unit_uniform(u32 w, u32 extra, double) {
-  return fused(double(i32(extra >> 11)), 0x1p-53, double(w) * 0x1p-32);
-}
-
 template <class Real>
 FASTNOISE_INLINE Real clamp(Real x, Real lowest, Real highest) {
   x = x < lowest ? lowest : x;
   return x > highest ? highest : x;
 }
 
-// Works from the nearer tail, where floats are dense, so bounds far out lose no precision.
-template <class Real>
-FASTNOISE_INLINE Real truncate(Real s, const Real* c) {
-  const Real below_low = c[kBelowLow], below_high = c[kBelowHigh];
-  const Real above_low = c[kAboveLow], above_high = c[kAboveHigh];
-  const Real below = fused(s, c[kWidth], s > 0 ? below_low : below_high);
-  const Real above = fused(-s, c[kWidth], s > 0 ? above_low : above_high);
-  const Real least = Real(sizeof(Real) == 4 ? 0x1p-9 : 0x1p-33);
-  const Real t = clamp(below <= above ? below : above, least, Real(0x1p31));
-  return below <= above ? t : -t;
-}
-
-template <Op op>
-constexpr bool kUsesTable = op != kUniform && op != kSortKey;
-
-// Step 1: t for an operation that uses the table, else the unscaled value itself.
-template <Op op, class Real>
-FASTNOISE_INLINE Real from_words(u32 w, u32 extra, const Real* c) {
-  if constexpr (op == kSortKey) return bit_cast<double>(u64(w) << 32 | extra);
-  else if constexpr (op == kUniform) return unit_uniform(w, extra, Real());
-  else if constexpr (op == kTruncated) return truncate(signed_uniform(w, extra, Real()), c);
-  else return signed_uniform(w, extra, Real());
-}
-
-// Step 2: z from t and its table row.
+// z from t and its table row.
 constexpr int kRows32 = 321, kFirstRow32 = (127 - 9) * 8;
 constexpr int kRows64 = 513, kFirstRow64 = (1023 - 33) * 8;
 
@@ -109,14 +77,6 @@ FASTNOISE_INLINE double quantile(double t, const double* row) {
   FASTNOISE_UNROLL
   for (int k = 7; k >= 0; --k) z = fused(z, x, row[k]);
   return bit_cast<double>(bit_cast<u64>(z) ^ (bits & 1ull << 63));
-}
-
-// Step 3: the result in the working type. For kAdd, `shift` is the element's old value.
-template <Op op, class Real>
-FASTNOISE_INLINE Real finish(Real z, Real scale, Real shift, const Real* c) {
-  if constexpr (op == kSortKey) return z;
-  else if constexpr (op == kNormal || op == kAdd) return fused(scale, z, shift);
-  else return clamp(fused(scale, z, shift), c[kLowest], c[kHighest]);
 }
 
 FASTNOISE_INLINE float from_bfloat16(u16 x) { return bit_cast<float>(u32(x) << 16); }

@@ -1,0 +1,27 @@
+// Uniform values between two bounds.
+#pragma once
+
+#include "../values.h"
+
+namespace fastnoise {
+namespace {
+
+struct Uniform {
+  static constexpr char kName[] = "uniform";
+  static constexpr u32 kKind = 1, kDtypes = kFloats;
+  static constexpr bool kTable = false, kScales = false, kShifts = false, kReadsOutput = false;
+
+  FASTNOISE_INLINE float from_words(u32 w, u32, const float*) {
+    return float(i32(w >> 8)) * 0x1p-24f;
+  }
+  FASTNOISE_INLINE double from_words(u32 w, u32 extra, const double*) {
+    return fused(double(i32(extra >> 11)), 0x1p-53, double(w) * 0x1p-32);
+  }
+  template <class Real>
+  FASTNOISE_INLINE Real finish(Real u, Real scale, Real shift, const Real* c) {
+    return clamp(fused(scale, u, shift), c[kLowest], c[kHighest]);
+  }
+};
+
+}  // namespace
+}  // namespace fastnoise

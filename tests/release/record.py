@@ -1,0 +1,83 @@
+"""Records the imported fastnoise in a new folder here, which test_release.py then holds to.
+
+Run it at each release, from tests/, on the oldest supported torch (whose files newer ones open),
+with the release's build first on the path:
+
+    PYTHONPATH=path/to/the/release python -m release.record
+"""
+
+import functools
+import io
+import json
+import pickle
+import pkgutil
+import zipfile
+from pathlib import Path
+
+import torch
+
+import fastnoise
+
+from . import interface
+from .programs import PROGRAMS, results
+from .saved import SAVED, picklable_by_name, reopen
+
+
+def dump(name, value):
+    file = io.BytesIO()
+    match Path(name).suffix:
+        case ".json":
+            return json.dumps(value).encode()
+        case ".pickle":
+            return pickle.dumps(value)
+        case ".pt":
+            torch.save(value, file)
+        case ".pt2":
+            for node in value.graph.nodes:
+                node.meta.pop("stack_trace", None)  # It holds the paths of source files.
+            torch.export.save(value, file)
+        case ".jit":
+            traced = io.BytesIO()
+            torch.jit.save(value, traced)
+            with zipfile.ZipFile(traced) as whole, zipfile.ZipFile(file, "w") as part:
+                for member in whole.namelist():
+                    if not member.endswith(".debug_pkl"):  # Likewise.
+                        part.writestr(member, whole.read(member))
+    return file.getvalue()
+
+
+def as_json(sections):
+    """One line for each entry."""
+
+    def lines(entries):
+        return ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items())
+
+    parts = (f' "{name}": {{\n{lines(entries)}\n }}' for name, entries in sections.items())
+    return "{\n" + ",\n".join(parts) + "\n}\n"
+
+
+def main():
+    names = list(interface.public_names())
+    files = {name: dump(name, make()) for name, (make, _) in SAVED.items()}
+    by_name = {n: pkgutil.resolve_name(n) for n in names if picklable_by_name(n)}
+    files |= {f"names/{name}": pickle.dumps(value) for name, value in by_name.items()}
+    record = {
+        "versions": {"fastnoise": fastnoise.__version__, "torch": torch.__version__},
+        "names": {name: interface.description(pkgutil.resolve_name(name)) for name in names},
+        "commands": interface.commands(),
+        "operators": {schema.split("(")[0]: schema for schema in interface.operators()},
+        "programs": {name: results(run) for name, run in PROGRAMS.items()},
+        # What each does when it is loaded, which for a sampler is not quite what the original does.
+        "saved": {name: results(functools.partial(reopen, name, files[name])) for name in SAVED},
+    }
+    folder = Path(__file__).parent / fastnoise.__version__
+    folder.mkdir()  # A record is never made again.
+    (folder / "record.json").write_text(as_json(record), "utf-8")
+    with zipfile.ZipFile(folder / "saved.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    print(f"Recorded {fastnoise.__file__} in {folder}")
+
+
+if __name__ == "__main__":
+    main()

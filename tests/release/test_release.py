@@ -1,0 +1,109 @@
+"""Holds the package to the record of each release. record.py makes them; never edit one."""
+
+import json
+import pickle
+import pkgutil
+import zipfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from . import interface
+from .programs import PROGRAMS, results
+from .saved import reopen
+
+RECORDS = {
+    path.parent: json.loads(path.read_text("utf-8"))
+    for path in sorted(Path(__file__).parent.glob("*/record.json"))
+}
+each_release = pytest.mark.parametrize("folder", RECORDS, ids=lambda folder: folder.name)
+
+
+def each(section):
+    cases = [
+        pytest.param(folder, name, want, id=f"{folder.name}-{name}")
+        for folder, record in RECORDS.items()
+        for name, want in record[section].items()
+    ]
+    assert cases
+    return pytest.mark.parametrize(("folder", "name", "want"), cases)
+
+
+def available(names):
+    return [name for name in names if "fastnoise.triton:" not in name or find_spec("triton")]
+
+
+def assert_same(got, want):
+    for place, (a, b) in enumerate(zip(got, want, strict=True)):
+        if isinstance(b, dict) and "near" in b:
+            a, b = a["near"], pytest.approx(b["near"], rel=1e-5, abs=1e-5)
+        assert a == b, f"result {place}"
+
+
+@each_release
+def test_public_names_take_the_same_calls(folder):
+    names = RECORDS[folder]["names"]
+    for name in available(names):
+        now = interface.description(pkgutil.resolve_name(name))
+        assert not interface.breaks(names[name], now), name
+
+
+@each_release
+def test_commands_keep_their_flags(folder):
+    now = interface.commands()
+    for command, flags in RECORDS[folder]["commands"].items():
+        assert set(flags) <= set(now[command]), command
+
+
+@each("operators")
+def test_operators_take_the_same_arguments(folder, name, want):
+    (now,) = (schema for schema in interface.operators() if schema.startswith(f"{name}("))
+    assert torch._C.parse_schema(now).is_backward_compatible_with(torch._C.parse_schema(want))
+
+
+@each("programs")
+def test_programs_give_the_same_results(folder, name, want):
+    assert_same(results(PROGRAMS[name]), want)
+
+
+@each("saved")
+def test_saved_files_open_and_give_the_same_results(folder, name, want):
+    if name.endswith(".jit") and not hasattr(torch.jit, "load"):
+        pytest.skip("this torch has no TorchScript")
+    with zipfile.ZipFile(folder / "saved.zip") as archive:
+        assert_same(results(lambda: reopen(name, archive.read(name))), want)
+
+
+@each_release
+def test_pickled_functions_and_classes_are_the_public_ones(folder):
+    with zipfile.ZipFile(folder / "saved.zip") as archive:
+        members = [name for name in archive.namelist() if name.startswith("names/")]
+        assert members
+        for member in available(members):
+            public = pkgutil.resolve_name(member.removeprefix("names/"))
+            assert pickle.loads(archive.read(member)) is public, member
+            assert pickle.loads(pickle.dumps(public)) is public, member
+
+
+@pytest.mark.parametrize(
+    ("new", "allowed"),
+    [
+        (lambda a, /, b, c=1, *, d=2: 0, True),
+        (lambda a, /, b, c=1, *, new=0, d=2, **more: 0, True),
+        (lambda renamed, b=0, c=1, new=0, d=2: 0, True),
+        (lambda a, /, b, c=1, *, d=2, new: 0, False),
+        (lambda a, /, b, new=0, c=1, *, d=2: 0, False),
+        (lambda a, /, renamed, c=1, *, d=2: 0, False),
+        (lambda a, b, /, c=1, *, d=2: 0, False),
+        (lambda a, /, b, *, c=1, d=2: 0, False),
+        (lambda a, /, b, c, *, d=2: 0, False),
+        (lambda a, /, b, c=1, *, d=3: 0, False),
+        (lambda a, /, b, c=1: 0, False),
+        (property(lambda self: 0), False),
+    ],
+)
+def test_additions_are_allowed_and_breaks_are_not(new, allowed):
+    old = interface.description(lambda a, /, b, c=1, *, d=2: 0)
+    assert (not interface.breaks(old, interface.description(new))) == allowed

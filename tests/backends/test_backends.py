@@ -1,5 +1,6 @@
 """Every back end equals the reference, bit for bit. One body runs on each of tests/targets.py."""
 
+import functools
 import math
 import random
 
@@ -99,16 +100,21 @@ def test_windows_across_each_edge(backend, dtype):
             check("normal", (1.0, 0.0), (2**64 - 1, 7, offset), buffer, view)
 
 
+@functools.cache
+def long_run(draw, dtype):
+    """Sizes, each of which shifts the next one's phase, and what those tensors must hold."""
+    sizes = [20_011 + 512 * phase for phase in range(4)]
+    old = torch.cat([ramp(size, dtype, "cpu") for size in sizes])
+    return sizes, expected(draw, SCALARS[draw], (9, 0, 2**34 - 30_000), old)
+
+
 @each("dtype", REAL)
 @each("draw", ["normal", "add"])
 def test_long_runs_in_each_phase(backend, draw, dtype):
     """Long enough that a warp carries values from tile to tile and from chunk to chunk."""
-    sizes = [20_011 + 512 * phase for phase in range(4)]  # Each shifts the next one's phase.
+    sizes, want = long_run(draw, dtype)
     got = [ramp(size, dtype, backend) for size in sizes]
-    want = torch.cat(got).cpu()
     DRAWS[draw](got, SCALARS[draw], seed=9, offset=2**34 - 30_000)
-    with fastnoise.use_backend("cpu-portable"):
-        DRAWS[draw](want, SCALARS[draw], seed=9, offset=2**34 - 30_000)
     assert_same_bits(torch.cat(got), want)
 
 

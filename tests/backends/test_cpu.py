@@ -37,13 +37,13 @@ def test_thread_count_changes_nothing(backend, threads, count):
 @pytest.mark.parametrize("path", cpu.PATHS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 def test_a_pointer_at_any_byte(path, dtype):
+    want = expected("add", (1, 1), (1, 0, 0), torch.zeros(1000, dtype=dtype))
     for skip in (1, 3):
         raw = bytearray(1000 * dtype.itemsize + 8)
         x = torch.frombuffer(raw, dtype=dtype, offset=skip, count=1000)
         with fastnoise.use_backend(f"cpu-{path}"):
             fastnoise.add_normal_(x, seed=1)
-        want = fastnoise.randn(1000, dtype=dtype, seed=1).numpy().tobytes()
-        assert raw == bytes(skip) + want + bytes(8 - skip)
+        assert raw == bytes(skip) + want.numpy().tobytes() + bytes(8 - skip)
 
 
 @pytest.mark.parametrize("backend", targets.CPUS, indirect=True)

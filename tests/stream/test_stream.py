@@ -13,13 +13,11 @@ import numpy as np
 import pytest
 import torch
 
-from fastnoise import Generator, _verify
-from fastnoise._backends.job import TRUNCATED, UNIFORM
-from fastnoise._checks import REAL
-from fastnoise._constants import constants
+from fastnoise import Generator, _verify, trunc_normal_, uniform_
 from fastnoise._stream import FOLDER, fit, reference, table32, table64
-from tests.oracle import expected_case
+from tests.oracle import assert_same_bits, expected, expected_case
 
+REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PAGE = (Path(__file__).parents[2] / "docs/stream.md").read_text("utf-8")
 
 
@@ -109,12 +107,29 @@ def test_clamps_are_the_nearest_values_inside_the_bounds(dtype):
     def step(x, towards):
         return torch.nextafter(*torch.tensor([x, towards], dtype=torch.float64).to(dtype)).item()
 
-    rng = random.Random(0)
-    pairs = [(0.0, 1.0), (-1.0, 0.0), (-2.0, -1.0), (0.1, 0.5), (0.0, 1e-6)]
-    for low, high in pairs + [(rng.uniform(-3, 0), rng.uniform(0.1, 3)) for _ in range(50)]:
-        lowest, highest = constants(UNIFORM, (low, high), dtype)[2:]
-        assert step(lowest, -math.inf) < low <= lowest
-        assert highest == step(high, -math.inf) < high
-        lowest, highest = constants(TRUNCATED, (high - low, low, low, high), dtype)[2:4]
-        assert step(lowest, -math.inf) < low <= lowest
-        assert highest <= high < step(highest, math.inf)
+    # Each range is a few steps wide, so that a thousand draws reach both its ends.
+    info, rng = torch.finfo(dtype), random.Random(0)
+    points = [0.0, 1.0, -1.0, -2.0, 0.1, 0.5, 1e-6, *(rng.uniform(-3, 3) for _ in range(25))]
+    for point in points:
+        width = max(abs(point), info.tiny) * info.eps * rng.uniform(3, 6)
+        for low, high in ((point, point + width), (point - width, point)):
+            x = uniform_(torch.empty(1000, dtype=dtype), low, high, seed=1)
+            assert step(x.min().item(), -math.inf) < low <= x.min().item()
+            assert x.max().item() == step(high, -math.inf) < high
+            trunc_normal_(x, high - low, mean=low, low=low, high=high, seed=1)
+            assert step(x.min().item(), -math.inf) < low <= x.min().item()
+            assert x.max().item() <= high < step(x.max().item(), math.inf)
+
+
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+def test_any_bounds_give_the_documented_constants(dtype):
+    rng, x = random.Random(1), torch.empty(64, dtype=dtype)
+    pairs = [(rng.uniform(-3, 0), rng.uniform(0.1, 3)) for _ in range(10)]
+    for low, high in [*pairs, (-1.0, -0.0), (-0.0, 1e-6), (5.0, 6.0)]:
+        want = expected("uniform", (low, high), (1, 0, 0), x)
+        assert_same_bits(uniform_(x, low, high, seed=1), want)
+    cuts = [(rng.uniform(0.2, 2), rng.uniform(-1, 1), *pair) for pair in pairs]
+    cuts += [(1, 0, 5, 6), (1, 0, -math.inf, -3), (1, -0.0, -math.inf, math.inf), (0, 0.3, -1, 1)]
+    for sigma, mean, low, high in cuts:
+        want = expected("truncated", (sigma, mean, low, high), (1, 0, 0), x)
+        assert_same_bits(trunc_normal_(x, sigma, mean=mean, low=low, high=high, seed=1), want)

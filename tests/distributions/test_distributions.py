@@ -1,6 +1,7 @@
 """One suite for torch's classes and ours, and then what only ours promise."""
 
 import copy
+import io
 import math
 import pickle
 import pickletools
@@ -266,6 +267,26 @@ def test_compiles_whole(kind, device):
     atol = 1e-13 if " " in kind and "Normal" not in kind else 0
     assert_close(found[0][:2], found[1][:2], rtol=0, atol=atol)
     assert_close(found[0][2:], found[1][2:])
+
+
+@pytest.mark.filterwarnings("ignore")  # Both tools are deprecated, and warn freely.
+@pytest.mark.parametrize("tool", ["jit.trace", "onnx.export"])
+@pytest.mark.parametrize("kind", ["Normal", "Normal with a number", "scale_diag"])
+def test_a_trace_raises_instead_of_freezing_the_noise(kind, tool):
+    class Model(torch.nn.Module):
+        def forward(self, loc, spread):
+            return make(fd, kind, loc, spread, generator=g).rsample()
+
+    if tool == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
+    g, inputs = Generator(0), tuple(parameters(kind))
+    trace = {
+        "jit.trace": lambda: torch.jit.trace(Model(), inputs),
+        "onnx.export": lambda: torch.onnx.export(Model(), inputs, io.BytesIO(), dynamo=False),
+    }[tool]
+    with pytest.raises(RuntimeError, match="pass the noise in as an input"):
+        trace()
+    assert g.offset == 0
 
 
 @kinds

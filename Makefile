@@ -2,6 +2,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.14.1
 CPU_TORCH ?= torch==2.13.0
+OLDEST_TORCH ?= torch==2.11.*
+NEWEST_TORCH ?= torch
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --no-compile
@@ -10,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist work
 unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
-.PHONY: demo test lint cpu-check package-check gpu-check bench instructions quality
+.PHONY: demo test lint cpu-check package-check torch-check gpu-check bench instructions quality
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
@@ -22,6 +24,7 @@ lint: $(VENV)/lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # NEON under qemu, AVX-512 through SIMDe, clang, and the sanitizers. .ci/run lists Debian's packages.
 cpu-check: $(EXTENSION) $(VENV)/test
@@ -30,6 +33,21 @@ cpu-check: $(EXTENSION) $(VENV)/test
 # A wheel, an sdist and a git URL of the last commit, each beside an older torch.
 package-check:
 	$(PYTHON) -m tests.packages "$(CPU_TORCH)"
+
+# The tests that touch torch, on the oldest release supported and on the newest, each with its own
+# Triton. It downloads gigabytes. The kernels' own tests run here only in part.
+torch-check: $(EXTENSION)
+	$(call check-torch,oldest,$(OLDEST_TORCH))
+	$(call check-torch,newest,$(NEWEST_TORCH))
+
+define check-torch
+$(PYTHON) -m venv $(VENV)-$1
+$(VENV)-$1/bin/python $(PIP) --upgrade "$2" --editable ".[test]"
+$(VENV)-$1/bin/python -m fastnoise info
+$(VENV)-$1/bin/python examples/demo.py
+$(subst $(VENV),$(VENV)-$1,$(PYTEST)) --ignore tests/sim --ignore tests/benchmarks \
+  -k "not (every_variant and not sm90) and not (test_backends and sm90 and not known_answers)"
+endef
 
 # Uses the torch that $(PYTHON) has, and no network.
 gpu-check:

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks import sass
 from fastnoise._backends import triton
 from fastnoise._backends.cuda import nvrtc
-from fastnoise._backends.job import ADD, DTYPE_CODES, NORMAL, Variant
+from fastnoise._backends.job import CODES, DTYPE_CODES, Variant
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -42,7 +42,7 @@ def count(kernel, dtype, code, budget, bodies):
 
 def ours(dtype):
     """Only loops whose every store is 16 bytes wide are counted; a kernel with none is an error."""
-    fill, add = (Variant(op, DTYPE_CODES[dtype], False) for op in (NORMAL, ADD))
+    fill, add = (Variant(op, DTYPE_CODES[dtype], False) for op in (CODES["normal"], CODES["add"]))
     for name, variant, aligned, odd in (("fill", fill, 24, 29), ("add", add, 28, 29)):
         code = sass.disassemble(nvrtc.installed().compile(variant, 90).cubin)
         wide = list(filter(sass.is_wide, sass.loops(code)))

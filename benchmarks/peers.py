@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastnoise._timing import microseconds
+from fastnoise._cli.timing import microseconds
 
 
 def fastest(fills, x):

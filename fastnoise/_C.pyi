@@ -27,12 +27,28 @@ def cuda_launch(
 ) -> int:
     """Launches a job and returns a CUresult. `kernel` is a CudaKernel (csrc/cuda/launch.h)."""
 
-def set_quick(known: tuple[Any, ...], /) -> None:
-    """Hands `quick` the objects that it works with."""
+def configure(objects: dict[str, Any], /) -> None:
+    """Hands `shortcut` the objects that it works with. Until then it declines every draw."""
 
-def quick(
-    tensor: Any, op: int, a: Any, b: Any, generator: Any, seed: Any, offset: Any, new: bool, /
-) -> bool: ...
+def shortcut(
+    target: Any,
+    operation: Any,
+    arguments: tuple[Any, ...],
+    generator: Any,
+    seed: Any,
+    offset: Any,
+    new: bool,
+    formula: Any,
+    /,
+) -> Any:
+    """As `_engine.fill.fill`, or None if it declines."""
+
+def take(words: list[bytearray], count: int, /) -> list[tuple[int, int, int]] | int:
+    """Moves these Generators' words and returns their keys, in one step that nothing interrupts.
+
+    If one would pass the stream's end, none moves, and the result is that one's offset.
+    """
+
 def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
     """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""
 

@@ -3,20 +3,17 @@
 A seed names an endless array of random numbers, and a draw copies a window of it.
 """
 
+import inspect as _inspect
+import sys as _sys
+
 from . import data, distributions, replay
 from ._backends import use_backend
 from ._checkpoint import checkpoint
-from ._draws import (
-    add_normal_,
-    normal_,
-    rand,
-    randn,
-    randn_like,
-    randperm,
-    trunc_normal_,
-    uniform_,
-)
-from ._generator import Generator
+from ._keys.generator import Generator
+from ._operations.normal import add_normal_, normal_, randn, randn_like
+from ._operations.permutation import randperm
+from ._operations.truncated import trunc_normal_
+from ._operations.uniform import rand, uniform_
 from ._patch import patch
 from .distributions import Normal
 
@@ -39,3 +36,16 @@ __all__ = [
     "uniform_",
     "use_backend",
 ]
+
+# Pickles name the public path, so the files are free to move.
+for _function in filter(_inspect.isfunction, map(globals().get, __all__)):
+    _function.__module__ = __name__
+
+# Pickles from release 1.0.0 name these modules, which are gone. What they held is public here.
+_MOVED = {
+    "_draws": __name__,
+    "_generator": __name__,
+    "_normal": distributions.__name__,
+    "_multivariate_normal": distributions.__name__,
+}
+_sys.modules.update({f"{__name__}.{old}": _sys.modules[new] for old, new in _MOVED.items()})

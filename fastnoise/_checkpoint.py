@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import torch.utils.checkpoint
 from torch.compiler import is_dynamo_compiling
 
-from . import _patch, _tape
-from ._keys import per_thread
+from . import _patch
+from ._keys import tape
+from ._keys.default import per_thread
 
 T = TypeVar("T")
 
@@ -31,14 +32,14 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     def run(*args: Any, **kwargs: Any) -> T:
         # Asked here, since a checkpoint that Dynamo fails to trace is run eagerly instead.
         if is_dynamo_compiling():
-            return function(*args, **kwargs)  # The graph keeps its keys; see _ops.py.
+            return function(*args, **kwargs)  # The graph keeps its keys; see _torch/compilers.py.
         if not (replay := bool(first)):
             first.extend(([], per_thread.generator, _patch.carried(function)))
         # Backward may run after a patch has ended, or on another thread.
         entries, default, patched = first
         outer, per_thread.generator = per_thread.generator, default
         try:
-            result: T = _tape.call(lambda: patched(*args, **kwargs), entries, replay)
+            result: T = tape.call(lambda: patched(*args, **kwargs), entries, replay)
             return result
         finally:
             per_thread.generator = outer

@@ -9,8 +9,8 @@ from torch.utils.data import Sampler
 
 from . import _checks
 from ._backends import use_backend
-from ._draws import randperm
-from ._generator import Generator
+from ._keys.generator import Generator
+from ._operations.permutation import randperm
 
 __all__ = ["RandomSampler"]
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -19,6 +21,13 @@ def backend(request):
     """The device to put tensors on, once for each real or simulated back end."""
     with targets.use(request.param) as device:
         yield device
+
+
+@pytest.fixture(params=["shortcut", "general"])
+def either_way(request):
+    """Once as for users, and once with no shortcut."""
+    with targets.no_shortcut() if request.param == "general" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -8,37 +8,35 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise import _backends, _quick
+from fastnoise import _backends
 from fastnoise._backends import cpu
+from fastnoise._engine import fill, shortcut
 from tests import simulated_cuda
 from tests.extents import extents
 from tests.native import remote
 from tests.sim import Memory
 
 CPU = torch.device("cpu")
-AUTO = next(known for known in _quick.KNOWN if isinstance(known, str) and known == "auto")
 
 
 @contextlib.contextmanager
-def no_cpu_shortcut():
-    """It asks no back end, and it knows that the CPU cannot be captured."""
-    _quick.set_quick(tuple("never" if known is AUTO else known for known in _quick.KNOWN))
-    try:
+def no_shortcut():
+    """Every draw takes the general way."""
+    with mock.patch.dict(vars(fill), shortcut=lambda *_: None):
         yield
-    finally:
-        _quick.set_quick(_quick.KNOWN)
 
 
 @contextlib.contextmanager
 def serving_cpu(loaders, kernels=None):
     """Makes the CPU's memory that of a GPU with these back ends, in this order."""
     state = {"_kernels": {} if kernels is None else kernels, "failures": {}}
-    with (
-        mock.patch.multiple(_backends, candidates=lambda _: tuple(loaders), **state),
-        mock.patch.dict(_backends.LOADERS, loaders),
-        no_cpu_shortcut(),
-    ):
-        yield
+    state |= {"chosen": {}, "cpu_paths": {}, "candidates": lambda _: tuple(loaders)}
+    try:
+        with mock.patch.multiple(_backends, **state), mock.patch.dict(_backends.LOADERS, loaders):
+            shortcut.configure()
+            yield
+    finally:
+        shortcut.configure()
 
 
 def cuda_loader(arch, processors=2, **tuning):
@@ -109,7 +107,9 @@ CPUS = [
     *(pytest.param(name, marks=pytest.mark.cross) for name in REMOTE),
 ]
 GPUS = [pytest.param(f"gpu-{name}", marks=pytest.mark.gpu) for name in ("cuda", "triton", "cpu")]
-MAIN = [*CPUS, *SIMULATED, *GPUS]
+# The shortcut takes what it can on every other target, as it does for users.
+GENERAL = ("cuda-sm90-narrow", "cpu-general", "gpu-general")
+MAIN = [*CPUS, "cpu-general", *SIMULATED, *GPUS, pytest.param("gpu-general", marks=pytest.mark.gpu)]
 
 
 @functools.cache
@@ -121,10 +121,17 @@ def _loaded(name):
 @contextlib.contextmanager
 def use(name):
     """Yields the device whose tensors now go to the named target."""
-    if name.startswith(("cpu-", "gpu-")):
-        with fastnoise.use_backend(name.removeprefix("gpu-")):
-            yield CPU if name.startswith("cpu-") else torch.device("cuda:0")
-    else:
+    with no_shortcut() if name in GENERAL else contextlib.nullcontext():
+        if name.startswith(("cpu-", "gpu-")):
+            with fastnoise.use_backend("auto" if name in GENERAL else name.removeprefix("gpu-")):
+                yield CPU if name.startswith("cpu-") else torch.device("cuda:0")
+            return
         backend, loader, kernels = _loaded(name)
         with serving_cpu({backend: loader}, kernels), fastnoise.use_backend(backend):
+            for (
+                _,
+                device,
+                variant,
+            ) in kernels:  # Or the first draw of each would go the general way.
+                _backends.choose(device, variant)
             yield CPU

@@ -19,7 +19,7 @@ import fastnoise  # noqa: E402
 import fastnoise.triton  # noqa: E402
 from fastnoise._backends import cpu  # noqa: E402
 from fastnoise._backends import triton as backend  # noqa: E402
-from fastnoise._backends.job import ADD, DTYPES, NORMAL, Dim, Job, Variant, views  # noqa: E402
+from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, views  # noqa: E402
 from fastnoise._stream import reference  # noqa: E402
 
 from . import simulated_triton  # noqa: E402
@@ -180,20 +180,22 @@ def test_spans_share_launches(count, launches):
     def job(out):
         spans = zip(places, sizes, strict=True)
         flat = sum(((out[at:].data_ptr(), 7 * at, size) for at, size in spans), ())
-        return Job(ADD, FLOAT32, (0.5,), flat)  # An element that is added to twice shows.
+        return Job(CODES["add"], FLOAT32, (0.5,), flat)  # An element that is added to twice shows.
 
     simulate(job(ours), (1, 2, 3), ours, programs=1, tiles=2)
     cpu.load()(job(theirs), 1, 2, 3, 0)
     assert torch.equal(ours, theirs)
     seen = []
-    backend.bind(Variant(ADD, FLOAT32, False), 0, lambda *a: seen.append(a))(job(ours), 1, 2, 3, 0)
+    backend.bind(Variant(CODES["add"], FLOAT32, False), 0, lambda *a: seen.append(a))(
+        job(ours), 1, 2, 3, 0
+    )
     assert len(seen) == launches
 
 
 @pytest.mark.parametrize("offset", [0, 1])
 def test_the_end_of_a_span_of_over_2_to_the_32(offset):
     """Only the last program runs, so only its elements need to exist."""
-    variant, tail = Variant(NORMAL, BFLOAT16, False), 5000
+    variant, tail = Variant(CODES["normal"], BFLOAT16, False), 5000
     buffer = torch.zeros(tail + 128, dtype=torch.bfloat16)
     out = buffer[64 + -buffer.data_ptr() % 128 // 2 :][:tail]
     compiled = backend.compile(variant, simulated_triton.target(90))
@@ -206,7 +208,7 @@ def test_the_end_of_a_span_of_over_2_to_the_32(offset):
         simulated_triton.run(compiled, memory, programs, args, only_blocks=[programs - 1])
 
     span = (out.data_ptr() - 2 * 2**33) % 2**64, 0, 2**33 + tail
-    job = Job(NORMAL, BFLOAT16, (1.0, 0.0), span)
+    job = Job(CODES["normal"], BFLOAT16, (1.0, 0.0), span)
     backend.bind(variant, table.data_ptr(), launch)(job, 5, 0, offset, 0)
     assert torch.equal(out, fastnoise.randn(tail, dtype=out.dtype, seed=5, offset=2**33 + offset))
 
@@ -233,7 +235,7 @@ def test_a_warp_writes_neighbouring_elements(monkeypatch, dtype, offset, dims, w
         store(self, threads, addresses, values)
 
     monkeypatch.setattr(GlobalSpace, "store", spy)
-    job = Job(NORMAL, dtype, (1.0, 0.0), (out.data_ptr(), 0, 4096))
+    job = Job(CODES["normal"], dtype, (1.0, 0.0), (out.data_ptr(), 0, 4096))
     simulate(next(views(job, dims)) if dims else job, (1, 0, offset), out)
     width = width or out.itemsize
     assert list(steps) == [(width, width)]
@@ -241,12 +243,14 @@ def test_a_warp_writes_neighbouring_elements(monkeypatch, dtype, offset, dims, w
 
 def test_constants_keep_subnormals_and_the_sign_of_zero():
     seen = []
-    kernel = backend.bind(Variant(NORMAL, FLOAT32, False), 0, lambda _, a: seen.append(a[2][:2]))
+    kernel = backend.bind(
+        Variant(CODES["normal"], FLOAT32, False), 0, lambda _, a: seen.append(a[2][:2])
+    )
     tiny = 2.0**-149
     torch.set_flush_denormal(True)
     try:
         for mean in (0.0, -0.0):
-            kernel(Job(NORMAL, FLOAT32, (tiny, mean), (128, 0, 1)), 0, 0, 0, 0)
+            kernel(Job(CODES["normal"], FLOAT32, (tiny, mean), (128, 0, 1)), 0, 0, 0, 0)
     finally:
         torch.set_flush_denormal(False)
     assert seen == [(1, 0), (1, 0x80000000)]
@@ -254,12 +258,12 @@ def test_constants_keep_subnormals_and_the_sign_of_zero():
 
 def test_load_refuses_the_cpu():
     with pytest.raises(RuntimeError, match="cpu is not a GPU"):
-        backend.load(torch.device("cpu"), Variant(NORMAL, FLOAT32, False))
+        backend.load(torch.device("cpu"), Variant(CODES["normal"], FLOAT32, False))
 
 
 def loaded_fill(out):
-    kernel = backend.load(out.device, Variant(NORMAL, FLOAT32, False))
-    job = Job(NORMAL, FLOAT32, (1.0, 0.0), (out.data_ptr(), 0, out.numel()))
+    kernel = backend.load(out.device, Variant(CODES["normal"], FLOAT32, False))
+    job = Job(CODES["normal"], FLOAT32, (1.0, 0.0), (out.data_ptr(), 0, out.numel()))
     return lambda: kernel(job, 2**64 - 1, 0, 0, 0)
 
 

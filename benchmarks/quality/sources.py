@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import fastnoise
-from fastnoise._backends.job import SORT_KEY
-from fastnoise._fill import Operation, fill
+from fastnoise._engine.fill import fill
+from fastnoise._operations.permutation import SORT_KEYS
 
 CHUNK = 2**16
 
@@ -27,7 +27,7 @@ def chunks(
 
 def sort_keys_(out: torch.Tensor, generator: fastnoise.Generator) -> torch.Tensor:
     """What randperm sorts: w << 32 | v of the permutation kind, as int64."""
-    fill(out, Operation(SORT_KEY), generator, None, 0)
+    fill(out, SORT_KEYS, (), generator, None, 0)
     return out
 
 

@@ -80,6 +80,7 @@ void share_out(int threads, u64 count, u64 weight, RangeBody body, const void* c
 
 void advise_huge_pages([[maybe_unused]] u64 address, [[maybe_unused]] u64 bytes) {
 #if defined(MADV_HUGEPAGE)
+  if (bytes < 1 << 22) return;
   const u64 skip = -address % u64(sysconf(_SC_PAGESIZE));
   if (bytes > skip) madvise(reinterpret_cast<void*>(address + skip), bytes - skip, MADV_HUGEPAGE);
 #endif

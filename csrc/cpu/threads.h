@@ -21,7 +21,7 @@ void parallel_for(int threads, u64 count, u64 weight, const Body& body) {
   share_out(threads, count, weight, call, &body);
 }
 
-// Asks for huge pages under freshly allocated memory, whose first fill is mostly page faults.
+// Asks for huge pages under a large new allocation, whose first fill is mostly page faults.
 void advise_huge_pages(u64 address, u64 bytes);
 
 }  // namespace fastnoise

@@ -8,7 +8,6 @@ import torch
 
 from .. import _C
 
-NORMAL, ADD, UNIFORM, TRUNCATED, SORT_KEY = range(5)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 MAX_DIMS = 8
@@ -84,7 +83,7 @@ class Job(NamedTuple):
 
 # (job, seed, stream, offset, keys). Unless it is 0, `keys` is the address on the device of rows of
 # three 64-bit words (seed, stream, offset), which replace the three arguments before it.
-# A kernel reads the job by position, since csrc/quick.cpp passes plain tuples.
+# A kernel reads the job by position, since the shortcut passes plain tuples.
 Kernel = Callable[[Job, int, int, int, int], None]
 
 

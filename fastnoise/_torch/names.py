@@ -1,33 +1,47 @@
-"""Finds torch's private names. One that is gone disables the feature that needs it, and no more."""
+"""Finds torch's private names. One that is gone disables the feature that needs it, and no more.
+
+A name is written as a module, a colon and an attribute.
+"""
 
 import pkgutil
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 
 class Missing:
-    """Stands for a name that this torch lacks. It is false, and any use of it raises."""
+    """Stands for a name that this torch lacks. Calling it, or a subclass of it, raises."""
 
     def __init__(self, name: str, feature: str) -> None:
         self.message = (
-            f"fastnoise needs {name} for {feature}, but torch {torch.__version__} does not have it;"
-            " upgrade fastnoise, or install an earlier torch"
+            f"fastnoise needs {name.replace(':', '.')} for {feature}, but torch {torch.__version__}"
+            " does not have it; upgrade fastnoise, or install an earlier torch"
         )
-
-    def __bool__(self) -> bool:
-        return False
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(self.message)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise (AttributeError if name.startswith("__") else RuntimeError)(self.message)
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (type("Missing", (), {"__init__": self}),)
 
 
 def private(name: str, feature: str) -> Any:
-    """`name` is a module, a colon and an attribute. `feature` is what fastnoise needs it for."""
+    """What `name` names, or a Missing."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        return Missing(name.replace(":", "."), feature)
+        return Missing(name, feature)
+
+
+def missing(feature: str, *names: str) -> Missing | None:
+    found = (private(name, feature) for name in names)
+    return next((each for each in found if isinstance(each, Missing)), None)
+
+
+def needs(feature: str, *names: str) -> Callable[[F], F]:
+    """Replaces a function with a Missing, unless torch has all the names that it uses."""
+    lacking: Any = missing(feature, *names)
+    return lambda function: lacking or function

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise import Generator, _backends, _verify
-from fastnoise._backends.job import DTYPE_CODES, TRUNCATED, Dim, Job, Variant, views, working_type
+from fastnoise import Generator, _backends
+from fastnoise._backends.job import CODES, DTYPE_CODES, Dim, Job, Variant, views, working_type
 from fastnoise._checks import FLOATING, REAL
+from fastnoise._cli import answers
 from fastnoise._stream import reference
 from tests.oracle import assert_same_bits, expected
 
@@ -77,7 +78,7 @@ def check(draw, scalars, key, buffer, view):
 
 
 def test_known_answers(backend):
-    assert _verify.wrong_answers(backend) == []
+    assert answers.wrong_answers(backend) == []
 
 
 @each(("draw", "dtype"), KINDS)
@@ -157,7 +158,7 @@ def test_adding_to_every_16_bit_value(backend, dtype):
 def test_every_table_row(backend, dtype, strided):
     """No seed reaches the far rows, so aim the truncated normal's kernel at each octave."""
     real, lowest = (np.float32, -9) if dtype == torch.float32 else (np.float64, -33)
-    variant = Variant(TRUNCATED, DTYPE_CODES[dtype], strided)
+    variant = Variant(CODES["truncated"], DTYPE_CODES[dtype], strided)
     name, kernel = _backends.choose(backend, variant)
     out = torch.empty(512, dtype=dtype, device="cpu" if name.startswith("cpu") else backend)
     i = np.arange(len(out), dtype=np.uint64)
@@ -253,7 +254,7 @@ def test_permutations(backend, n):
 
 def test_flush_to_zero_changes_nothing(backend):
     cases = [
-        (c, len(a)) for c, a in _verify.known_answers() if c.scalars and 0 < c.scalars[0] < 1e-5
+        (c, len(a)) for c, a in answers.known_answers() if c.scalars and 0 < c.scalars[0] < 1e-5
     ]
     before = [case.run((n,), backend) for case, n in cases]
     assert torch.set_flush_denormal(True)

@@ -7,12 +7,12 @@ import torch
 
 import fastnoise
 from fastnoise._backends.cuda import driver, nvrtc
-from fastnoise._backends.job import NORMAL, Job, Variant
+from fastnoise._backends.job import CODES, Job, Variant
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits
 from tests.sim import Result
 
-DENSE = Variant(NORMAL, 2, False)
+DENSE = Variant(CODES["normal"], 2, False)
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def machine():
 
 def draw(kernel, count=700):
     out = torch.empty(count)
-    kernel(Job(NORMAL, 2, (1.0, 0.0), (out.data_ptr(), 0, count)), 1, 0, 0, 0)
+    kernel(Job(CODES["normal"], 2, (1.0, 0.0), (out.data_ptr(), 0, count)), 1, 0, 0, 0)
     assert_same_bits(out, fastnoise.randn(count, seed=1))
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise import Generator, _backends, _plan
+from fastnoise import Generator, _backends
 from fastnoise._backends import cpu, guard
 from fastnoise._backends.cuda import driver, nvrtc
-from fastnoise._backends.job import NORMAL, VARIANTS, Variant
+from fastnoise._backends.job import CODES, VARIANTS, Variant
+from fastnoise._engine import plan
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits
 from tests.sim import Module
@@ -123,17 +124,17 @@ def test_a_device_with_no_back_end_is_filled_by_a_copy(monkeypatch):
         x = torch.ones(7, 2).t()
         return fastnoise.add_normal_(x, torch.arange(7), generator=[Generator(1), Generator(2)])
 
-    want, answers = draw(), iter([None, cpu.load()])  # For the tensor, then for its temporary.
-    monkeypatch.setattr(_plan, "_kernel", lambda *_: next(answers))
+    want, kernels = draw(), iter([None, cpu.load()])  # For the tensor, then for its temporary.
+    monkeypatch.setattr(plan, "_kernel", lambda *_: next(kernels))
     assert_same_bits(draw(), want)
-    assert list(answers) == []
+    assert list(kernels) == []
 
 
 @pytest.mark.parametrize("dtype", [1, 2])
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 def test_the_guard_reaches_each_hot_loop_of_the_dense_kernel(name, dtype, monkeypatch):
     """A wide store is dropped from the PTX, as if a compiler had broken its loop."""
-    variant = Variant(NORMAL, dtype, False)
+    variant = Variant(CODES["normal"], dtype, False)
     if name == "cuda":
         program = simulated_cuda.program(variant, 90)
         ptx = program.ptx.decode()

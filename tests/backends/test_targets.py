@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise import _C, _verify
+from fastnoise import _C
 from fastnoise._backends.cuda import nvrtc
 from fastnoise._backends.job import VARIANTS, Variant
+from fastnoise._cli import answers
 from fastnoise._stream import table32, table64
 from tests import simulated_cuda, targets
 from tests.sim import audit_amdgcn, audit_ptx
@@ -39,7 +40,7 @@ def test_every_variant(target):
         assert (problems, binary[:4]) == ([], b"\x7fELF"), variant
     if isinstance(arch, int):  # Nothing here runs AMD's code.
         with targets.use(target) as device:
-            assert _verify.wrong_answers(device) == []  # The dense kernels.
+            assert answers.wrong_answers(device) == []  # The dense kernels.
             for variant in VARIANTS:  # The guard runs each against the CPU, on all its branches.
                 assert fastnoise._backends.choose(device, variant)[0] == backend
 
@@ -59,7 +60,7 @@ def test_one_wrong_bit_in_the_cpus_table_is_caught():
     wrong.view(np.uint32)[315, 3] ^= 1
     _C.set_tables(wrong.tobytes(), table64().tobytes())
     try:
-        assert _verify.digest(targets.CPU) != _verify.expected_digest()
+        assert answers.digest(targets.CPU) != answers.expected_digest()
     finally:
         _C.set_tables(table32().tobytes(), table64().tobytes())
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from fastnoise import _timing, _verify
 from fastnoise.__main__ import main
 from fastnoise._backends import cpu
+from fastnoise._cli import answers, timing
 from tests import targets
 
 
@@ -20,7 +20,7 @@ def run(*args, **environment):
 def test_verify_ends_in_one_line_to_compare(capsys):
     assert main(["verify"]) == 0
     *checks, last = capsys.readouterr().out.splitlines()
-    assert last == f"fastnoise stream 1 sha256 {_verify.expected_digest()}"
+    assert last == f"fastnoise stream 1 sha256 {answers.expected_digest()}"
     assert [line.split()[1:] for line in checks[: len(cpu.PATHS)]] == [
         [f"cpu-{path}", "ok"] for path in cpu.PATHS
     ]
@@ -35,8 +35,8 @@ def test_verify_ends_in_one_line_to_compare(capsys):
     ],
 )
 def test_verify_fails_honestly(monkeypatch, capsys, name, fault, text):
-    monkeypatch.setattr(_verify, "LONG_DRAWS", _verify.LONG_DRAWS[-1:])
-    monkeypatch.setattr(_verify, name, fault)
+    monkeypatch.setattr(answers, "LONG_DRAWS", answers.LONG_DRAWS[-1:])
+    monkeypatch.setattr(answers, name, fault)
     assert main(["--json", "verify"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], report["digest"]) == (False, None)
@@ -74,8 +74,8 @@ def test_bench_reports_each_case(monkeypatch, capsys):
         call()
         return next(times)
 
-    assert _timing.microseconds(lambda: None, targets.CPU, 0.001) > 0
-    monkeypatch.setattr(_timing, "microseconds", once)
+    assert timing.microseconds(lambda: None, targets.CPU, 0.001) > 0
+    monkeypatch.setattr(timing, "microseconds", once)
     assert main(["bench"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("cpu ")]
     assert [row.split()[-1] for row in rows] == ["3.0x"] * 4

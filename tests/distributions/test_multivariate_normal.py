@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fastnoise
-from fastnoise import Generator, _diagonal
-from fastnoise.distributions import MultivariateNormal
+from fastnoise import Generator
+from fastnoise.distributions import MultivariateNormal, _diagonal
 
 NAMES = ["covariance_matrix", "precision_matrix", "scale_tril"]
 LAYOUTS = {

@@ -161,10 +161,8 @@ def test_mixed_dtypes_promote_and_layout_does_not_matter(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("small", [0, 2**20])
-def test_broadcasting(dtype, small, device, monkeypatch):
-    """Small samples take a path of their own."""
-    monkeypatch.setattr(fastnoise._small, "SMALL", small)
+@pytest.mark.usefixtures("either_way")
+def test_broadcasting(dtype, device):
     options = {"dtype": dtype, "device": device}
     pool = fastnoise.uniform_(torch.empty(2**10, **options), 0.5, 2.0, seed=0)
     box = pool[1:61].view(3, 4, 5)

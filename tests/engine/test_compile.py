@@ -9,8 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint as plain
 
 import fastnoise
-from fastnoise import Generator, _ops
-from fastnoise._backends.job import ADD, NORMAL, UNIFORM
+from fastnoise import Generator
+from fastnoise._backends.job import CODES
+from fastnoise._engine import library
 from tests.engine.test_transforms import DRAWS, Watch, negative, ramp
 
 same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -400,13 +401,18 @@ def test_opcheck(device):
     like, x = torch.empty(0, device=device), ramp(device=device)
     key = torch.tensor([[1, 2, 3], [4, 5, 6]], device=device)
     opcheck = torch.library.opcheck
-    opcheck(_ops.take, (like, 6, [], False))
+    opcheck(library.take, (like, 6, [], False))
     g = Generator(0)
-    opcheck(_ops.take, (like, 0, [g._handle], True))  # Moving it would make two runs differ.
-    opcheck(_ops.window, (like.expand(2, 0), 6, [1, 2, 3, 4]))
-    opcheck(_ops.fill_, ([x.clone(), x.double()], key, 2, ADD, [1.0, 0.5], x[0], None, False))
-    opcheck(_ops.fill_, ([x.clone().T], key[0], 0, UNIFORM, [0.0, 1.0], None, None, False))
-    opcheck(_ops.filled, (x, key, 2, NORMAL, [1.0, 0.0], x[0], x, False))
+    opcheck(library.take, (like, 0, [g._handle], True))  # Moving it would make two runs differ.
+    opcheck(library.window, (like.expand(2, 0), 6, [1, 2, 3, 4]))
+    opcheck(
+        library.fill_,
+        ([x.clone(), x.double()], key, 2, CODES["add"], [1.0, 0.5], x[0], None, False),
+    )
+    opcheck(
+        library.fill_, ([x.clone().T], key[0], 0, CODES["uniform"], [0.0, 1.0], None, None, False)
+    )
+    opcheck(library.filled, (x, key, 2, CODES["normal"], [1.0, 0.0], x[0], x, False))
 
 
 def captured(function):

@@ -29,8 +29,8 @@ from torch.distributed.tensor._dtensor_spec import ShardOrderEntry
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fastnoise import _dtensor
-from fastnoise._plan import Window
+from fastnoise._engine import dtensor
+from fastnoise._engine.plan import Window
 
 RANKS = 4
 TIMEOUT = datetime.timedelta(seconds=120)
@@ -353,7 +353,7 @@ def test_nothing_the_size_of_a_shard_is_allocated(world):
 def test_a_shard_takes_few_jobs(world):
     def windows(shape, *placements):
         sharded = spread(torch.zeros(shape), grid(), *placements)
-        return _dtensor.shards(Window(sharded, 0), False)
+        return dtensor.shards(Window(sharded, 0), False)
 
     assert len(windows((4000, 3), strided(0, 1000), R)) == 1
     assert len(windows((3999, 3), strided(0, 1000), R)) <= 2
@@ -457,14 +457,14 @@ def test_indices_are_those_that_torch_splits_off():
     """On meshes larger than four processes can make."""
     cuts = [(ranks, pieces) for ranks in (2, 3, 5) for pieces in (1, 2, 3)]
     for size, along in itertools.product((1, 7, 30, 59), itertools.product(cuts, repeat=2)):
-        ours = tuple(_dtensor._Cut(d, *cut) for d, cut in enumerate(along))
+        ours = tuple(dtensor._Cut(d, *cut) for d, cut in enumerate(along))
         for coordinate in itertools.product(*(range(ranks) for ranks, _ in along)):
             expected = torch.arange(size)
             for (ranks, pieces), rank in zip(along, coordinate, strict=True):
                 split, _ = strided(0, pieces)._split_tensor(expected, ranks, with_padding=False)
                 expected = split[rank]
             held = []
-            for block in _dtensor._blocks(size, ours, coordinate):
+            for block in dtensor._blocks(size, ours, coordinate):
                 assert block.local == len(held)
                 for run, i in itertools.product(range(block.runs), range(block.length)):
                     held.append(block.start + run * block.step + i)

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise import Generator, _keys, _plan
-from fastnoise._backends.job import NORMAL, Dim, Job, Variant, views
-from fastnoise._cursor import key_table
+from fastnoise import Generator
+from fastnoise._backends.job import CODES, Dim, Job, Variant, views
+from fastnoise._engine import plan
+from fastnoise._keys import source
+from fastnoise._keys.cursor import key_table
+from fastnoise._operations.normal import NORMAL
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits
 
@@ -20,10 +23,10 @@ from tests.oracle import assert_same_bits
 def test_a_replayed_launch_reads_its_key_from_memory(strided):
     simulated_cuda.compiler(90)
     machine = simulated_cuda.Machine((90, 2))
-    kernel = machine.load_bare(Variant(NORMAL, 2, strided))
+    kernel = machine.load_bare(Variant(CODES["normal"], 2, strided))
     machine.streams[0] = stream = machine.driver.create_stream(0)
     out, key = torch.zeros(1201), key_table([(2**64 - 1, 5, 2**34 - 1800)])
-    job = Job(NORMAL, 2, (1.0, 0.0), (out.data_ptr(), 0, len(out)))
+    job = Job(CODES["normal"], 2, (1.0, 0.0), (out.data_ptr(), 0, len(out)))
     g = Generator(2**64 - 1, stream=5, offset=2**34 - 1800)
     with machine.driver.devices[0].memory.mapped(
         (out.data_ptr(), out.nbytes), (key.data_ptr(), 24)
@@ -40,14 +43,14 @@ def test_a_replayed_launch_reads_its_key_from_memory(strided):
 
 def test_a_key_in_memory_serves_a_list(backend):
     got = [torch.empty(n, device=backend) for n in (1201, 7)]
-    windows = [_plan.Window(got[0], 0), _plan.Window(got[1], 1201)]
-    _plan.Plan(NORMAL, (1.0, 0.0), windows, False).run(key_table([(2**63, 0, 2**34 - 601)]))
+    windows = [plan.Window(got[0], 0), plan.Window(got[1], 1201)]
+    plan.Plan(NORMAL, (1.0, 0.0), windows, False).run(key_table([(2**63, 0, 2**34 - 601)]))
     assert_same_bits(torch.cat(got), fastnoise.randn(1208, seed=2**63, offset=2**34 - 601))
 
 
 def test_the_default_key_is_refused_during_capture(monkeypatch):
-    monkeypatch.setattr(_keys, "capturing", lambda _: True)
-    with targets.no_cpu_shortcut(), pytest.raises(RuntimeError, match="pass generator="):
+    monkeypatch.setattr(source, "capturing", lambda _: True)
+    with targets.no_shortcut(), pytest.raises(RuntimeError, match="pass generator="):
         fastnoise.uniform_(torch.empty(3))
 
 

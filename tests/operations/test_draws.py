@@ -16,6 +16,7 @@ from fastnoise._checks import REAL
 from tests.oracle import assert_same_bits
 
 IN_PLACE = [normal_, add_normal_, uniform_, trunc_normal_]
+pytestmark = pytest.mark.usefixtures("either_way")
 
 
 def refused(error, text, call):

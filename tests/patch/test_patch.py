@@ -15,7 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint as plain_checkpoint
 
 import fastnoise
-from fastnoise import Generator, _patch_keys, patch, replay
+from fastnoise import Generator, patch, replay
+from fastnoise._patch import keys as torch_keys
 
 
 def z(*size, offset=0, seed=7, **options):
@@ -224,7 +225,7 @@ def test_with_no_generator_the_key_is_fastnoises_default(device):
 def assert_unpatched():
     torch.manual_seed(0)
     assert torch.randn(()).item() == pytest.approx(1.5410, abs=1e-4)
-    assert fastnoise._keys.per_thread.generator is None
+    assert fastnoise._keys.default.per_thread.generator is None
     assert not torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
 
 
@@ -369,7 +370,7 @@ def test_reseeding_and_restoring(device):
     later = draws(g)
     assert len({tuple(each) for each in first + later}) == 4
     assert draws(g.manual_seed(6)) == first
-    _patch_keys._shadows.clear()  # As in a new process.
+    torch_keys._shadows.clear()  # As in a new process.
     saved.seek(0)
     other = torch.Generator(device)
     other.set_state(torch.load(saved))
@@ -395,18 +396,18 @@ class Counting:
 
 
 def test_an_offset_counts_calls_as_the_cpu_generator_does(monkeypatch):
-    monkeypatch.setattr(_patch_keys, "_shadows", {})
-    monkeypatch.setattr(_patch_keys, "_SHADOWS", 3)
+    monkeypatch.setattr(torch_keys, "_shadows", {})
+    monkeypatch.setattr(torch_keys, "_SHADOWS", 3)
     seed, cpu = 2**40 + 5, torch.Generator()
     cpu.manual_seed(seed)
-    keys = [_patch_keys._take(cpu) for _ in range(2**16 + 9)]
+    keys = [torch_keys._take(cpu) for _ in range(2**16 + 9)]
     for calls in (0, 1, 1, 2**16 + 5, 7, 2, 30, 0, 2**16 + 7):
         g = Counting(seed, 4 * calls)
-        assert [_patch_keys._take(g), _patch_keys._take(g)] == keys[calls : calls + 2]
+        assert [torch_keys._take(g), torch_keys._take(g)] == keys[calls : calls + 2]
         assert g.offset == 4 * (calls + 2)
-    assert len(_patch_keys._shadows) == 3
+    assert len(torch_keys._shadows) == 3
     with pytest.raises(ValueError, match="seed it again"):
-        _patch_keys._take(Counting(seed, 2**40))
+        torch_keys._take(Counting(seed, 2**40))
 
 
 def test_a_trace_refuses_a_torch_generator():

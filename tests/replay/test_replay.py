@@ -9,7 +9,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastnoise
-from fastnoise import _C, _gpus, replay
+from fastnoise import _C, replay
+from fastnoise.replay import _gpus
 from tests import targets
 from tests.native import remote
 

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastnoise import Generator, _verify, trunc_normal_, uniform_
+from fastnoise import Generator, trunc_normal_, uniform_
+from fastnoise._cli import answers
 from fastnoise._stream import FOLDER, fit, reference, table32, table64
 from tests.oracle import assert_same_bits, expected, expected_case
 
@@ -35,7 +36,7 @@ def test_the_script_fits_the_committed_tables():
 
 
 def test_philox_gives_the_published_answers():
-    lines = _verify.lines("philox")
+    lines = answers.lines("philox")
     assert len(lines) == 3
     for question, answer in lines:
         seed, *counter = (int(word, 16) for word in question)
@@ -63,19 +64,19 @@ def test_check_values_of_the_exact_formula(key, words, single, double):
     assert " ".join(f"{word:08x}" for word in reference.words(seed, stream, i)) == words
     assert reference.normal(seed, stream, i, np.float32) == pytest.approx(single, rel=0, abs=1e-6)
     assert abs(reference.normal(seed, stream, i, np.float64)[0] - double) <= 1e-14
-    assert key in [case[2:5] for case, _ in _verify.known_answers()]  # So each back end gives them.
+    assert key in [case[2:5] for case, _ in answers.known_answers()]  # So each back end gives them.
 
 
 def test_the_reference_gives_the_known_answers():
-    cases = list(_verify.known_answers())
+    cases = list(answers.known_answers())
     assert len(cases) == 56
     for case, answer in cases:
         shape = (len(answer) // (1 + case.dtype.is_complex),)
-        assert _verify.hex_words(expected_case(case, shape)) == answer, case
+        assert answers.hex_words(expected_case(case, shape)) == answer, case
 
 
 def test_children_give_the_known_answers():
-    lines = _verify.lines("child")
+    lines = answers.lines("child")
     assert len({tuple(answer) for _, answer in lines}) == 6
     for (seed, stream, *labels), answer in lines:
         child = Generator(int(seed), stream=int(stream)).child(*map(ast.literal_eval, labels))

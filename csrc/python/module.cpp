@@ -1,0 +1,263 @@
+// fastnoise._C: turns Python's job tuples into structs, and lists the module's functions.
+#include <new>
+#include <stdexcept>
+#include <vector>
+
+#include "../cpu/threads.h"
+#include "../cuda/launch.h"
+#include "../ops/all.h"
+#include "../replay/replay.h"
+#include "api.h"
+
+namespace fastnoise {
+namespace {
+
+struct PythonError {};  // Python's error indicator is set.
+
+void check_python() {
+  if (PyErr_Occurred()) throw PythonError();
+}
+
+void require(bool condition, const char* message) {
+  check_python();
+  if (!condition) throw std::invalid_argument(message);
+}
+
+u64 integer(PyObject* object) { return PyLong_AsUnsignedLongLongMask(object); }
+u64 item(PyObject* tuple, Py_ssize_t index) { return integer(PyTuple_GetItem(tuple, index)); }
+
+// (op, dtype, constants, spans, dims, run, scales, shifts, row), then seed, stream, offset, keys.
+class Job {
+ public:
+  explicit Job(PyObject* const* args) {
+    PyObject* job = args[0];
+    require(PyTuple_Size(job) == 9, "a job has nine fields");
+    const u64 op_code = item(job, 0), dtype_code = item(job, 1);
+    require(op_code < 256 && dtype_code < kDtypeCount &&
+                paths()[0]->kernels(u32(op_code), Dtype(dtype_code)).span,
+            "no such kernel");
+    op = u32(op_code);
+    dtype = Dtype(dtype_code);
+    draw = {{integer(args[1]), integer(args[2]), integer(args[3])}, integer(args[4]), {}};
+    read_constants(PyTuple_GetItem(job, 2));
+    read_spans(PyTuple_GetItem(job, 3));
+    read_view(job);
+    check_python();
+  }
+
+  u32 op;
+  Dtype dtype;
+  Draw draw;
+  const Span* spans = &first_;
+  size_t span_count;
+  u64 elements = 0;
+  View view;  // Only if view.ndim is not 0.
+
+ private:
+  void read_constants(PyObject* tuple) {
+    const Py_ssize_t count = PyTuple_Size(tuple);
+    require(count <= kConstants, "too many constants");
+    IeeeMode mode;
+    for (int k = 0; k < kConstants; ++k) {
+      draw.set(dtype, k, k < count ? PyFloat_AsDouble(PyTuple_GetItem(tuple, k)) : 0);
+    }
+  }
+
+  void read_spans(PyObject* tuple) {
+    const Py_ssize_t size = PyTuple_Size(tuple);
+    require(size > 0 && size % 3 == 0, "spans come as address, start and count");
+    span_count = size_t(size / 3);
+    for (Py_ssize_t i = 0; i < size; i += 3) {
+      first_ = {item(tuple, i), item(tuple, i + 1), item(tuple, i + 2)};
+      require(first_.count > 0, "a span is empty");
+      elements += first_.count;
+      if (size > 3) many_.push_back(first_);
+    }
+    if (size > 3) spans = many_.data();
+  }
+
+  void read_view(PyObject* job) {
+    PyObject* dims = PyTuple_GetItem(job, 4);
+    view.ndim = i32(PyTuple_Size(dims));
+    if (view.ndim == 0) return;
+    view.address = first_.address;
+    view.start = first_.start;
+    view.run = i32(item(job, 5));
+    view.scales = item(job, 6);
+    view.shifts = item(job, 7);
+    if (draw.keys) draw.keys += item(job, 8) * sizeof(Key);
+    require(view.ndim <= kMaxDims && view.run >= 0 && view.run < view.ndim &&
+                elements <= kMaxViewElements,
+            "a view is out of range");
+    for (int d = 0; d < view.ndim; ++d) {
+      PyObject* dim = PyTuple_GetItem(dims, d);
+      require(PyTuple_Size(dim) == 6, "a dimension has six fields");
+      view.dims[d] = {item(dim, 0),
+                      {item(dim, 1), item(dim, 2), item(dim, 3), item(dim, 4), item(dim, 5)}};
+      require(draw.keys || !view.dims[d].steps.key, "a key for each row needs a table of keys");
+    }
+  }
+
+  Span first_;
+  std::vector<Span> many_;
+};
+
+const char* bytes_of_size(PyObject* object, size_t size) {
+  require(PyBytes_Size(object) == Py_ssize_t(size), "wrong number of bytes");
+  return PyBytes_AsString(object);
+}
+
+const Path& path_at(PyObject* index) {
+  const Path* const* path = paths();
+  for (u64 skip = integer(index); skip && *path; --skip) ++path;
+  require(*path != nullptr, "no such CPU path");
+  return **path;
+}
+
+PyObject* py_set_tables(PyObject* const* args) {
+  set_tables(bytes_of_size(args[0], sizeof tables.f32), bytes_of_size(args[1], sizeof tables.f64));
+  return Py_NewRef(Py_None);
+}
+
+template <class... Ops>
+PyObject* describe(List<Ops...>) {
+  PyObject* all = PyList_New(sizeof...(Ops));
+  Py_ssize_t code = 0;
+  (void)(all && ((PyList_SetItem(all, code++,
+                                 Py_BuildValue("sIIiiii", Ops::kName, Ops::kKind, Ops::kDtypes,
+                                               Ops::kTable, Ops::kScales, Ops::kShifts,
+                                               Ops::kReadsOutput)) == 0) && ...));
+  check_python();
+  return all;
+}
+
+PyObject* py_operations(PyObject* const*) { return describe(Operations()); }
+
+PyObject* py_cpu_paths(PyObject* const*) {
+  PyObject* names = PyList_New(0);
+  for (const Path* const* path = paths(); names && *path; ++path) {
+    PyObject* name = PyUnicode_FromString((*path)->name);
+    if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+    Py_XDECREF(name);
+  }
+  return names;
+}
+
+PyObject* py_cpu_fill(PyObject* const* args) {
+  const Path& path = path_at(args[0]);
+  const int threads = int(integer(args[1]));
+  const Job job(args + 2);
+  {
+    const WithoutGil released(job.elements >= kSerialElements);
+    if (job.view.ndim) fill(path, job.op, job.dtype, job.draw, job.view, threads);
+    else fill(path, job.op, job.dtype, job.draw, job.spans, job.span_count, threads);
+  }
+  return Py_NewRef(Py_None);
+}
+
+PyObject* py_cuda_launch(PyObject* const* args) {
+  CudaKernel kernel;
+  memcpy(&kernel, bytes_of_size(args[0], sizeof kernel), sizeof kernel);
+  void* stream = reinterpret_cast<void*>(integer(args[1]));
+  const Job job(args + 2);
+  int result;
+  {
+    const WithoutGil released(true);  // A launch waits when the device's queue is full.
+    result = job.view.ndim ? launch(kernel, stream, job.draw, job.view)
+                           : launch(kernel, stream, job.dtype, job.draw, job.spans, job.span_count);
+  }
+  return PyLong_FromLong(result);
+}
+
+PyObject* py_take(PyObject* const* args) {
+  const u64 count = integer(args[1]);
+  const Py_ssize_t size = PyList_Size(args[0]);
+  check_python();
+  std::vector<std::pair<Words*, Key>> all;
+  for (Py_ssize_t i = 0; i < size; ++i) {
+    all.push_back({words_of(PyList_GetItem(args[0], i)), {}});
+    check_python();
+  }
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i].first->take(count, all[i].second)) continue;
+    for (size_t moved = i; moved--;) all[moved].first->key = all[moved].second;
+    return PyLong_FromUnsignedLongLong(all[i].second.offset);
+  }
+  const Ref keys(PyList_New(size));
+  for (Py_ssize_t i = 0; keys && i < size; ++i) {
+    const Key& key = all[size_t(i)].second;
+    PyList_SetItem(keys, i, Py_BuildValue("KKK", key.seed, key.stream, key.offset));
+  }
+  check_python();
+  return Py_NewRef(keys);
+}
+
+PyObject* py_replay(PyObject* const* args) {
+  const Path& path = path_at(args[0]);
+  const int threads = int(integer(args[1]));
+  const replay::Launch launch{integer(args[2]),          integer(args[3]),
+                              integer(args[4]),          integer(args[5]),
+                              integer(args[6]),          PyFloat_AsDouble(args[7]),
+                              PyFloat_AsDouble(args[8]), integer(args[9]) != 0};
+  require(launch.address && launch.grid && launch.grid % replay::kTile == 0, "no such launch");
+  {
+    const WithoutGil released(launch.count >= kSerialElements);
+    replay::fill(path, launch, threads);
+  }
+  return Py_NewRef(Py_None);
+}
+
+PyObject* py_exactly(PyObject* const* args) {
+  const IeeeMode mode;
+  return PyObject_CallObject(args[0], args[1]);
+}
+
+PyObject* py_advise_huge_pages(PyObject* const* args) {
+  const u64 address = integer(args[0]), bytes = integer(args[1]);
+  check_python();
+  advise_huge_pages(address, bytes);
+  return Py_NewRef(Py_None);
+}
+
+template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>
+PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != arity) return PyErr_Format(PyExc_TypeError, "expected %zd arguments", arity);
+  try {
+    return function(args);
+  } catch (const PythonError&) {
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  }
+  return nullptr;
+}
+
+template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>
+PyMethodDef method(const char* name) {
+  const auto erased = reinterpret_cast<void (*)()>(&guarded<function, arity>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef methods[] = {
+    method<py_set_tables, 2>("set_tables"),
+    method<py_operations, 0>("operations"),
+    method<py_cpu_paths, 0>("cpu_paths"),
+    method<py_cpu_fill, 7>("cpu_fill"),
+    method<py_cuda_launch, 7>("cuda_launch"),
+    method<py_configure, 1>("configure"),
+    method<py_shortcut, 8>("shortcut"),
+    method<py_take, 2>("take"),
+    method<py_replay, 10>("replay"),
+    method<py_exactly, 2>("exactly"),
+    method<py_advise_huge_pages, 2>("advise_huge_pages"),
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "fastnoise._C", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace fastnoise
+
+PyMODINIT_FUNC PyInit__C() { return PyModuleDef_Init(&fastnoise::definition); }

@@ -1,0 +1,346 @@
+// The commonest draws of every operation, with no Python in between: for a small tensor the checks
+// cost more than the noise. It declines whatever is unusual or wrong, having changed nothing.
+#include <algorithm>
+#include <vector>
+
+#include "../cpu/threads.h"
+#include "../values.h"
+#include "torch.h"
+
+namespace fastnoise {
+namespace {
+
+Known generator_type("Generator"), dtypes("dtypes"), small("small"), threads("threads");
+Known forced("forced"), cpu_paths("cpu_paths"), chosen("chosen"), capturing("capturing");
+Known per_thread("per_thread"), tapes("tapes"), bump_version("bump_version");
+Attribute prepare{"prepare"}, block_generator{"generator"}, redraw{"redraw"}, torch_words{"words"};
+Attribute generator_words{"_words"}, take{"_take"};
+
+// What `Operation.prepare` said of some arguments.
+struct Prepared {
+  struct Question {
+    PyObject* operation;
+    u64 kinds;  // The dtype, then each argument's type.
+    u64 values[4];
+  } question;
+  u32 op;
+  int trusted;
+  Draw draw;
+} remembered[256];
+
+bool find_prepared(PyObject* operation, PyObject* arguments, Dtype dtype, Prepared& found) {
+  auto& question = found.question = {operation, dtype, {}};
+  const Py_ssize_t count = PyTuple_Size(arguments);
+  u64 hash = reinterpret_cast<u64>(operation) + dtype;
+  for (Py_ssize_t k = 0; k < count; ++k) {
+    PyObject* value = PyTuple_GetItem(arguments, k);
+    const bool is_float = PyFloat_CheckExact(value), is_int = PyLong_CheckExact(value);
+    if (k == 4 || !(is_float || is_int || tensor_type.is_type_of(value) ||
+                    parameter_type.is_type_of(value))) {
+      return false;
+    }
+    if (is_float) question.values[k] = bit_cast<u64>(PyFloat_AsDouble(value));
+    if (is_int) question.values[k] = u64(PyLong_AsLongLong(value));
+    if (is_int && PyErr_Occurred()) return false;
+    question.kinds = question.kinds * 4 + is_float + 2 * is_int;
+    hash = (hash ^ hash >> 32 ^ question.values[k]) * 0x9E3779B97F4A7C15;
+  }
+  Prepared& place = remembered[hash >> 56];
+  if (!memcmp(&place.question, &question, sizeof question)) return found = place, true;
+
+  PyObject *type = PyTuple_GetItem(dtypes, dtype), *constants;
+  const Ref answer(
+      PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments, type, nullptr));
+  if (!(answer && PyArg_ParseTuple(answer, "IpO", &found.op, &found.trusted, &constants))) {
+    return false;
+  }
+  const IeeeMode mode;
+  found.draw = {};
+  for (int k = 0; k < std::min<Py_ssize_t>(PyTuple_Size(constants), kConstants); ++k) {
+    found.draw.set(dtype, k, PyFloat_AsDouble(PyTuple_GetItem(constants, k)));
+  }
+  if (PyErr_Occurred()) return false;
+  const Ref evicted(place.question.operation);
+  Py_INCREF(operation);
+  return place = found, true;
+}
+
+// Whether none is negative, infinite or NaN.
+template <class Bits>
+bool are_sigmas(u64 address, u64 count, Bits infinity) {
+  int bad = 0;
+  for (u64 i = 0; i < count; ++i) {
+    Bits bits;
+    memcpy(&bits, reinterpret_cast<const Bits*>(address) + i, sizeof bits);
+    bad |= bits >= infinity;
+  }
+  return !bad;
+}
+
+// One call of `_engine.fill.fill`.
+class Call {
+ public:
+  explicit Call(PyObject* const* args)
+      : target_(args[0]), operation_(args[1]), arguments_(args[2]), generator_(args[3]),
+        seed_(args[4]), offset_(args[5]), formula_(args[7]), is_new_(yes(args[6])) {}
+
+  bool accept() {
+    if (!(exchange && is_eager() && (is_new_ || has_no_duals()) && read_targets() &&
+          find_prepared(operation_, arguments_, out_.dtype, job_))) {
+      return false;
+    }
+    view_.ndim = 0, view_.scales = view_.shifts = 0;
+    for (int k = 0; k < std::min<Py_ssize_t>(PyTuple_Size(arguments_), 2); ++k) {
+      PyObject* value = PyTuple_GetItem(arguments_, k);
+      if (!(PyFloat_CheckExact(value) || PyLong_CheckExact(value) || read_parameter(k, value))) {
+        return false;
+      }
+    }
+    const bool lone = out_.device != kCpu && many_.empty() && count_ < PyLong_AsSize_t(small);
+    const bool strided = lone || !out_.contiguous || view_.scales || view_.shifts;
+    return (!strided || make_view()) && find_kernel(strided) && read_key_arguments();
+  }
+
+  PyObject* run() {
+    if (count_ >= kSerialElements && !read(threads(), threads_)) return nullptr;
+    if (seed_ == Py_None && !take_key()) return nullptr;
+    if (is_new_ && out_.device == kCpu) advise_huge_pages(out_.address, out_.end() - out_.address);
+    if (formula_ != Py_None) return run_with_formula();
+    if (!(write(job_.draw, view_) && (is_new_ || bump_version.with(targets_.get())))) return nullptr;
+    return Py_NewRef(target_);
+  }
+
+ private:
+  // One tensor, or a list of contiguous ones that have one dtype and device and do not overlap.
+  bool read_targets() {
+    const bool is_list = PyList_CheckExact(target_) || PyTuple_CheckExact(target_);
+    if (is_new_) return read_target(target_);
+    if (!targets_.hold(is_list ? PySequence_Tuple(target_) : PyTuple_Pack(1, target_))) return false;
+    const Py_ssize_t size = PyTuple_Size(targets_);
+    if (!(size && read_target(PyTuple_GetItem(targets_, 0)))) return false;
+    if (size == 1) return true;
+    const Layout first = out_;
+    for (Py_ssize_t t = 1;; ++t) {
+      if (!out_.contiguous || out_.dtype != first.dtype || out_.device != first.device) return false;
+      many_.push_back(span_);
+      if (t == size) break;
+      if (!read_target(PyTuple_GetItem(targets_, t))) return false;
+    }
+    // The order of spans matters to nothing else, so they are left sorted.
+    std::sort(many_.begin(), many_.end(), [](auto& a, auto& b) { return a.address < b.address; });
+    return many_.end() == std::adjacent_find(many_.begin(), many_.end(), [&](auto& a, auto& b) {
+             return a.address + a.count * element_bytes(out_.dtype) > b.address;
+           });
+  }
+
+  bool read_target(PyObject* tensor) {
+    if (!(out_.read(tensor) && (is_new_ || (is_writable(tensor) && out_.is_backed(tensor))))) {
+      return false;
+    }
+    span_ = {out_.address, count_, out_.count};
+    count_ += out_.count;
+    return true;
+  }
+
+  // Argument k is a tensor: of scales if k is 0, and of shifts if it is 1.
+  bool read_parameter(int k, PyObject* tensor) {
+    Layout p;
+    if (!(p.read(tensor) && p.is_backed(tensor) && (job_.trusted || is_untracked(tensor)))) {
+      return false;
+    }
+    if (p.dtype < kFloat32) {
+      const bool made = widened_[k].hold(PyObject_CallMethod(tensor, "float", nullptr));
+      if (!(made && p.read(widened_[k]))) return false;
+    }
+    const int lead = out_.ndim - p.ndim;
+    if (lead < 0 || p.dtype > kFloat64 || (p.ndim && (p.device != out_.device || !many_.empty()))) {
+      return false;
+    }
+    for (int d = 0; d < out_.ndim; ++d) {
+      if (d >= lead && p.sizes[d - lead] != 1 && p.sizes[d - lead] != out_.sizes[d]) return false;
+      steps_[k][d] = d < lead ? 0 : p.strides[d - lead];
+    }
+    // The values are checked only on the CPU, as in Python.
+    if (k == 0 && !job_.trusted && p.device == kCpu &&
+        !(p.reach <= 2 * p.count &&
+          (p.dtype == kFloat32 ? are_sigmas<u32>(p.address, p.reach, 0xFFu << 23)
+                               : are_sigmas<u64>(p.address, p.reach, 0x7FFull << 52)))) {
+      return false;
+    }
+    if (p.reach == 1 && p.device == kCpu) {
+      const IeeeMode mode;
+      return out_.dtype == kFloat64 ? fold(job_.draw.f64[k], k, p) : fold(job_.draw.f32[k], k, p);
+    }
+    (k ? view_.shifts : view_.scales) = p.address;
+    return p.dtype == std::max(out_.dtype, kFloat32) && p.device == out_.device && many_.empty() &&
+           (p.end() <= out_.address || out_.end() <= p.address);
+  }
+
+  // A single value on the host becomes part of the constants, with the kernels' own rounding.
+  template <class Real>
+  static bool fold(Real& constant, int k, const Layout& p) {
+    const Real value = p.dtype == kFloat32 ? Real(*reinterpret_cast<volatile float*>(p.address))
+                                           : Real(*reinterpret_cast<volatile double*>(p.address));
+    const_cast<volatile Real&>(constant) = k == kScale ? constant * value : value;
+    return isfinite(constant);
+  }
+
+  // As `job.views`, for a view that needs no splitting. False if its elements might share memory.
+  bool make_view() {
+    Dim dims[kMostDims];
+    int count = 0;
+    u64 position = 1, reach = 1;
+    for (int d = out_.ndim; d--; position *= out_.sizes[d]) {
+      if (out_.sizes[d] == 1) continue;
+      const u64 scale = view_.scales ? steps_[0][d] : 0, shift = view_.shifts ? steps_[1][d] : 0;
+      dims[count++] = {out_.sizes[d], {out_.strides[d], position, 0, scale, shift}};
+    }
+    if (!count) dims[count++] = {1, {1, 1, 0, 0, 0}};
+    std::sort(dims, dims + count, [](auto& a, auto& b) { return a.steps.out < b.steps.out; });
+    view_.address = out_.address, view_.start = 0;
+    for (const Dim* dim = dims; dim < dims + count; ++dim) {
+      if (dim->steps.out < reach) return false;
+      reach += (dim->size - 1) * dim->steps.out;
+      Steps next{};  // Those of a dimension that continues the last.
+      if (view_.ndim) advance(next, view_.dims[view_.ndim - 1].steps, view_.dims[view_.ndim - 1].size);
+      if (!memcmp(&next, &dim->steps, sizeof next)) {
+        view_.dims[view_.ndim - 1].size *= dim->size;
+        continue;
+      }
+      if (view_.ndim == kMaxDims) return false;
+      if (dim->steps.position == 1) view_.run = view_.ndim;
+      view_.dims[view_.ndim++] = *dim;
+    }
+    return count_ <= kMaxViewElements;
+  }
+
+  // Only what the general way has already chosen and checked will do.
+  bool find_kernel(bool strided) {
+    const Ref name = forced();
+    if (!name) return false;
+    if (u64 index; out_.device == kCpu && read(PyDict_GetItem(cpu_paths, name), index)) {
+      return path_ = paths()[index], true;
+    }
+    const Ref device(out_.device == kCpu ? Py_NewRef(Py_None) : PyLong_FromLong(out_.device));
+    const Ref key(Py_BuildValue("OOIii", name.get(), device.get(), job_.op, out_.dtype, strided));
+    return key && kernel_.hold(Py_XNewRef(PyDict_GetItem(chosen, key))) &&
+           (seed_ != Py_None || out_.device == kCpu || no(capturing.with(device.get())));
+  }
+
+  bool read_key_arguments() {
+    Words given{};
+    if (!(read(offset_, given.key.offset) && given.key.offset <= 1ull << 63)) return false;
+    if (seed_ != Py_None) {
+      return generator_ == Py_None && read(seed_, given.key.seed) &&
+             given.take(count_, job_.draw.key);
+    }
+    return !given.key.offset && (generator_ == Py_None ? block_generator(per_thread) == Py_None
+                                                       : generator_type.is_type_of(generator_));
+  }
+
+  bool take_key() {
+    Key& key = job_.draw.key;
+    if (generator_ == Py_None) {
+      const Ref function = redraw(per_thread);
+      if (!(function && Ref(PyObject_CallNoArgs(function)))) return false;
+      const Ref words = torch_words(per_thread);
+      return words && memcpy(&key, PyByteArray_AsString(words), 2 * sizeof(u64));
+    }
+    // A checkpoint, or a backward pass that may be recomputing one, needs to see the draw.
+    if (PySet_Size(tapes) == 0 && is_negative(backward_pass())) {
+      Words* const words = words_of(generator_words(generator_));
+      if (words && words->direct && words->take(count_, key)) return true;
+    }
+    const Ref count(PyErr_Occurred() ? nullptr : PyLong_FromUnsignedLongLong(count_));
+    if (!count) return false;
+    const Ref taken(PyObject_CallMethodObjArgs(generator_, take.interned(), count.get(), nullptr));
+    return taken && PyArg_ParseTuple(taken, "KKK", &key.seed, &key.stream, &key.offset);
+  }
+
+  PyObject* run_with_formula() {
+    Draw unscaled{job_.draw.key, 0, {}};
+    unscaled.set(out_.dtype, kScale, 1);
+    View flat{out_.address, 0, 0, 0, !path_ && view_.ndim, 0, {{count_, {1, 1, 0, 0, 0}}}};
+    if (!write(unscaled, flat)) return nullptr;
+    const Ref result(PyObject_CallFunctionObjArgs(formula_, target_, nullptr));
+    if (!result) return nullptr;
+    if (Layout r; r.read(result) && r.contiguous && r.count == count_ && r.dtype == out_.dtype &&
+                  r.device == out_.device) {
+      span_.address = view_.address = r.address;
+      return write(job_.draw, view_) ? Py_NewRef(result) : nullptr;
+    }
+    return PyErr_Format(PyExc_RuntimeError, "fastnoise cannot write its sample over %R",
+                        Py_TYPE(result.get()));
+  }
+
+  // To the view, or if that has no dimensions to the spans.
+  bool write(const Draw& draw, const View& view) {
+    const Span* const spans = many_.empty() ? &span_ : many_.data();
+    const size_t count = std::max<size_t>(many_.size(), 1);
+    if (!path_) return launch(draw, view, spans, count);
+    const WithoutGil released(count_ >= kSerialElements);
+    if (view.ndim) fill(*path_, job_.op, out_.dtype, draw, view, int(threads_));
+    else fill(*path_, job_.op, out_.dtype, draw, spans, count, int(threads_));
+    return true;
+  }
+
+  // Calls a back end's kernel with a Job.
+  bool launch(const Draw& draw, const View& view, const Span* spans, size_t count) {
+    const auto tuple = [](size_t size, auto item) {
+      PyObject* items = PyTuple_New(Py_ssize_t(size));
+      for (size_t i = 0; items && i < size; ++i) PyTuple_SetItem(items, Py_ssize_t(i), item(i));
+      return Ref(items);
+    };
+    const Ref constants = tuple(kConstants, [&](size_t k) {
+      const IeeeMode mode;
+      return PyFloat_FromDouble(out_.dtype >= kFloat64 ? draw.f64[k] : draw.f32[k]);
+    });
+    const Ref words = tuple(3 * count, [&](size_t i) {
+      const Span& span = spans[i / 3];
+      return PyLong_FromUnsignedLongLong(i % 3 == 0 ? span.address
+                                         : i % 3 == 1 ? span.start : span.count);
+    });
+    const Ref dims = tuple(size_t(view.ndim), [&](size_t d) {
+      const Steps& s = view.dims[d].steps;
+      return Py_BuildValue("KKKKKK", view.dims[d].size, s.out, s.position, s.key, s.scale, s.shift);
+    });
+    return !PyErr_Occurred() &&
+           Ref(PyObject_CallFunction(kernel_, "(IiOOOiKKi)KKKi", job_.op, out_.dtype,
+                                     constants.get(), words.get(), dims.get(),
+                                     view.ndim ? view.run : 0, view.scales, view.shifts, 0,
+                                     draw.key.seed, draw.key.stream, draw.key.offset, 0));
+  }
+
+  PyObject *target_, *operation_, *arguments_, *generator_, *seed_, *offset_, *formula_;
+  bool is_new_;
+  Ref targets_, widened_[2], kernel_;
+  Layout out_;  // The last target's.
+  Span span_;
+  std::vector<Span> many_;  // Empty unless there are several targets.
+  u64 count_ = 0, threads_ = 1, steps_[2][kMostDims];
+  View view_;
+  Prepared job_;
+  const Path* path_ = nullptr;  // Null where `kernel_` does the work.
+};
+
+}  // namespace
+
+PyObject* py_configure(PyObject* const* args) {
+  exchange = nullptr;
+  if (!Known::configure(args[0])) return nullptr;
+  const auto* table = static_cast<DlExchange*>(PyCapsule_GetPointer(dlpack, "dlpack_exchange_api"));
+  PyErr_Clear();
+  if (table && table->major == 1 && table->describe && sizeof(void*) == 8) exchange = table;
+  return Py_NewRef(Py_None);
+}
+
+PyObject* py_shortcut(PyObject* const* args) {
+  Call call(args);
+  if (call.accept()) return call.run();
+  // A bad argument or an unusual tensor may have raised. The general way explains why.
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
+  return Py_NewRef(Py_None);
+}
+
+}  // namespace fastnoise

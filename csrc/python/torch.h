@@ -1,0 +1,163 @@
+// Asks torch about its state and its tensors, through objects that Python hands over by name. Each
+// question is false after an error, so a chain of them stops there.
+#pragma once
+
+#include "api.h"
+
+namespace fastnoise {
+namespace {
+
+// One of the objects of fastnoise/_engine/shortcut.py.
+class Known {
+ public:
+  explicit Known(const char* name) : name_(name), next_(all_) { all_ = this; }
+  operator PyObject*() const { return object_; }
+
+  static bool configure(PyObject* objects) {
+    for (Known* k = all_; k; k = k->next_) {
+      // Kept for the life of the process.
+      if (!(k->object_ = PyMapping_GetItemString(objects, k->name_))) return false;
+      k->flags_ = PyCFunction_Check(k->object_) ? PyCFunction_GetFlags(k->object_) : 0;
+      if (!k->flags_) continue;
+      k->function_ = PyCFunction_GetFunction(k->object_);
+      k->self_ = PyCFunction_GetSelf(k->object_);
+    }
+    return (no_arguments_ = PyTuple_New(0)) != nullptr;
+  }
+
+  // Python's way into a C function costs about as much as these do, so it is skipped. A bound
+  // method is called on `self`, which must have the type of its own.
+  Ref operator()(PyObject* self = nullptr) const {
+    if (flags_ == METH_NOARGS) return Ref(function_(self ? self : self_, nullptr));
+    if (flags_ != (METH_VARARGS | METH_KEYWORDS)) {
+      return Ref(self ? PyObject_CallMethod(self, name_, nullptr) : PyObject_CallNoArgs(object_));
+    }
+    const auto erased = reinterpret_cast<void (*)()>(function_);
+    const auto function = reinterpret_cast<PyCFunctionWithKeywords>(erased);
+    return Ref(function(self ? self : self_, no_arguments_, nullptr));
+  }
+  template <class... Arguments>
+  Ref with(Arguments... arguments) const {
+    return Ref(PyObject_CallFunctionObjArgs(object_, arguments..., nullptr));
+  }
+  bool is_type_of(PyObject* object) const {
+    return reinterpret_cast<PyObject*>(Py_TYPE(object)) == object_;
+  }
+
+ private:
+  static inline Known* all_;
+  static inline PyObject* no_arguments_;
+  const char* name_;
+  Known* next_;
+  PyObject *object_, *self_;
+  PyCFunction function_;
+  int flags_;
+};
+
+// An attribute's name. Call it to read the attribute.
+struct Attribute {
+  const char* text;
+  PyObject* name = nullptr;
+  PyObject* interned() { return name ? name : name = PyUnicode_InternFromString(text); }
+  Ref operator()(PyObject* object) { return Ref(PyObject_GetAttr(object, interned())); }
+};
+
+Known tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
+Known dispatch_modes("dispatch_modes"), jit_tracing("jit_tracing"), transformed("transformed");
+Known forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
+Known grad_enabled("grad_enabled"), inference_mode("inference_mode");
+Known is_neg("is_neg"), is_inference("is_inference"), storage_offset("storage_offset");
+Known untyped_storage("untyped_storage"), nbytes("nbytes");
+Attribute requires_grad{"requires_grad"};
+
+bool yes(PyObject* result) { return result == Py_True; }
+bool no(PyObject* result) { return result == Py_False || (result && !PyObject_IsTrue(result)); }
+bool is_negative(PyObject* result) { return result && PyLong_AsLong(result) < 0; }
+
+bool read(PyObject* object, u64& value) {
+  if (!object || !PyLong_CheckExact(object)) return false;
+  // Where it is wide enough, the first is several times quicker.
+  value = sizeof(long) == 8 ? PyLong_AsUnsignedLong(object) : PyLong_AsUnsignedLongLong(object);
+  return value != ~0ull || !PyErr_Occurred();
+}
+
+bool is_eager() { return no(dispatch_modes()) && no(jit_tracing()) && no(transformed()); }
+bool has_no_duals() { return is_negative(Ref(PyObject_GetAttr(forward_ad, dual_level))); }
+
+bool is_untracked(PyObject* tensor) {
+  const Ref tracked = requires_grad(tensor);
+  return no(tracked) || (yes(tracked) && no(grad_enabled()));
+}
+
+bool is_writable(PyObject* tensor) {
+  if (!is_untracked(tensor)) return false;
+  const Ref inference = is_inference(tensor);
+  return no(inference) || (yes(inference) && yes(inference_mode()));
+}
+
+// Version 1 of DLPack's tensor, and of its table of functions for exchanging them.
+struct DlTensor {
+  u64 data;
+  i32 device_type, device_index, ndim;
+  unsigned char type_code, bits;
+  u16 lanes;
+  const i64 *sizes, *strides;
+  u64 byte_offset;
+};
+struct DlExchange {
+  u32 major, minor;
+  void* others[4];
+  int (*describe)(PyObject*, DlTensor*);
+};
+const DlExchange* exchange;  // Null until the module is configured.
+
+constexpr int kCpu = -1, kMostDims = 16;
+
+// A tensor that is not empty, in the memory of the CPU or of a "cuda" device.
+struct Layout {
+  u64 address, count, reach;  // `reach` counts the elements from the first to the last.
+  Dtype dtype;
+  int device, ndim;
+  bool contiguous;
+  u64 sizes[kMostDims], strides[kMostDims];
+
+  u64 end() const { return address + reach * element_bytes(dtype); }
+
+  bool read(PyObject* tensor) {
+    constexpr int kDlCpu = 1, kDlCuda = 2, kDlRocm = 10;
+    constexpr int kTypes[kDtypeCount][2] = {{2, 16}, {4, 16}, {2, 32}, {2, 64}, {0, 64}};
+    DlTensor t;
+    if (!(tensor_type.is_type_of(tensor) || parameter_type.is_type_of(tensor)) ||
+        exchange->describe(tensor, &t) || t.ndim > kMostDims) {
+      return false;
+    }
+    int code = 0;
+    while (code < kDtypeCount && (kTypes[code][0] != t.type_code || kTypes[code][1] != t.bits)) {
+      ++code;
+    }
+    address = t.data + t.byte_offset, count = reach = 1, dtype = Dtype(code), ndim = t.ndim;
+    device = t.device_type == kDlCpu ? kCpu : t.device_index;
+    contiguous = true;
+    for (int d = ndim; d--; count *= sizes[d]) {
+      sizes[d] = u64(t.sizes[d]);
+      strides[d] = sizes[d] == 1 ? 0 : u64(t.strides[d]);
+      contiguous &= sizes[d] == 1 || strides[d] == count;
+      reach += (sizes[d] - 1) * strides[d];
+    }
+    const bool is_gpu = t.device_type == kDlCuda || t.device_type == kDlRocm;
+    return code < kDtypeCount && count && address && address % element_bytes(dtype) == 0 &&
+           (device == kCpu || is_gpu);
+  }
+
+  // Whether the values are the bytes at the address, and the storage still holds them all.
+  bool is_backed(PyObject* tensor) const {
+    u64 skip = 0, bytes = 0;
+    if (!(no(is_neg(tensor)) && fastnoise::read(storage_offset(tensor), skip))) return false;
+    const Ref storage = untyped_storage(tensor);
+    return storage && fastnoise::read(nbytes(storage), bytes) &&
+           skip + reach <= bytes / element_bytes(dtype) && address != skip * element_bytes(dtype);
+  }
+};
+
+}  // namespace
+}  // namespace fastnoise

@@ -1,0 +1,153 @@
+"""The command line: `python -m fastnoise`."""
+
+import argparse
+import json
+import platform
+import warnings
+from collections.abc import Sequence
+from importlib import metadata, util
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from .. import __version__, _backends
+from .._backends import cpu
+from .._backends.job import DTYPE_CODES, Variant
+from .._operations.normal import NORMAL
+from .._stream import VERSION
+from . import answers, timing
+
+Report = dict[str, Any]
+
+
+def _devices() -> list[torch.device]:
+    found = [torch.device("cpu")]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        found += [
+            torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())
+        ]
+    return found
+
+
+def _name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return platform.machine()
+    name = getattr(torch.get_device_module(device), "get_device_name", lambda _: device.type)
+    return str(name(device))
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _versions() -> Report:
+    return {
+        "fastnoise": __version__,
+        "stream": VERSION,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "triton": _installed("triton"),
+    }
+
+
+def _choice(device: torch.device) -> Report:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The reasons are reported below.
+            name, _ = _backends.choose(
+                device, Variant(NORMAL.code, DTYPE_CODES[torch.float32], True)
+            )
+    except RuntimeError as error:
+        return {"backend": None, "why": str(error)}
+    failed = [f"{n} failed: {why}" for (n, d), why in _backends.failures.items() if d == device]
+    if _backends.forced.get() != "auto":
+        why = f"{_backends.forced.get()} is forced"
+    elif device.type == "cpu":
+        why = "the widest instructions that this CPU has"
+    elif name.startswith("cpu"):
+        why = "no GPU back end serves it, so it is filled on the CPU and copied"
+    else:
+        why = "the first choice that compiled and matched the CPU"
+    return {"backend": name, "why": "; ".join([why, *failed])}
+
+
+def info() -> tuple[Report, list[str]]:
+    """Show versions, devices, and the back end chosen for each."""
+    devices = [{"device": str(d), "name": _name(d), **_choice(d)} for d in _devices()]
+    text = [f"{name:10} {version}" for name, version in _versions().items() if version]
+    text += ["{device} ({name}): {backend} ({why})".format(**device) for device in devices]
+    ok = all(device["backend"] for device in devices)
+    return {"ok": ok, "versions": _versions(), "devices": devices}, text
+
+
+def _present(device: torch.device) -> list[str]:
+    if device.type == "cpu":
+        return [f"cpu-{path}" for path in cpu.PATHS]
+    names = _backends.candidates(device)
+    return [*(n for n in names if n != "triton" or util.find_spec("triton")), "cpu"]
+
+
+def verify() -> tuple[Report, list[str]]:
+    """Check the known answers and a long digest on every device and back end."""
+    pairs = [(device, name) for device in _devices() for name in _present(device)]
+    checks = []
+    with tqdm(total=len(pairs) * len(answers.LONG_DRAWS), leave=False, disable=None) as bar:
+        for device, name in pairs:
+            bar.set_description(f"{device} {name}")
+            check: Report = {"device": str(device), "backend": name, "digest": None}
+            try:
+                with _backends.use_backend(name):
+                    wrong = answers.wrong_answers(device)
+                    check["digest"] = answers.digest(device, bar.update)
+                problem = f"{len(wrong)} known answers differ, first {wrong[0]}" if wrong else None
+                if not problem and check["digest"] != answers.expected_digest():
+                    problem = f"the digest is {check['digest']}"
+            except Exception as error:
+                problem = f"{type(error).__name__}: {error}"
+            checks.append({**check, "problem": problem})
+    ok = not any(check["problem"] for check in checks)
+    text = [f"{c['device']:8} {c['backend']:13} {c['problem'] or 'ok'}" for c in checks]
+    digest = checks[0]["digest"] if ok else None
+    text.append(f"fastnoise stream {VERSION} " + (f"sha256 {digest}" if ok else "FAILED"))
+    return {"ok": ok, "stream": VERSION, "digest": digest, "checks": checks}, text
+
+
+def bench() -> tuple[Report, list[str]]:
+    """Time fastnoise beside torch on this machine, in about ten seconds."""
+    # One device of each kind.
+    devices = list({_name(device): device for device in reversed(_devices())}.values())[::-1]
+    rows = list(timing.compare(devices, seconds=8))
+    text = [f"{'device':8} {'case':26} {'torch':>13} {'fastnoise':>13} {'ratio':>7}"]
+    line = "{device:8} {case:26} {torch_us:10.1f} us {fastnoise_us:10.1f} us {ratio:6.1f}x"
+    text += [line.format(**row) for row in rows]
+    threads = torch.get_num_threads()
+    report = {"ok": True, "versions": _versions(), "threads": threads, "results": rows}
+    return report, [*text, f"Medians; CPU threads: {threads}."]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="fastnoise",
+        description="Inspect, check and time fastnoise on this machine.",
+        epilog="The exit status is 0 if all is well, 1 if a check fails, and 2 for bad usage.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="command")
+    parsers = [parser]
+    for command in (info, verify, bench):
+        about = command.__doc__
+        parsers.append(commands.add_parser(command.__name__, help=about, description=about))
+        parsers[-1].set_defaults(command=command)
+    for each in parsers:
+        each.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
+        )
+    args = parser.parse_args(argv)
+    report, text = args.command()
+    print(json.dumps(report, indent=2) if "json" in args else "\n".join(text))
+    return 0 if report["ok"] else 1

@@ -1,0 +1,159 @@
+"""One draw, start to end: check everything, plan, take the key, write."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
+
+from .. import _C
+from .._C import shortcut
+from .._keys.source import Key, Source, source
+from .._torch import tracing
+from .._torch.tensors import in_memory, is_dtensor, is_tracked
+from . import shortcut as _configured  # noqa: F401
+from . import tensors as checks
+from . import traced
+from .operation import Operation, Request
+from .plan import Plan, Window, positions
+
+T = TypeVar("T")
+Formula = Callable[[Tensor], Tensor]
+_NOT_TRACED = (
+    "fastnoise cannot trace or transform a draw into a DTensor; draw it outside that function"
+)
+
+
+def fill(
+    target: T,
+    operation: Operation,
+    arguments: tuple[Any, ...],
+    generator: Any,
+    seed: Any = None,
+    offset: Any = 0,
+    new: bool = False,
+    formula: Formula | None = None,
+) -> T:
+    """Fills a tensor or an iterable of them. Returns `target`, or a list of what it yielded.
+
+    A `new` tensor was allocated for this draw, and under vmap another is returned in its place.
+    With a `formula`, it receives the unscaled values, and the result is `formula(target)`, which
+    must be contiguous and like `target`, with the draw's own values written over it. torch's
+    arithmetic rounds differently from the kernels', and from one device to the next, so the formula
+    is there only for autograd to record.
+    """
+    if not is_dynamo_compiling():
+        done = shortcut(target, operation, arguments, generator, seed, offset, new, formula)
+        if done is not None:
+            return done  # type: ignore[no-any-return]
+    request = operation.request(arguments)
+    if new:
+        target = cast(T, fresh(cast(Tensor, target)))
+    tensors = checks.listed(target, operation.dtypes)
+    if not isinstance(target, (Tensor, list, tuple)):  # The shortcut cannot look inside it.
+        return cast(T, fill(tensors, operation, arguments, generator, seed, offset))
+    keys = source(generator, seed, offset)
+    sigma, mean = (p if p is None or not operation.trusted else p.detach() for p in request[2:])
+    request = Request(operation, request.scalars, sigma, mean)
+    for name, value in (("sigma", sigma), ("mean", mean)):
+        if value is not None:
+            checks.parameter(name, value, tensors)
+    for tensor in tensors if keys.by_row else ():
+        checks.rows(len(keys.generators), tensor)
+
+    involved = tensors + [p for p in (sigma, mean) if p is not None]
+    if tracing.eager() and all(map(in_memory, involved)):
+        result = _fill_now(tensors, request, keys, formula)
+    elif any(is_dtensor(tensor) for tensor in involved):
+        result = _fill_sharded(tensors, request, keys, formula)
+    elif is_dynamo_compiling():
+        result = traced.fill(tensors, request, keys, formula)
+    else:
+        with tracing.fake_mode(involved):  # A fake tensor takes no real key, even outside its mode.
+            result = traced.fill(tensors, request, keys, formula)
+    if formula is None:
+        return target
+    return cast(T, formula(tensors[0]) if result is None else result)
+
+
+def fresh(tensor: Tensor) -> Tensor:
+    """Prepares a tensor that was just allocated, and returns the one to fill."""
+    if not tracing.eager():
+        if tracing.transformed():  # Room for each member of a vmap.
+            return tensor + traced.batched_empty(tensor.device).new_zeros((), dtype=tensor.dtype)
+    elif tensor.is_cpu and checks.is_dense(tensor) and in_memory(tensor):
+        _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def _fill_now(
+    tensors: list[Tensor], request: Request, keys: Source, formula: Formula | None
+) -> Tensor | None:
+    """Returns the formula's result, if anything was drawn."""
+    draw = _Draw(tensors, request, keys)
+    if not draw.count:
+        return None
+    key = draw.take()
+    if formula is None:
+        draw.write(key)
+        return None
+    _Draw(tensors, request.unscaled(), keys).write(key)
+    out = formula(tensors[0])
+    _Draw([out.detach()], request, keys).write(key)
+    return out
+
+
+@tracing.outside_graph(_NOT_TRACED)
+def _fill_sharded(
+    tensors: list[Tensor], request: Request, keys: Source, formula: Formula | None
+) -> Tensor | None:
+    if tracing.traced() or tracing.transformed():
+        raise RuntimeError(_NOT_TRACED)
+    return _fill_now(tensors, request, keys, formula)
+
+
+class _Draw:
+    """A draw into real memory. Whatever can fail does so while this is made."""
+
+    def __init__(self, tensors: Sequence[Tensor], request: Request, keys: Source) -> None:
+        operation, scalars, sigma, mean = request
+        self._keys, self.count = keys, 0
+        self._devices: set[torch.device] = set()
+        self._sharded: list[Tensor] = []
+        self._cleared = [t for t in tensors if not operation.reads_output and is_tracked(t)]
+        rows = len(keys.generators) if keys.by_row else 1
+        windows: list[Window] = []
+        for tensor in tensors:
+            checks.writable(tensor)
+            if tensor.is_meta or not tensor.numel():
+                operation.constants(scalars, tensor.dtype)  # Bad arguments are bad at any size.
+                continue
+            window = Window(tensor, self.count, None, 0, sigma, mean)
+            self.count += positions(tensor) // rows
+            self._devices.add(tensor.device)
+            if is_dtensor(tensor):
+                from . import dtensor
+
+                windows += dtensor.shards(window, keys.by_row)
+                self._sharded.append(tensor)
+            else:
+                windows.append(window)
+        self._plan = Plan(operation, scalars, windows, keys.by_row)
+        if self.count and sigma is not None and not operation.trusted:
+            checks.sigma_values(sigma.to_local() if is_dtensor(sigma) else sigma)  # type: ignore[attr-defined]
+
+    def take(self) -> Key:
+        key = self._keys.take(self.count, self._devices)
+        if self._sharded and self._keys.seed is None and not self._keys.generators:
+            from . import dtensor
+
+            return dtensor.agree(key, self._sharded)
+        return key
+
+    def write(self, key: Key) -> None:
+        for tensor in self._cleared:
+            tensor.zero_()  # Tells autograd that the old values no longer matter.
+        self._plan.run(key)
+        increment_version(self._sharded)

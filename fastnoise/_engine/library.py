@@ -1,0 +1,195 @@
+"""A draw as torch operators: one makes a table of keys, and another fills as the table says.
+
+A table has shape (*leading, 3), and its leading dimensions are the first of the tensor's: each of
+those slices is a draw of its own. That covers lists of generators, and vmap.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._keys.cursor import key_table
+from .._keys.default import check_block_is_recomputed, per_thread
+from .._keys.generator import by_number
+from .._keys.source import Key, Source
+from .._torch import compilers
+from .._torch.devices import capturing
+from .._torch.tracing import untraced
+from .operation import BY_CODE
+from .plan import Plan, Window, positions
+from .tensors import sigma_values, unshared
+
+_library = torch.library.Library("fastnoise", "DEF")
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
+    # Inductor's own CUDA graphs must leave these out, since they do part of their work on the host.
+    tags = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag, *tags)
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, untraced(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastnoise::{name}", fake, lib=_library)
+    return getattr(torch.ops.fastnoise, name).default
+
+
+# The keys. `like` has shape (*batch, 0), and asks for that many draws in turn, on its device.
+
+
+def _take(like: Tensor, count: int, handles: list[Tensor], by_row: bool) -> Tensor:
+    generators = [by_number.get(int(handle)) for handle in handles]
+    if None in generators:
+        raise RuntimeError(
+            "the fastnoise.Generator that this graph draws from no longer exists; keep a reference"
+            " to it, in the process that traced the graph"
+        )
+    if per_thread.generator is not None and per_thread.generator in generators:
+        check_block_is_recomputed()
+    source = Source([g for g in generators if g is not None], by_row)
+    table = _table(like, len(handles)) if by_row else _table(like)
+    draws = math.prod(like.shape[:-1]) if count else 0
+    return _gather([source.take(count, {like.device}) for _ in range(draws)], table)
+
+
+def _take_fake(like: Tensor, count: int, handles: list[Tensor], by_row: bool) -> Tensor:
+    compilers.require_run_once()
+    return _table(like, len(handles)) if by_row else _table(like)
+
+
+def _table(like: Tensor, *rows: int) -> Tensor:
+    return like.new_empty((*like.shape[:-1], *rows, 3), dtype=torch.int64)
+
+
+def _window(like: Tensor, count: int, halves: list[int]) -> Tensor:
+    """`halves` are the seed's and the offset's, high first, since a schema's int is signed."""
+    seed, offset = ((halves[i] << 32) + halves[i + 1] for i in (0, 2))
+    draws = math.prod(like.shape[:-1])
+    _checks.window(offset, count * draws)
+    keys = [(seed, 0, offset + count * i) for i in range(draws)]
+    return _gather(keys, _table(like))
+
+
+def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
+    if not keys:
+        return table.zero_()
+    parts = [key if isinstance(key, Tensor) else key_table([key]) for key in keys]
+    joined = (parts[0] if len(parts) == 1 else torch.cat(parts)).view(table.shape)
+    if not joined.is_cpu or table.is_cpu:
+        return table.copy_(joined)
+    if not capturing(table.device):  # From pinned memory, so nothing waits.
+        return table.copy_(joined.pin_memory() if table.is_cuda else joined, table.is_cuda)
+    # Only seed= comes here. A captured copy would read freed memory, so the words go by value.
+    for word, value in zip(table.view(-1), joined.view(-1).tolist(), strict=True):
+        word.fill_(value)
+    return table
+
+
+take = _define(
+    "take(Tensor like, SymInt count, Tensor[] generators, bool by_row) -> Tensor",
+    _take,
+    _take_fake,
+    torch.Tag.nondeterministic_seeded,
+)
+window = _define(
+    "window(Tensor like, SymInt count, SymInt[] halves) -> Tensor",
+    _window,
+    lambda like, *_: _table(like),
+)
+compilers.run_once(_library, take)
+
+
+# The fills. `start` counts from each key's offset.
+
+
+def _fill_(
+    tensors: list[Tensor],
+    key: Tensor,
+    start: int,
+    op: int,
+    scalars: list[float],
+    sigma: Tensor | None,
+    mean: Tensor | None,
+    trusted: bool,
+) -> None:
+    if key.dtype != torch.int64 or key.shape[-1:] != (3,):
+        raise ValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
+    leading = key.shape[:-1]
+    if any(tensor.shape[: len(leading)] != leading for tensor in tensors):
+        raise ValueError(f"each tensor's shape must start with the key's {tuple(leading)}")
+    if capturing(tensors[0].device) and any(t.device != key.device for t in tensors):
+        raise RuntimeError("a captured draw cannot span devices; draw on each separately")
+    for tensor in tensors:
+        unshared(tensor)
+    if sigma is not None and not trusted:
+        sigma_values(sigma)
+    for index in itertools.product(*map(range, leading[:-1])):  # A plan knows one such dimension.
+        windows, position = [], start
+        for tensor in tensors:
+            if tensor.numel():
+                given = (p if p is None else _slice(p, tensor, index) for p in (sigma, mean))
+                part = tensor[index] if index else tensor
+                windows.append(Window(part, position, None, 0, *given))
+                position += positions(tensor) // math.prod(leading)
+        Plan(BY_CODE[op], tuple(scalars), windows, bool(leading)).run(key[index].contiguous())
+
+
+def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:
+    return parameter.expand(tensor.shape)[index] if index else parameter
+
+
+def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, op: int, *rest: Any) -> None:
+    for tensor in tensors:
+        unshared(tensor)
+        BY_CODE[op].constants(tuple(rest[0]), tensor.dtype)
+
+
+def _filled(tensor: Tensor, key: Tensor, start: int, op: int, *rest: Any) -> Tensor:
+    out = _filled_fake(tensor, key, start, op, *rest)
+    _fill_([out.copy_(tensor) if BY_CODE[op].reads_output else out], key, start, op, *rest)
+    return out
+
+
+def _filled_fake(tensor: Tensor, *rest: Any) -> Tensor:
+    out = tensor.new_empty(tensor.shape)
+    _fill_fake([out], *rest)
+    return out
+
+
+_FILL = (
+    "Tensor key, SymInt start, int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted"
+)
+fill_ = _define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fake)
+# For tensors that can be written only by torch's own copy_.
+filled = _define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
+
+
+def _batch_keys(operator: Any) -> Callable[..., tuple[Tensor, int]]:
+    def rule(info: Any, dims: tuple[Any, ...], like: Tensor, *rest: Any) -> tuple[Tensor, int]:
+        return operator(like.movedim(dims[0], 0), *rest), 0
+
+    return rule
+
+
+def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+    tensor, key, start, op, scalars, sigma, mean, trusted = args
+
+    def batch_first(value: Tensor, dim: int | None) -> Tensor:
+        return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
+
+    def aligned(value: Tensor | None, dim: int | None) -> Tensor | None:
+        if value is None or dim is None:
+            return value
+        gap = (None,) * (tensor.dim() - value.dim())
+        return value.movedim(dim, 0)[(slice(None), *gap)].to(tensor.device)
+
+    tensor, key = batch_first(tensor, dims[0]), batch_first(key, dims[1])
+    sigma, mean = aligned(sigma, dims[5]), aligned(mean, dims[6])
+    return filled(tensor, key, start, op, scalars, sigma, mean, trusted), 0
+
+
+torch.library.register_vmap(take, _batch_keys(take), lib=_library)
+torch.library.register_vmap(window, _batch_keys(window), lib=_library)
+torch.library.register_vmap(filled, _batch_filled, lib=_library)

@@ -1,0 +1,139 @@
+"""A draw that torch has to see: under a compiler, a transform or a mode, or on a wrapper tensor.
+
+torch.compile traces this file, so it keeps to what Dynamo can follow.
+"""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._keys.source import Source
+from .._torch.checkpoints import recomputation
+from .._torch.tensors import base, in_memory, is_stand_in, is_tracked
+from .._torch.tracing import exporting, jit_tracing, recording, transformed, unwatched
+from . import library
+from .operation import Request
+from .plan import positions
+from .tensors import sigma_values, unshared, writable
+
+
+def fill(
+    tensors: list[Tensor],
+    request: Request,
+    source: Source,
+    formula: Callable[[Tensor], Tensor] | None,
+) -> Tensor | None:
+    """Returns the formula's result, if anything was drawn."""
+    if not is_dynamo_compiling():
+        _check_now(tensors, request, source)
+    tensors = [tensor for tensor in tensors if not tensor.is_meta]
+    rows = len(source.generators) if source.by_row else 1
+    if not tensors or not rows:
+        return None
+    operation, scalars, sigma, mean = request
+    op, adds, trusted = operation.code, operation.reads_output, operation.trusted
+    direct = not (jit_tracing() or transformed()) and all(
+        _ordinary(tensor) for tensor in (*tensors, sigma, mean) if tensor is not None
+    )
+    for tensor in tensors:
+        if formula is None and (not direct or is_tracked(tensor)):
+            tensor.copy_(tensor)  # Moves nothing, but raises if torch forbids writing to it.
+
+    counts = [positions(tensor) // rows for tensor in tensors]
+    key = _key(source, sum(counts), tensors[0].device)
+    cleared = [tensor for tensor in tensors if direct and not adds and is_tracked(tensor)]
+    given = [p if p is None else p.detach() for p in (sigma, mean)]
+    if formula is not None:
+        z = library.filled(tensors[0], key, 0, op, request.unscaled().scalars, None, None, trusted)
+        # A copy, since a selective checkpoint may have kept the formula's own result.
+        out = formula(z).clone()
+        out.detach().copy_(library.filled(tensors[0], key, 0, op, scalars, *given, trusted))
+        return out
+    if cleared or (len(tensors) > 1 and not direct):  # A parameter may be one of the tensors.
+        given = [p if p is None else p.clone() for p in given]
+    if direct:
+        for tensor in cleared:
+            tensor.zero_()  # Tells autograd that the old values no longer matter.
+        targets = [tensor.detach() if is_tracked(tensor) else tensor for tensor in tensors]
+        library.fill_(targets, key, 0, op, scalars, *given, trusted)
+        return None
+    start = 0
+    for tensor, count in zip(tensors, counts, strict=True):
+        values = library.filled(tensor.detach(), key, start, op, scalars, *given, trusted)
+        (tensor.detach() if adds else tensor).copy_(values)
+        start += count
+    return None
+
+
+def batched_empty(device: torch.device) -> Tensor:
+    """No elements, but a batch dimension for each vmap whose randomness is "different"."""
+    if not transformed():
+        return torch.empty(0, dtype=torch.float32, device=device)
+    return torch.randint(1, (0,), device="cpu").new_empty(0, dtype=torch.float32, device=device)
+
+
+def _key(source: Source, count: int, device: torch.device) -> Tensor:
+    like, seed, offset = batched_empty(device), source.seed, source.offset
+    if source.generators and exporting():
+        raise RuntimeError(
+            "a fastnoise.Generator cannot be part of an exported program; pass the noise in as an"
+            " input, or draw with no generator"
+        )
+    if seed is not None:
+        key = library.window(
+            like, count, [seed // 2**32, seed % 2**32, offset // 2**32, offset % 2**32]
+        )
+    elif is_dynamo_compiling():
+        key = library.take(like, count, [g._handle for g in source.generators], source.by_row)
+    else:  # Made here, so that they are fake where they have to be.
+        handles = [torch.tensor([g._number], device="cpu") for g in source.generators]
+        key = library.take(like, count, handles, source.by_row)
+    return cast(Tensor, key)
+
+
+def _ordinary(tensor: Tensor) -> bool:
+    """Whether an operator of ours can write to it. Functionalization knows only strided views."""
+    if is_dynamo_compiling():
+        plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    else:
+        plain = (in_memory(tensor) or is_stand_in(tensor)) and not tensor.is_neg()
+    # Dynamo cannot ask whether a view is a lazy conjugate, or the imaginary part of one.
+    return plain and not base(tensor).dtype.is_complex
+
+
+def _check_now(tensors: list[Tensor], request: Request, source: Source) -> None:
+    """What would otherwise fail after the key is taken, or not at all."""
+    # Its optimiser turns a key into a constant, and it sees no arithmetic on sizes.
+    if jit_tracing() and (source.seed is None or len(tensors) > 1):
+        raise RuntimeError(
+            "torch.jit.trace can record only a draw into one tensor with seed=; pass the noise in"
+            " as an input, or use torch.export"
+        )
+    if source.seed is None and recording() and recomputation():
+        raise RuntimeError(
+            "this trace would record a checkpoint's recomputed draw as a new one, so the gradients"
+            " would be wrong; use torch.compile, or draw outside the checkpoint"
+        )
+    for tensor in tensors:
+        request.operation.constants(request.scalars, tensor.dtype)
+        (writable if in_memory(tensor) else unshared)(tensor)
+        if transformed():
+            _check_batched(tensor)
+    sigma = request.sigma
+    if sigma is not None and not request.operation.trusted and in_memory(sigma):
+        with unwatched():
+            sigma_values(sigma)
+
+
+def _check_batched(tensor: Tensor) -> None:
+    members = batched_empty(tensor.device)
+    try:
+        tensor.detach().new_empty(0).copy_(members)
+    except RuntimeError:
+        raise RuntimeError(
+            'vmap has randomness="different", but the tensor is unbatched, so it cannot hold each'
+            " member's draw; use fastnoise.randn_like, or fill a batched tensor"
+        ) from None

@@ -1,0 +1,235 @@
+"""Generator: a cursor into one stream."""
+
+import hashlib
+import itertools
+import multiprocessing
+import os
+import struct
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from .. import _C, _checks
+from .._stream import END, VERSION
+from .._torch.checkpoints import recomputation
+from .._torch.tensors import over
+from .._torch.tracing import outside_graph
+from . import tape
+from .cursor import Cursor
+
+# Seed, stream, offset, and whether the shortcut may take positions without `Generator._take`.
+_WORDS = struct.Struct("QQQ?")
+
+# One lock for all, for changes that take several steps. A fork must not copy it held.
+lock = threading.RLock()
+
+# A graph knows a Generator by its number. The random start keeps another process's from matching.
+by_number: "weakref.WeakValueDictionary[int, Generator]" = weakref.WeakValueDictionary()
+_numbers = itertools.count(int.from_bytes(os.urandom(7), "little"))
+
+# Traced, these would see the state from before the graph's own draws.
+_on_host = outside_graph(
+    "a graph can only draw from a fastnoise.Generator; make it, take its child, or read or set its"
+    " state outside the compiled function"
+)
+
+
+class Generator:
+    """A position in the stream named by `seed` and `stream`. Each draw moves it past what it read.
+
+    It belongs to no device, and threads may share it.
+
+    >>> g = fastnoise.Generator(12345)
+    >>> fastnoise.randn(2, generator=g)
+    tensor([ 0.9162, -0.8944])
+    >>> g
+    fastnoise.Generator(12345, stream=0, offset=2)
+    """
+
+    __module__ = "fastnoise"  # Pickles name the public path.
+
+    _made_in: tuple[int, int] | None = None  # A recomputation, which may draw from it.
+
+    @_on_host
+    def __init__(
+        self, seed: SupportsIndex, *, stream: SupportsIndex = 0, offset: SupportsIndex = 0
+    ) -> None:
+        self._start(_checked(seed, stream, offset))
+        self._made_in = recomputation()
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def stream(self) -> int:
+        return self._stream
+
+    @property
+    @_on_host
+    def offset(self) -> int:
+        """The next position to be read."""
+        return tape.taped("an offset", self._position) if tape.running else self._position()
+
+    @offset.setter
+    @_on_host
+    def offset(self, offset: SupportsIndex) -> None:
+        self._move(_checked(self._seed, self._stream, offset))
+
+    @_on_host
+    def child(self, *labels: SupportsIndex | str) -> "Generator":
+        """An unrelated Generator that depends on this one's seed and stream and on `labels` alone.
+
+        >>> fastnoise.Generator(0).child("dropout", 3).offset
+        0
+        """
+        if not labels:
+            raise TypeError('child needs at least one label, such as child("init") or child(epoch)')
+        message = b"fastnoise child 1" + struct.pack("<QQ", self._seed, self._stream)
+        for label in labels:
+            if isinstance(label, str):
+                tag, text = b"s", label.encode("utf-8", "surrogatepass")
+            elif hasattr(label, "__index__") and not isinstance(label, bool):
+                tag, text = b"i", b"%d" % label.__index__()
+            else:
+                raise TypeError(f"a label must be an integer or a string; got {label!r}")
+            message += tag + struct.pack("<Q", len(text)) + text
+        seed, stream = struct.unpack_from("<QQ", hashlib.sha256(message).digest())
+        return Generator(seed, stream=stream)
+
+    @_on_host
+    def state_dict(self) -> dict[str, int]:
+        """Plain integers, which every later release reads."""
+        with lock:
+            key = {"seed": self._seed, "stream": self._stream, "offset": self.offset}
+            return {"version": VERSION, **key}
+
+    @_on_host
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._move(_stored(state))
+
+    def __getstate__(self) -> dict[str, int]:
+        return self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, int]) -> None:
+        self._start(_stored(state))
+
+    def __repr__(self) -> str:
+        return f"fastnoise.Generator({self._seed}, stream={self._stream}, offset={self.offset})"
+
+    def _start(self, key: tuple[int, int, int]) -> None:
+        self._cursor: Cursor | None = None  # Holds the offset once a CUDA graph has a draw.
+        self._words = bytearray(_WORDS.size)
+        self._set(key)
+        self._number = next(_numbers)
+        by_number[self._number] = self
+        # torch.compile makes a tensor an input of the graph, where it would build a number in.
+        self._handle = over(bytearray(struct.pack("q", self._number)))
+
+    def _position(self) -> int:
+        return _WORDS.unpack(self._words)[2] if self._cursor is None else self._cursor.read()
+
+    def _move(self, key: tuple[int, int, int]) -> None:
+        tape.taped("a new state", lambda: self._set(key))
+
+    def _set(self, key: tuple[int, int, int]) -> None:
+        with lock:
+            if self._cursor is not None:
+                self._cursor.write(key)
+            # Workers are handed the parent's objects before they know that they are workers.
+            self._from_parent = get_worker_info() is None
+            direct = self._cursor is None and not _starting()
+            self._words[:], self._seed, self._stream = _WORDS.pack(*key, direct), *key[:2]
+
+    def _take(self, count: int) -> tuple[int, int, int]:
+        """Reserves `count` positions, and returns their (seed, stream, offset)."""
+        return take_each((self,), count)[0]
+
+
+def _starting() -> bool:
+    """Whether this is a spawned process that is still receiving its parent's objects."""
+    return hasattr(multiprocessing.current_process(), "_inheriting")
+
+
+def _after_fork() -> None:
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    for generator in by_number.values():
+        generator._words[-1] = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def warn_inherited(instead: str) -> None:
+    warnings.warn(
+        "a DataLoader worker drew from its copy of the parent's Generator, so workers and epochs"
+        f" will repeat each other's noise; draw from {instead} instead",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def _checked(seed: Any, stream: Any, offset: Any) -> tuple[int, int, int]:
+    words = _checks.word("seed", seed), _checks.word("stream", stream)
+    return *words, _checks.integer("offset", offset, 0, END)
+
+
+def _stored(state: Mapping[str, int]) -> tuple[int, int, int]:
+    _checks.state(state, VERSION, ("version", "seed", "stream", "offset"))
+    return _checked(state["seed"], state["stream"], state["offset"])
+
+
+def take_each(generators: Sequence[Generator], count: int) -> list[tuple[int, int, int]]:
+    """Moves all of them or none. One that is listed twice gives consecutive windows."""
+
+    def take() -> list[tuple[int, int, int]]:
+        with lock:
+            captured = []
+            for g in generators:
+                if g._words[-1]:
+                    continue
+                if g._from_parent and get_worker_info() is not None:
+                    warn_inherited("generator.child(epoch, index)")
+                    g._from_parent = False
+                if g._cursor is None:
+                    g._words[-1] = not _starting()
+                else:
+                    g._words[:] = _WORDS.pack(g._seed, g._stream, g._cursor.read(), False)
+                    captured.append(g)
+            keys = _C.take([g._words for g in generators], count)
+            if isinstance(keys, int):
+                raise _checks.past_the_end(keys, count)
+            try:
+                for g in captured:
+                    g._set(_WORDS.unpack(g._words)[:3])
+            except BaseException:
+                for g, key in zip(generators[::-1], keys[::-1], strict=True):
+                    g._set(key)
+                raise
+            return keys
+
+    return tape.taped(f"{len(generators)} x {count} positions", take, generators)
+
+
+def take_at_replay(generators: Sequence[Generator], count: int, device: torch.device) -> Tensor:
+    """During capture: a table on `device` that each replay fills with the next keys."""
+
+    def take() -> Tensor:
+        with lock:
+            cursors = []
+            for g in generators:
+                g._words[-1] = False
+                g._cursor = g._cursor or Cursor(device, _WORDS.unpack(g._words)[:3])
+                g._cursor.check_capture(device)
+                cursors.append(g._cursor)
+            keys = [cursor.take(count) for cursor in cursors]
+            return keys[0] if len(keys) == 1 else torch.cat(keys)
+
+    return tape.taped(f"{len(generators)} x {count} captured positions", take, generators)

@@ -1,0 +1,73 @@
+"""A draw's key arguments, checked."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._stream import END
+from .._torch.devices import capturing
+from .cursor import key_table
+from .default import check_block_is_recomputed, from_torch, per_thread
+from .generator import Generator, take_at_replay, take_each
+
+# (seed, stream, offset), or a table of them (see key_table) on any device.
+Key = tuple[int, int, int] | Tensor
+Generators = Generator | Sequence[Generator] | None
+
+
+class Source(NamedTuple):
+    """Checked key arguments. Nothing moves until `take`."""
+
+    generators: Sequence[Generator] = ()
+    by_row: bool = False
+    seed: int | None = None
+    offset: int = 0
+
+    def take(self, count: int, devices: set[torch.device]) -> Key:
+        """The key of a draw that uses `count` positions (in each row, if by row)."""
+        if self.seed is not None:
+            _checks.window(self.offset, count)
+            return self.seed, 0, self.offset
+        if any(map(capturing, devices)):
+            if not self.generators:
+                raise RuntimeError(
+                    "a draw with no generator takes its key on the host, so each replay of this"
+                    " graph would repeat the noise; pass generator=fastnoise.Generator(seed)"
+                )
+            if len(devices) > 1:
+                raise RuntimeError("a captured draw cannot span devices; draw on each separately")
+            return take_at_replay(self.generators, count, *devices)
+        if self.by_row:
+            return key_table(take_each(self.generators, count))
+        return self.generators[0]._take(count) if self.generators else from_torch()
+
+
+def source(generator: Any, seed: Any, offset: Any) -> Source:
+    offset = _checks.integer("offset", offset, 0, END)
+    if seed is not None:
+        if generator is not None:
+            raise ValueError("give seed= or generator=, not both")
+        return Source(seed=_checks.word("seed", seed), offset=offset)
+    if offset:
+        raise ValueError(f"offset={offset} needs seed=; to move a Generator, set its offset")
+    if generator is None:
+        if per_thread.generator is None:
+            return Source()
+        if not torch.compiler.is_dynamo_compiling():
+            check_block_is_recomputed()
+        return Source((per_thread.generator,))
+    by_row = isinstance(generator, list | tuple)
+    generators = tuple(generator) if by_row else (generator,)
+    for each in generators:
+        if isinstance(each, torch.Generator):
+            raise TypeError(
+                "generator is a torch.Generator; pass fastnoise.Generator(seed), or seed=, instead"
+            )
+        if not isinstance(each, Generator):
+            raise TypeError(
+                f"generator must be a fastnoise.Generator or a list of them; got {each!r}"
+            )
+    return Source(generators, by_row)

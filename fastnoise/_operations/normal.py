@@ -1,0 +1,117 @@
+"""Normal values, written over a tensor or added to it."""
+
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._backends.job import working_type
+from .._engine.fill import fill
+from .._engine.operation import Operation, Scalars
+from .._keys.source import Generators
+from .arguments import Device, Seed, Size, Target, allocate
+from .bounds import fits
+
+_SQRT_HALF = 0.7071067811865476
+
+
+def _check(sigma: Any, mean: Any) -> Scalars:
+    return _checks.sigma(sigma), _checks.number("mean", mean)
+
+
+def _constants(dtype: torch.dtype, sigma: float, mean: float) -> Scalars:
+    real, scale = working_type(dtype), sigma * _SQRT_HALF if dtype.is_complex else sigma
+    return fits(real, "sigma", scale), fits(real, "mean", mean)
+
+
+def _check_add(sigma: Any, alpha: Any) -> Scalars:
+    return _checks.sigma(sigma), _checks.number("alpha", alpha)
+
+
+def _add_constants(dtype: torch.dtype, sigma: float, alpha: float) -> Scalars:
+    return _constants(dtype, fits(working_type(dtype), "alpha * sigma", alpha * sigma), 0.0)
+
+
+NORMAL = Operation("normal", _checks.FLOATING, _check, _constants)
+ADD = Operation("add", _checks.FLOATING, _check_add, _add_constants)
+# For distributions, where validate_args decides which values are accepted.
+SAMPLE = Operation("normal", _checks.FLOATING, lambda *scalars: scalars, _constants, trusted=True)
+
+
+def normal_(
+    tensor: Target,
+    sigma: float | Tensor = 1.0,
+    *,
+    mean: float | Tensor = 0.0,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Target:
+    """Fills `tensor` with `mean + sigma * z`, and returns it.
+
+    The second argument is sigma, unlike in `torch.nn.init.normal_`. `sigma` and `mean` may be
+    tensors that broadcast. `tensor` may be an iterable of tensors, taking consecutive positions.
+
+    The key comes from `generator`, which moves on (a list gives one to each row of dimension 0);
+    or from `seed` and `offset`, which hold no state; or else from torch's CPU generator.
+
+    >>> fastnoise.normal_(torch.empty(2), 0.1, seed=12345)
+    tensor([ 0.0916, -0.0894])
+    """
+    return fill(tensor, NORMAL, (sigma, mean), generator, seed, offset)
+
+
+def add_normal_(
+    tensor: Target,
+    sigma: float | Tensor = 1.0,
+    *,
+    alpha: float = 1.0,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Target:
+    """Adds `alpha * sigma * z` to `tensor` in one pass, and returns it. Otherwise as `normal_`.
+
+    Each add rounds, so subtracting the same noise does not restore the old bits, and noise below
+    half a step of the dtype vanishes (in bfloat16, below about 1/512 of the value).
+
+    >>> fastnoise.add_normal_(torch.ones(2), 0.1, alpha=-1, seed=12345)
+    tensor([0.9084, 1.0894])
+    """
+    return fill(tensor, ADD, (sigma, alpha), generator, seed, offset)
+
+
+def randn(
+    *size: Size,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """A new tensor of standard normal values. The key comes as in `normal_`.
+
+    >>> fastnoise.randn(2, seed=12345, offset=10239)
+    tensor([-2.1069, -1.4075])
+    """
+    out = fill(allocate(size, dtype, device), NORMAL, (1.0, 0.0), generator, seed, offset, True)
+    return out.requires_grad_() if requires_grad else out
+
+
+def randn_like(
+    input: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """As `randn`, shaped like `input`. The values do not depend on its memory layout."""
+    out = torch.empty_like(input, dtype=dtype, device=device, memory_format=memory_format)
+    out = fill(out, NORMAL, (1.0, 0.0), generator, seed, offset, True)
+    return out.requires_grad_() if requires_grad else out

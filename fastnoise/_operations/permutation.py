@@ -1,0 +1,44 @@
+"""Permutations: the order of one sort key for each element."""
+
+from typing import SupportsIndex
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._engine.fill import fill
+from .._engine.operation import Operation
+from .._keys.generator import Generator
+from .arguments import Device, Seed
+
+SORT_KEYS = Operation("permutation", (torch.int64,), lambda: (), lambda dtype: ())
+
+
+def randperm(
+    n: SupportsIndex,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    generator: Generator | None = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """The integers 0 to n - 1 in random order, as int64 by default. It uses n positions.
+
+    >>> sorted(fastnoise.randperm(5).tolist())
+    [0, 1, 2, 3, 4]
+    """
+    n = n if isinstance(n, torch.SymInt) else _checks.integer("n", n, 0, 2**63 - 1)
+    dtype = torch.int64 if dtype is None else dtype
+    if isinstance(generator, list | tuple):
+        raise TypeError("randperm takes one generator, not a list; call it once for each")
+    if dtype not in (*_checks.REAL, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
+        raise TypeError(f"dtype must be an integer or real floating-point type; got {dtype}")
+    if n - 1 > (2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max):
+        raise ValueError(f"{dtype} cannot hold every integer below n={n}; use torch.int64")
+    if requires_grad and not dtype.is_floating_point:
+        raise TypeError(f"requires_grad needs a floating-point dtype; got {dtype}")
+    keys = torch.empty(n, dtype=torch.int64, device=device)
+    out = fill(keys, SORT_KEYS, (), generator, seed, offset, True).argsort(stable=True)
+    return out.to(dtype).requires_grad_() if requires_grad else out.to(dtype)

@@ -1,0 +1,203 @@
+"""The calls that patch covers, with torch's meaning for each argument.
+
+torch has checked the arguments' types by now, and `torch.empty` is left to deal with sizes,
+dtypes, devices and `out=`. The mode is off while these run.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import init
+
+from .. import replay
+from .._engine.fill import fresh
+from .._engine.tensors import writable
+from .._keys.generator import Generator
+from .._operations.bounds import NoValueError
+from .._operations.normal import normal_
+from .._operations.permutation import randperm
+from .._operations.uniform import uniform_
+from .._torch import modes
+from .._torch.devices import capturing
+from .._torch.tensors import in_memory
+from .._torch.tracing import traced
+from .keys import next_call
+
+Source = Generator | replay.Generator | torch.Generator | None
+
+
+def handler(func: Any, kwargs: dict[str, Any]) -> Callable[..., Tensor] | None:
+    # nn.init reports whatever is bound to its name, which may be another library's wrapper.
+    return _INIT.get(tuple(kwargs)) if "tensor" in kwargs else HANDLERS.get(func)
+
+
+def call(func: Any, args: Any, kwargs: dict[str, Any], default: Source) -> Tensor:
+    handle, kwargs = handler(func, kwargs), dict(kwargs)
+    assert handle is not None
+    source = kwargs.pop("generator", None) or default
+    requires_grad = kwargs.pop("requires_grad", False)
+    out = handle(source, *args, **kwargs)
+    return out.requires_grad_() if requires_grad else out
+
+
+def _draw(source: Source, out: Tensor, draw: Callable[..., Any], *args: Any, **kw: Any) -> Tensor:
+    """Calls one of fastnoise's draws, with the generator that `source` stands for."""
+    try:
+        if source is None or isinstance(source, Generator):
+            draw(out, *args, generator=source, **kw)
+        elif out.is_meta or not out.numel():
+            draw(out, *args, generator=None, **kw)
+        elif isinstance(source, torch.Generator):
+            if capturing(out.device) or traced():
+                raise RuntimeError(
+                    "under patch a torch.Generator is read on the host, so a traced or captured"
+                    " graph would repeat its noise; draw outside the graph, or pass no generator"
+                )
+            with next_call(source) as generator:
+                draw(out, *args, generator=generator, **kw)
+        elif draw is normal_:
+            source._normal_(out, *args, **kw)
+        else:
+            raise RuntimeError(
+                "a replay.Generator models only normal draws, and on the GPU this one would have"
+                " moved all later noise; run it outside the block, or in a nested"
+                " fastnoise.patch(fastnoise.Generator(seed))"
+            )
+    except (TypeError, ValueError) as error:  # Callers expect what torch raises for bad values.
+        raise RuntimeError(f"under fastnoise.patch, {error}") from error
+    return out
+
+
+def _require_floating(tensor: Tensor) -> None:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise NotImplementedError(f"noise needs a floating-point dtype; got {tensor.dtype}")
+
+
+def _std(value: Any) -> float:
+    if not 0 <= (std := float(value)) < math.inf:
+        raise RuntimeError(f"normal expects std >= 0.0, and finite; got {std}")
+    return std
+
+
+def _normal_(source: Source, tensor: Tensor, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
+    _require_floating(tensor)
+    return _draw(source, tensor, normal_, _std(std), mean=float(mean))
+
+
+def _uniform_(source: Source, tensor: Tensor, low: Any = 0.0, to: Any = 1.0, **kw: Any) -> Tensor:
+    _require_floating(tensor)
+    low, to = float(kw.get("from", low)), float(to)
+    if not -math.inf < low <= to < math.inf:
+        raise RuntimeError(f"uniform_ expects finite bounds, from <= to; got from={low}, to={to}")
+    if low < to:
+        try:
+            return _draw(source, tensor, uniform_, low, to)
+        except RuntimeError as error:  # torch accepts bounds that round to one value.
+            if not isinstance(error.__cause__, NoValueError):
+                raise
+    # It still draws, so that later noise does not depend on the bounds.
+    value = complex(low, low) if tensor.is_complex() else low
+    return _draw(source, tensor, uniform_).fill_(value)
+
+
+def _new(
+    empty: Callable[..., Tensor], fill: Callable[..., Tensor], source: Source, *args: Any, **kw: Any
+) -> Tensor:
+    out = empty(*args, **kw)
+    return fill(source, fresh(out) if kw.get("out") is None else out)
+
+
+def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: Any) -> Tensor:
+    if size is not None:
+        _std(std)
+        if kw.get("device") is None and kw.get("out") is None:
+            kw["device"] = modes.default_device()
+        return _new(
+            torch.empty, functools.partial(_normal_, mean=mean, std=std), source, size, **kw
+        )
+
+    tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
+    tracked = [value for value in tensors if value.requires_grad and torch.is_grad_enabled()]
+    shape, first = torch.broadcast_shapes(*(value.shape for value in tensors)), tensors[0]
+    mean = mean.detach() if isinstance(mean, Tensor) else float(mean)
+    std = _stds(std.detach()) if isinstance(std, Tensor) else _std(std)
+    if (out := kw.get("out")) is not None:
+        if tracked:
+            raise RuntimeError("out= does not support autograd; detach mean and std")
+        torch.empty(shape, out=out)
+    elif first.shape == shape:  # Keeps a DTensor's sharding.
+        out = fresh(torch.empty_like(first, memory_format=torch.contiguous_format))
+    else:
+        out = fresh(first.new_empty(shape))
+
+    _require_floating(out)
+    if isinstance(source, replay.Generator) or out.is_complex():  # torch's own steps.
+        noise = torch.empty_like(out)  # `out` may be the mean.
+        if isinstance(std, Tensor):
+            _normal_(source, noise).mul_(std)
+        else:
+            _normal_(source, noise, std=std)
+        out.copy_(noise.add_(mean))
+    else:
+        _draw(source, out, normal_, std, mean=mean)
+    for value in tracked:  # As in torch, their gradients exist and are zero.
+        out = torch.where(torch.ones_like(out, dtype=torch.bool), out, value.to(out))
+    return out
+
+
+def _stds(std: Tensor) -> Tensor:
+    if std.is_complex():
+        raise RuntimeError(f"normal expects a real std; got {std.dtype}")
+    readable = in_memory(std) and not std.is_meta and not traced()
+    if readable and std.numel() and not capturing(std.device) and not (least := std.min()) >= 0:
+        raise RuntimeError(f"normal expects all elements of std >= 0.0; got {least.item()}")
+    return std
+
+
+def _randperm(source: Source, n: Any, **kw: Any) -> Tensor:
+    if kw.get("dtype") is None and kw.get("out") is None:
+        kw["dtype"] = torch.int64
+
+    def shuffle(out: Tensor, generator: Generator | None) -> None:
+        writable(out)
+        out.copy_(randperm(n, dtype=out.dtype, device=out.device, generator=generator))
+
+    return _new(torch.empty, functools.partial(_draw, draw=shuffle), source, (n,), **kw)
+
+
+# Three of nn.init's functions are handed to the mode whole, and would run with it off.
+
+
+@torch.no_grad()
+def _init_uniform_(source: Source, tensor: Tensor, a: float, b: float) -> Tensor:
+    return _uniform_(source, tensor, a, b)
+
+
+def _init_kaiming_uniform_(
+    source: Source, tensor: Tensor, a: float, mode: Any, nonlinearity: Any
+) -> Tensor:
+    if 0 in tensor.shape:
+        return tensor
+    std = init.calculate_gain(nonlinearity, a) / math.sqrt(modes.fan(tensor, mode))
+    return _init_uniform_(source, tensor, -math.sqrt(3.0) * std, math.sqrt(3.0) * std)
+
+
+_INIT: dict[tuple[str, ...], Callable[..., Tensor]] = {
+    ("tensor", "a", "b", "generator"): _init_uniform_,
+    ("tensor", "mean", "std", "generator"): torch.no_grad()(_normal_),
+    ("tensor", "a", "mode", "nonlinearity", "generator"): _init_kaiming_uniform_,
+}
+HANDLERS: dict[Any, Callable[..., Tensor]] = {
+    torch.randn: functools.partial(_new, torch.empty, _normal_),
+    torch.randn_like: functools.partial(_new, torch.empty_like, _normal_),
+    torch.rand: functools.partial(_new, torch.empty, _uniform_),
+    torch.rand_like: functools.partial(_new, torch.empty_like, _uniform_),
+    torch.normal: _normal,
+    torch.randperm: _randperm,
+    Tensor.normal_: _normal_,
+    Tensor.uniform_: _uniform_,
+}

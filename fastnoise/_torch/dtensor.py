@@ -1,0 +1,31 @@
+"""The inside of a DTensor. Imported at first use, since torch.distributed is slow to import."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .names import needs, private
+
+_FEATURE = "draws into a DTensor"
+_STRIDED = "torch.distributed.tensor.placement_types:_StridedShard"
+_PENDING = "torch.distributed._functional_collectives:AsyncCollectiveTensor"
+_ORDER = "torch.distributed.tensor._dtensor_spec:DTensorSpec.shard_order"
+
+
+@needs(_FEATURE, _STRIDED)
+def is_strided(placement: object) -> bool:
+    return type(placement) is private(_STRIDED, _FEATURE)
+
+
+@needs(_FEATURE, "torch.distributed.tensor:DTensor._spec", _ORDER)
+def shard_order(tensor: Any) -> list[int]:
+    """Dimensions of the mesh, in the order in which they cut the tensor."""
+    return [mesh_dim for entry in tensor._spec.shard_order or () for mesh_dim in entry.mesh_dims]
+
+
+@needs(_FEATURE, "torch.distributed.tensor:DTensor._local_tensor", _PENDING)
+def shard(tensor: Any) -> Tensor:
+    """This rank's part itself, once any collective on it has ended."""
+    local = tensor._local_tensor
+    found: Tensor = local.trigger_wait() if isinstance(local, private(_PENDING, "")) else local
+    return found

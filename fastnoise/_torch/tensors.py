@@ -1,0 +1,62 @@
+"""What kind of tensor is this, and what does autograd know of it?"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .names import needs
+
+_WRAPPERS = "torch._C._functorch:is_functorch_wrapped_tensor", "torch:_is_functional_tensor"
+_STAND_INS = "torch._subclasses:FakeTensor", "torch._subclasses.functional_tensor:FunctionalTensor"
+
+
+@needs("every draw", *_WRAPPERS)
+def in_memory(tensor: Tensor) -> bool:
+    """Whether its values are the bytes at its address, which no fake or wrapper tensor's are."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
+@needs("traced draws", *_STAND_INS)
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether it stands for a plain tensor in a trace."""
+    kinds: Any = torch._subclasses
+    return type(tensor) in (kinds.FakeTensor, kinds.functional_tensor.FunctionalTensor)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Without importing torch.distributed, which is slow."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+@needs("draws under autograd or a compiler", "torch:Tensor._base")
+def base(tensor: Tensor) -> Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+@needs("draws into views under autograd", "torch._C._autograd:_get_creation_meta")
+def is_read_only(view: Tensor) -> bool:
+    return bool(torch._C._autograd._get_creation_meta(view).name != "DEFAULT")
+
+
+@needs("every draw", "torch.autograd.forward_ad:_current_level")
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether autograd follows it, in either direction."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+@needs("Generators and the default key", "torch._C:DisableTorchFunction", "torch._C:_InferenceMode")
+def over(buffer: Any) -> Tensor:
+    """An ordinary int64 tensor over a buffer, whatever modes are on."""
+    with torch._C._InferenceMode(False), torch._C.DisableTorchFunction():
+        return torch.frombuffer(buffer, dtype=torch.int64)

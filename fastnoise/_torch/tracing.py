@@ -1,0 +1,96 @@
+"""Is this call run as it stands, or is torch tracing, transforming or watching it?
+
+torch.compile follows these functions, so each first asks whether it is being compiled.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .names import Missing, needs, private
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_MODES = "torch._C:_get_dispatch_mode", "torch._C:_TorchDispatchModeKey"
+
+dispatch_modes = private("torch._C:_len_torch_dispatch_stack", "every draw")  # How many are on.
+# Whether this is inside vmap, grad or another of torch.func's transforms.
+transformed = private("torch._C:_are_functorch_transforms_active", "every draw")
+jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+# Hides a function from Dynamo. The public way imports Dynamo at once, which takes a second.
+untraced = private("torch._compile:_disable_dynamo", "")
+untraced = torch.compiler.disable if isinstance(untraced, Missing) else untraced
+
+
+def eager() -> bool:
+    """Whether nothing is tracing, transforming or watching torch's operations."""
+    return not (is_dynamo_compiling() or dispatch_modes() or jit_tracing() or transformed())
+
+
+@needs("draws under a mode", *_MODES, "torch._ops:_get_dispatch_mode_pre_dispatch")
+def recording() -> bool:
+    """Whether make_fx, or something built on it, is making a graph."""
+    key = torch._C._TorchDispatchModeKey.PROXY
+    return bool(torch._C._get_dispatch_mode(key) or torch._ops._get_dispatch_mode_pre_dispatch(key))
+
+
+@needs("telling whether a call is traced", *_MODES)
+def traced() -> bool:
+    """Whether operations are being recorded or faked. A mode that only watches does not count."""
+    if is_dynamo_compiling() or jit_tracing() or recording():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL)))
+
+
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def exporting() -> bool:
+    # torch 2.11's Dynamo takes is_exporting() for True in any compilation, but does read its flag.
+    compiler: Any = torch.compiler
+    return bool(compiler._is_exporting_flag if _HAS_FLAG else compiler.is_exporting())
+
+
+@needs("draws under a mode", "torch._subclasses.fake_tensor:maybe_get_fake_mode")
+def fake_mode(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """The mode of the first fake tensor, if there is one."""
+    modes = map(torch._subclasses.fake_tensor.maybe_get_fake_mode, tensors)
+    return next(filter(None, modes), contextlib.nullcontext())
+
+
+@needs("draws under a mode", "torch._C:_DisableTorchDispatch", "torch._C:_DisableFuncTorch")
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """No dispatch mode or transform sees what is done inside."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
+
+
+def end_graph(reason: str) -> None:
+    """Call it only while torch.compile is tracing."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def outside_graph(reason: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes torch.compile end its graph, and run the function as it stands."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        hidden: Callable[P, T] = untraced(function)
+
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+            if is_dynamo_compiling():
+                torch._dynamo.graph_break(msg=reason)
+                return hidden(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    return decorate

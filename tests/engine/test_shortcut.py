@@ -1,0 +1,191 @@
+"""The shortcut. For its GPU branch, the CPU's tensors are passed off as a simulated GPU's."""
+
+import ctypes
+import itertools
+import random
+
+import pytest
+import torch
+
+import fastnoise
+from fastnoise import _C, Generator
+from fastnoise._backends.job import Variant
+from fastnoise._checks import REAL
+from fastnoise._engine import shortcut
+from fastnoise._operations.normal import ADD, NORMAL, SAMPLE
+from fastnoise._operations.permutation import SORT_KEYS
+from fastnoise._operations.truncated import TRUNCATED
+from fastnoise._operations.uniform import UNIFORM
+from tests import targets
+from tests.oracle import assert_same_bits, expected
+
+SMALL = 1000
+DRAWS = [
+    (NORMAL, "normal", (0.5, -2)),
+    (ADD, "add", (0.5, -2)),
+    (UNIFORM, "uniform", (0.5, 3)),
+    (TRUNCATED, "truncated", (0.5, 0, -1.0, 3)),
+]
+
+
+def takes(target, operation, arguments, generator=None, seed=None, offset=0):
+    done = _C.shortcut(target, operation, arguments, generator, seed, offset, False, None)
+    return done is target
+
+
+@pytest.fixture(autouse=True)
+def _a_back_end_has_been_chosen():
+    fastnoise.randn(1, seed=0)
+
+
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize(("operation", "draw", "scalars"), DRAWS)
+def test_it_takes_every_operation_with_every_kind_of_key(operation, draw, scalars, dtype):
+    """This is what keeps compilers, checkpoints and shards from slowing a plain call."""
+    torch.manual_seed(1)
+    words = torch.empty(2, dtype=torch.int64).random_(-(2**63), None).tolist()
+    for layout in (torch.ones(30, 9, dtype=dtype), torch.ones(9, 60, dtype=dtype).T[::2]):
+        torch.manual_seed(1)
+        for keywords, key in [
+            ({}, (words[0] % 2**64, words[1] % 2**64, 0)),
+            ({"generator": Generator(4, stream=5, offset=6)}, (4, 5, 6)),
+            ({"seed": 7, "offset": 8}, (7, 0, 8)),
+        ]:
+            want = expected(draw, scalars, key, layout)
+            assert takes(layout, operation, scalars, **keywords)
+            assert_same_bits(layout, want)
+    assert takes(torch.empty(5, dtype=torch.int64), SORT_KEYS, ())
+
+
+@pytest.mark.parametrize("target", ["cpu-portable", "cuda-sm90", "triton-sm90"])
+def test_the_back_end_fixture_passes_through_it(target):
+    with targets.use(target):
+        want = fastnoise.randn(5, seed=1)
+    with targets.use(target):
+        x = torch.empty(5)
+        assert takes(x, NORMAL, (1.0, 0.0), seed=1)
+    assert_same_bits(x, want)
+
+
+def test_it_agrees_with_the_general_way_on_random_views_and_parameters():
+    chance, taken = random.Random(0), 0
+
+    def view(shape, dtype):
+        order = chance.sample(range(len(shape)), len(shape))
+        steps = [chance.choice([1, 1, 2]) for _ in shape]
+        whole = torch.empty([shape[d] * steps[d] for d in order], dtype=dtype)
+        whole.copy_(torch.rand(whole.shape, generator=torch.Generator().manual_seed(0)))
+        whole = whole.permute([order.index(d) for d in range(len(shape))])
+        return whole[tuple(slice(None, None, step) for step in steps)]
+
+    def parameter(shape, dtype):
+        sizes = [chance.choice([1, n]) for n in shape[chance.randint(0, len(shape)) :]]
+        return chance.choice([0.3, view(sizes, dtype), view(sizes, chance.choice(REAL))])
+
+    for _ in range(600):
+        shape = [chance.choice([1, 2, 3, 70]) for _ in range(chance.randint(0, 3))]
+        dtype, operation = chance.choice(REAL), chance.choice([NORMAL, ADD, SAMPLE])
+        x, second = view(shape, dtype), -1.7 if operation is ADD else parameter(shape, dtype)
+        arguments = parameter(shape, dtype), second
+        with targets.no_shortcut():
+            want = fastnoise._engine.fill.fill(x.clone(), operation, arguments, None, 3, 5)
+        if takes(x, operation, arguments, None, 3, 5):
+            taken += 1
+            assert_same_bits(x, want)
+    assert taken > 400
+
+
+def test_remembered_constants_belong_to_their_own_arguments():
+    sigmas = [*(k / 64 for k in range(1, 400)), 1, 2, 5e-324]  # More than are remembered.
+    for sigma, dtype in [*itertools.product(sigmas, REAL[::3])] * 2:
+        x = torch.empty(2, dtype=dtype)
+        assert takes(x, NORMAL, (sigma, 1), seed=1)
+        with targets.no_shortcut():
+            assert_same_bits(x, fastnoise.normal_(x.clone(), sigma, mean=1, seed=1))
+
+
+def on_gpu(index):
+    """torch's DLPack table, but for which every tensor is on this CUDA device."""
+    api, name = ctypes.pythonapi, b"dlpack_exchange_api"
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    real = unwrap(("PyCapsule_GetPointer", api))(torch.Tensor.__dlpack_c_exchange_api__, name)
+    table = (ctypes.c_void_p * 7).from_buffer_copy(ctypes.string_at(real, 56))
+    kind = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int32))
+    original = kind(table[5])
+
+    @kind
+    def describe(tensor, out):
+        result = original(tensor, out)
+        out[2], out[3] = 2, index
+        return result
+
+    table[5] = ctypes.cast(describe, ctypes.c_void_p)
+    return wrap(("PyCapsule_New", api))(table, name, None), table, describe, name
+
+
+class Gpu:
+    def __init__(self, load):
+        self.load, self.jobs, self.chosen, self.capturing = load, [], {}, False
+
+    def offer(self, op):
+        for strided in (False, True):
+            kernel = self.load(None, Variant(op, 2, strided))
+
+            def record(job, *key, kernel=kernel):
+                self.jobs.append(job)
+                kernel(job, *key)
+
+            self.chosen["auto", 3, op, 2, strided] = record
+
+
+@pytest.fixture(params=[targets.cuda_loader, targets.triton_loader])
+def gpu(request):
+    gpu, dlpack = Gpu(request.param(90)), on_gpu(3)
+    shortcut.configure(
+        dlpack=dlpack[0],
+        chosen=gpu.chosen,
+        capturing=lambda index: gpu.capturing and index == 3,
+        small=SMALL,
+    )
+    yield gpu
+    shortcut.configure()
+
+
+@pytest.mark.parametrize("sizes", [[SMALL - 1], [SMALL], [5, 700, 1]])
+@pytest.mark.parametrize(("operation", "draw", "scalars"), DRAWS)
+def test_one_job_with_the_right_values(gpu, sizes, operation, draw, scalars):
+    gpu.offer(operation.code)
+    key, parts = (2**64 - 1, 2**63, 2**34 - 7), [torch.ones(size) for size in sizes]
+    want, g = expected(draw, scalars, key, torch.cat(parts)), Generator(key[0], stream=key[1])
+    g.offset = key[2]
+    assert takes(parts if len(parts) > 1 else parts[0], operation, scalars, g)
+    assert_same_bits(torch.cat(parts), want)
+    assert [bool(job[4]) for job in gpu.jobs] == [sizes == [SMALL - 1]]
+    assert (g.offset, parts[0]._version) == (key[2] + sum(sizes), 1)
+
+
+@pytest.mark.parametrize("rows", [2, SMALL])
+def test_a_sample_with_gradients_is_two_jobs_with_one_key(gpu, rows):
+    def sample():
+        scale = torch.tensor([0.5, 1.0, 3.0], requires_grad=True)
+        x = fastnoise.Normal(torch.ones(rows, 3), scale).rsample(generator=Generator(1))
+        return torch.cat([x.detach().flatten(), *torch.autograd.grad(x.sum(), scale)])
+
+    want = sample()
+    gpu.offer(NORMAL.code)
+    assert_same_bits(sample(), want)
+    assert len(gpu.jobs) == 2
+
+
+def test_what_it_leaves_to_the_general_way(gpu):
+    x, g, standard = torch.ones(5), Generator(0), (1.0, 0.0)
+    assert not takes(x, NORMAL, standard, g)  # No kernel has been checked.
+    gpu.offer(NORMAL.code)
+    with fastnoise.use_backend("cpu"):
+        assert not takes(x, NORMAL, standard, g)
+    gpu.capturing = True
+    assert not takes(x, NORMAL, standard, g)
+    assert not takes(x, NORMAL, standard)
+    assert (x.tolist(), g.offset) == ([1] * 5, 0)
+    assert takes(x, NORMAL, standard, seed=4)

@@ -1,0 +1,58 @@
+"""On a torch that has not been tested, an experiment shows whether checkpoints are recognised."""
+
+import pytest
+import torch
+from torch.utils import checkpoint
+
+import fastnoise
+from fastnoise._torch import checkpoints
+
+
+@pytest.fixture(autouse=True)
+def _untested_torch(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_TESTED", False)
+    checkpoints._recognised.cache_clear()
+    yield
+    checkpoints._recognised.cache_clear()
+
+
+def gradient(wrapper, **key):
+    x = torch.ones(3, requires_grad=True)
+    y = wrapper(lambda x: x * fastnoise.randn(3, **key), x, use_reentrant=False)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+def rename(monkeypatch, function, name):
+    """Renames `function`, or the one of this name inside it."""
+
+    def renamed(code):
+        if getattr(code, "co_name", None) != name:
+            return code
+        return code.replace(co_name="other")
+
+    code = renamed(function.__code__)
+    monkeypatch.setattr(
+        function, "__code__", code.replace(co_consts=(*map(renamed, code.co_consts),))
+    )
+
+
+def test_the_experiment_passes_and_moves_nothing():
+    state = torch.get_rng_state()
+    with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+        gradient(checkpoint.checkpoint, generator=fastnoise.Generator(0))
+    assert checkpoints._recognised.cache_info().currsize == 1
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("name", ["recompute_fn", "backward", "forward"])
+def test_a_renamed_function_is_noticed(monkeypatch, name):
+    functions = [*vars(checkpoint).values(), *vars(checkpoint.CheckpointFunction).values()]
+    for function in (getattr(each, "__func__", each) for each in functions):
+        if type(function) is type(rename) and function.__module__ == checkpoint.__name__:
+            rename(monkeypatch, function, name)
+    with pytest.raises(RuntimeError, match="cannot recognise activation checkpointing"):
+        gradient(checkpoint.checkpoint, generator=fastnoise.Generator(0))
+    gradient(checkpoint.checkpoint)
+    gradient(checkpoint.checkpoint, seed=1)
+    gradient(fastnoise.checkpoint, generator=fastnoise.Generator(0))

@@ -1,37 +1,16 @@
-"""What is timed. A row is one job on one device, done by each contender in turn."""
+"""What is timed."""
 
 import functools
 import os
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
 import fastnoise
-from benchmarks import peers
+from benchmarks import peers, small
+from benchmarks.row import DEFAULT_KEY, LIMIT, OURS, TORCH, Row, plain, zeros
 from fastnoise._checks import REAL
 
-OURS, TORCH, TRITON = "fastnoise", "torch", "fastnoise, Triton"
-DEFAULT_KEY, LIMIT = "fastnoise, default key", "fill_"
-BASELINE = "baseline"  # In place of torch, where fastnoise is compared with itself.
 SHAPE = (1024, 128, 128)
-
-
-class Row(NamedTuple):
-    case: str
-    size: str
-    dtype: torch.dtype
-    make: Callable  # Returns the job's argument, given `dtype=` and `device=`.
-    # By name: a function from an example argument to the function that is timed.
-    contenders: dict[str, Callable]
-
-
-def plain(**functions):
-    return {name: lambda _, f=f: f for name, f in functions.items()}
-
-
-def zeros(*shape):
-    return functools.partial(torch.zeros, shape)
 
 
 def fills(device, threads, g):
@@ -86,7 +65,7 @@ def tensors(device, g):
         shape = 2 ** (power - 18), 64, 64, 64
         return torch.zeros(shape, **options).to(memory_format=torch.channels_last)
 
-    def small(**options):
+    def little(**options):
         return [torch.zeros(4096, **options) for _ in range(200)]
 
     for dtype in (torch.float32, torch.bfloat16):
@@ -100,7 +79,7 @@ def tensors(device, g):
         whole = {OURS: fill[OURS], **parts}
         yield Row("one fill, against 16 of 2^24", "16 x 2^24", single, zeros(2**28), whole)
     yield Row("allocate", "2^6", single, zeros(64), allocate)
-    yield Row("add to a list", "200 x 2^12", single, small, lists)
+    yield Row("add to a list", "200 x 2^12", single, little, lists)
     yield Row("add to a list", "nn.Transformer", single, transformer, lists)
     yield Row("channels_last", size, single, images, fill)
     yield Row("transposed", size, single, lambda **o: flat(**o).view(2**12, -1).t(), fill)
@@ -165,5 +144,7 @@ def rows(device, threads):
     g = fastnoise.Generator(0)
     yield from fills(device, threads, g)
     yield from tensors(device, g)
+    if device == "cuda" or threads == 1:
+        yield from small.rows(device, g)
     if device == "cuda" or threads == os.cpu_count():
         yield from distributions(device)

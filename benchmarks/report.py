@@ -9,7 +9,7 @@ import json
 import statistics
 from pathlib import Path
 
-from benchmarks.cases import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
+from benchmarks.row import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
 WIDTHS = [("avx512f", "AVX-512"), ("avx2", "AVX2")]

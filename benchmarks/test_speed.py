@@ -10,6 +10,7 @@ import torch
 
 import fastnoise
 from benchmarks import cases
+from benchmarks.row import OURS, TORCH, TRITON
 
 SECONDS = {"cpu": 0.015, "cuda": 0.05}  # For each contender, in each turn.
 # On the CPU a row's contenders take short turns, so that a slow spell falls on them all.
@@ -48,7 +49,7 @@ def runs():
             marks = [pytest.mark.benchmark(group=group, timer=CLOCKS[device], disable_gc=True)]
             marks += [pytest.mark.gpu] * (device == "cuda")
             turns = SLOW.get(row.case, SLOW.get(row.size, TURNS)) if device == "cpu" else 1
-            names = [*row.contenders, *[cases.TRITON] * (device == "cuda")]
+            names = [*row.contenders, *[TRITON] * (device == "cuda")]
             for turn in range(turns):
                 for name in names:
                     label = f"{group}-{name}-{turn}"
@@ -67,7 +68,7 @@ def make_arguments(row, device):
 
 def prepare(row, name, device, arguments):
     """A warmed-up function that makes some calls, the calls in a batch, and batches in a turn."""
-    function = row.contenders[cases.OURS if name == cases.TRITON else name](arguments[0])
+    function = row.contenders[OURS if name == TRITON else name](arguments[0])
     rotation, clock = itertools.cycle(arguments), CLOCKS[device]
 
     def batch(count):
@@ -79,10 +80,11 @@ def prepare(row, name, device, arguments):
         batch(1)
         return clock() - start
 
-    if device == "cpu" and row.case == "MultivariateNormal" and name == cases.TORCH:
+    if device == "cpu" and row.case == "MultivariateNormal" and name == TORCH:
         return batch, 1, 1  # It takes most of a minute.
     each = once()  # Compiles, and touches the memory.
-    each = once() if each < 0.05 or device == "cuda" or name == "JAX" else each
+    slow_at_first = device == "cuda" or name == "JAX" or row.size == "compiled"
+    each = once() if each < 0.05 or slow_at_first else each
     # A GPU starts each batch idle, so its batches are long enough to hide one launch.
     count = max(int(0.005 / each), 1)
     few = 3 if device == "cuda" or row.case == "MultivariateNormal" else 1
@@ -106,7 +108,7 @@ def test_speed(benchmark, device, threads, row, name):
         dtype=str(row.dtype).removeprefix("torch."),
         contender=name,
     )
-    with fastnoise.use_backend("triton" if name == cases.TRITON else "auto"):
+    with fastnoise.use_backend("triton" if name == TRITON else "auto"):
         if name not in current:
             current[name] = prepare(row, name, device, current["arguments"])
         batch, count, rounds = current[name]

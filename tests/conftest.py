@@ -1,4 +1,5 @@
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,14 @@ from tests import targets
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _keep_validation_off():
+    """The first compilation turns it off, as later ones need. Importing Pyro turns it on."""
+    yield
+    if "pyro" in sys.modules:
+        torch.distributions.Distribution.set_default_validate_args(False)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -12,7 +12,7 @@ namespace {
 
 Known generator_type("Generator"), dtypes("dtypes"), small("small"), threads("threads");
 Known forced("forced"), cpu_paths("cpu_paths"), chosen("chosen"), capturing("capturing");
-Known per_thread("per_thread"), tapes("tapes"), bump_version("bump_version");
+Known per_thread("per_thread"), tapes("tapes"), bump_version("bump_version"), in_table("in_table");
 Attribute prepare{"prepare"}, block_generator{"generator"}, redraw{"redraw"}, torch_words{"words"};
 Attribute generator_words{"_words"}, take{"_take"};
 
@@ -230,6 +230,12 @@ class Call {
   bool read_key_arguments() {
     Words given{};
     if (!(read(offset_, given.key.offset) && given.key.offset <= 1ull << 63)) return false;
+    if (Layout table; generator_ == in_table) {
+      view_.start = span_.start += given.key.offset;
+      for (Span& span : many_) span.start += given.key.offset;
+      return table.read(seed_) && (job_.draw.keys = table.address) && table.dtype == kInt64 &&
+             table.ndim == 1 && table.count == 3 && table.contiguous && table.device == out_.device;
+    }
     if (seed_ != Py_None) {
       return generator_ == Py_None && read(seed_, given.key.seed) &&
              given.take(count_, job_.draw.key);
@@ -305,10 +311,10 @@ class Call {
       return Py_BuildValue("KKKKKK", view.dims[d].size, s.out, s.position, s.key, s.scale, s.shift);
     });
     return !PyErr_Occurred() &&
-           Ref(PyObject_CallFunction(kernel_, "(IiOOOiKKi)KKKi", job_.op, out_.dtype,
+           Ref(PyObject_CallFunction(kernel_, "(IiOOOiKKi)KKKK", job_.op, out_.dtype,
                                      constants.get(), words.get(), dims.get(),
                                      view.ndim ? view.run : 0, view.scales, view.shifts, 0,
-                                     draw.key.seed, draw.key.stream, draw.key.offset, 0));
+                                     draw.key.seed, draw.key.stream, draw.key.offset, draw.keys));
   }
 
   PyObject *target_, *operation_, *arguments_, *generator_, *seed_, *offset_, *formula_;

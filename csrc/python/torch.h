@@ -17,6 +17,7 @@ class Known {
     for (Known* k = all_; k; k = k->next_) {
       // Kept for the life of the process.
       if (!(k->object_ = PyMapping_GetItemString(objects, k->name_))) return false;
+      k->get_ = descrgetfunc(PyType_GetSlot(Py_TYPE(k->object_), Py_tp_descr_get));
       k->flags_ = PyCFunction_Check(k->object_) ? PyCFunction_GetFlags(k->object_) : 0;
       if (!k->flags_) continue;
       k->function_ = PyCFunction_GetFunction(k->object_);
@@ -36,10 +37,11 @@ class Known {
     const auto function = reinterpret_cast<PyCFunctionWithKeywords>(erased);
     return Ref(function(self ? self : self_, no_arguments_, nullptr));
   }
-  template <class... Arguments>
-  Ref with(Arguments... arguments) const {
-    return Ref(PyObject_CallFunctionObjArgs(object_, arguments..., nullptr));
+  Ref with(PyObject* argument) const {
+    if (flags_ == METH_O) return Ref(function_(self_, argument));
+    return Ref(PyObject_CallFunctionObjArgs(object_, argument, nullptr));
   }
+  Ref of(PyObject* self) const { return Ref(get_(object_, self, nullptr)); }  // For a property.
   bool is_type_of(PyObject* object) const {
     return reinterpret_cast<PyObject*>(Py_TYPE(object)) == object_;
   }
@@ -51,6 +53,7 @@ class Known {
   Known* next_;
   PyObject *object_, *self_;
   PyCFunction function_;
+  descrgetfunc get_;
   int flags_;
 };
 
@@ -66,9 +69,8 @@ Known tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
 Known dispatch_modes("dispatch_modes"), jit_tracing("jit_tracing"), transformed("transformed");
 Known forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
 Known grad_enabled("grad_enabled"), inference_mode("inference_mode");
-Known is_neg("is_neg"), is_inference("is_inference"), storage_offset("storage_offset");
-Known untyped_storage("untyped_storage"), nbytes("nbytes");
-Attribute requires_grad{"requires_grad"};
+Known is_neg("is_neg"), version("version"), requires_grad("requires_grad");
+Known storage_offset("storage_offset"), untyped_storage("untyped_storage"), nbytes("nbytes");
 
 bool yes(PyObject* result) { return result == Py_True; }
 bool no(PyObject* result) { return result == Py_False || (result && !PyObject_IsTrue(result)); }
@@ -85,14 +87,15 @@ bool is_eager() { return no(dispatch_modes()) && no(jit_tracing()) && no(transfo
 bool has_no_duals() { return is_negative(Ref(PyObject_GetAttr(forward_ad, dual_level))); }
 
 bool is_untracked(PyObject* tensor) {
-  const Ref tracked = requires_grad(tensor);
+  const Ref tracked = requires_grad.of(tensor);
   return no(tracked) || (yes(tracked) && no(grad_enabled()));
 }
 
+// An inference tensor has no version, and asking for it raises.
 bool is_writable(PyObject* tensor) {
   if (!is_untracked(tensor)) return false;
-  const Ref inference = is_inference(tensor);
-  return no(inference) || (yes(inference) && yes(inference_mode()));
+  const Ref inferring = inference_mode();
+  return yes(inferring) || (inferring && version.of(tensor));
 }
 
 // Version 1 of DLPack's tensor, and of its table of functions for exchanging them.

@@ -13,7 +13,6 @@ from .._C import shortcut
 from .._keys.source import Key, Source, source
 from .._torch import tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
-from . import shortcut as _configured  # noqa: F401
 from . import tensors as checks
 from . import traced
 from .operation import Operation, Request

@@ -4,15 +4,17 @@ A table has shape (*leading, 3), and its leading dimensions are the first of the
 those slices is a draw of its own. That covers lists of generators, and vmap.
 """
 
+import ctypes
 import itertools
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks
+from .. import _C, _checks
 from .._keys.cursor import key_table
 from .._keys.default import check_block_is_recomputed, per_thread
 from .._keys.generator import by_number
@@ -20,8 +22,9 @@ from .._keys.source import Key, Source
 from .._torch import compilers
 from .._torch.devices import capturing
 from .._torch.tracing import untraced
-from .operation import BY_CODE
-from .plan import Plan, Window, positions
+from .operation import BY_CODE, Request
+from .plan import Plan, Window, address_of, positions
+from .shortcut import IN_TABLE
 from .tensors import sigma_values, unshared
 
 _library = torch.library.Library("fastnoise", "DEF")
@@ -39,8 +42,11 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *
 # The keys. `like` has shape (*batch, 0), and asks for that many draws in turn, on its device.
 
 
-def _take(like: Tensor, count: int, handles: list[Tensor], by_row: bool) -> Tensor:
-    generators = [by_number.get(int(handle)) for handle in handles]
+def _take(
+    like: Tensor, count: int, handles: list[Tensor], by_row: bool, after: Tensor | None = None
+) -> Tensor:
+    """`after` only makes a graph compute that tensor first."""
+    generators: list[Any] = [by_number.get(int(handle)) for handle in handles]
     if None in generators:
         raise RuntimeError(
             "the fastnoise.Generator that this graph draws from no longer exists; keep a reference"
@@ -48,13 +54,13 @@ def _take(like: Tensor, count: int, handles: list[Tensor], by_row: bool) -> Tens
         )
     if per_thread.generator is not None and per_thread.generator in generators:
         check_block_is_recomputed()
-    source = Source([g for g in generators if g is not None], by_row)
+    source, devices = Source(generators, by_row), {like.device}
     table = _table(like, len(handles)) if by_row else _table(like)
     draws = math.prod(like.shape[:-1]) if count else 0
-    return _gather([source.take(count, {like.device}) for _ in range(draws)], table)
+    return _gather([source.take(count, devices) for _ in range(draws)], table)
 
 
-def _take_fake(like: Tensor, count: int, handles: list[Tensor], by_row: bool) -> Tensor:
+def _take_fake(like: Tensor, count: int, handles: list[Tensor], by_row: bool, *_: Any) -> Tensor:
     compilers.require_run_once()
     return _table(like, len(handles)) if by_row else _table(like)
 
@@ -75,6 +81,9 @@ def _window(like: Tensor, count: int, halves: list[int]) -> Tensor:
 def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
     if not keys:
         return table.zero_()
+    if len(keys) == 1 and isinstance(keys[0], tuple) and table.is_cpu:  # The usual case, quickly.
+        ctypes.memmove(table.data_ptr(), struct.pack("QQQ", *keys[0]), 24)
+        return table
     parts = [key if isinstance(key, Tensor) else key_table([key]) for key in keys]
     joined = (parts[0] if len(parts) == 1 else torch.cat(parts)).view(table.shape)
     if not joined.is_cpu or table.is_cpu:
@@ -88,7 +97,8 @@ def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
 
 
 take = _define(
-    "take(Tensor like, SymInt count, Tensor[] generators, bool by_row) -> Tensor",
+    "take(Tensor like, SymInt count, Tensor[] generators, bool by_row, Tensor? after=None)"
+    " -> Tensor",
     _take,
     _take_fake,
     torch.Tag.nondeterministic_seeded,
@@ -101,19 +111,42 @@ window = _define(
 compilers.run_once(_library, take)
 
 
-# The fills. `start` counts from each key's offset.
+# The fills. `start` counts from each key's offset. Scalars that vary between calls of a graph come
+# in `variables`, a float64 tensor on the CPU, in place of `scalars`.
 
 
-def _fill_(
-    tensors: list[Tensor],
-    key: Tensor,
-    start: int,
+def _request(
     op: int,
     scalars: list[float],
     sigma: Tensor | None,
     mean: Tensor | None,
     trusted: bool,
-) -> None:
+    variables: Tensor | None = None,
+) -> Request:
+    scalars = scalars if variables is None else variables.tolist()
+    return Request(BY_CODE[op, trusted], tuple(scalars), sigma, mean)
+
+
+def _check(dtypes: list[torch.dtype], *rest: Any) -> Tensor:
+    """Raises now what a fill would raise after its key was taken."""
+    operation, scalars, sigma, _ = _request(*rest)
+    for dtype in dtypes:
+        operation.constants(scalars, dtype)
+    if sigma is not None and sigma.numel():
+        address_of(sigma)
+        sigma_values(sigma)
+    return torch.empty(0, device="cpu")
+
+
+def _fill_(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
+    _write(tensors, key, start, _request(*rest), False)
+
+
+def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new: bool) -> None:
+    operation, scalars, sigma, mean = request
+    target, arguments = tensors[0] if new else tensors, request.arguments()
+    if _C.shortcut(target, operation, arguments, IN_TABLE, key, start, new, None) is not None:
+        return
     if key.dtype != torch.int64 or key.shape[-1:] != (3,):
         raise ValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
     leading = key.shape[:-1]
@@ -123,8 +156,6 @@ def _fill_(
         raise RuntimeError("a captured draw cannot span devices; draw on each separately")
     for tensor in tensors:
         unshared(tensor)
-    if sigma is not None and not trusted:
-        sigma_values(sigma)
     for index in itertools.product(*map(range, leading[:-1])):  # A plan knows one such dimension.
         windows, position = [], start
         for tensor in tensors:
@@ -133,22 +164,29 @@ def _fill_(
                 part = tensor[index] if index else tensor
                 windows.append(Window(part, position, None, 0, *given))
                 position += positions(tensor) // math.prod(leading)
-        Plan(BY_CODE[op], tuple(scalars), windows, bool(leading)).run(key[index].contiguous())
+        plan = Plan(operation, scalars, windows, bool(leading))
+        if windows and sigma is not None and not operation.trusted and not any(index):
+            sigma_values(sigma)
+        plan.run(key[index].contiguous())
 
 
 def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:
     return parameter.expand(tensor.shape)[index] if index else parameter
 
 
-def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, op: int, *rest: Any) -> None:
+def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
+    operation, scalars, _, _ = _request(*rest[:5])
     for tensor in tensors:
         unshared(tensor)
-        BY_CODE[op].constants(tuple(rest[0]), tensor.dtype)
+        if scalars:
+            operation.constants(scalars, tensor.dtype)
 
 
-def _filled(tensor: Tensor, key: Tensor, start: int, op: int, *rest: Any) -> Tensor:
-    out = _filled_fake(tensor, key, start, op, *rest)
-    _fill_([out.copy_(tensor) if BY_CODE[op].reads_output else out], key, start, op, *rest)
+def _filled(tensor: Tensor, key: Tensor, start: int, *rest: Any) -> Tensor:
+    request, out = _request(*rest), tensor.new_empty(tensor.shape)
+    _write(
+        [out.copy_(tensor) if request.operation.reads_output else out], key, start, request, True
+    )
     return out
 
 
@@ -158,8 +196,14 @@ def _filled_fake(tensor: Tensor, *rest: Any) -> Tensor:
     return out
 
 
-_FILL = (
-    "Tensor key, SymInt start, int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted"
+_REQUEST = (
+    "int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted, Tensor? variables=None"
+)
+_FILL = f"Tensor key, SymInt start, {_REQUEST}"
+check = _define(
+    f"check(ScalarType[] dtypes, {_REQUEST}) -> Tensor",
+    _check,
+    lambda *_: torch.empty(0, device="cpu"),
 )
 fill_ = _define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fake)
 # For tensors that can be written only by torch's own copy_.
@@ -174,7 +218,7 @@ def _batch_keys(operator: Any) -> Callable[..., tuple[Tensor, int]]:
 
 
 def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-    tensor, key, start, op, scalars, sigma, mean, trusted = args
+    tensor, key, start, op, scalars, sigma, mean, *rest = args
 
     def batch_first(value: Tensor, dim: int | None) -> Tensor:
         return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
@@ -187,7 +231,7 @@ def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor,
 
     tensor, key = batch_first(tensor, dims[0]), batch_first(key, dims[1])
     sigma, mean = aligned(sigma, dims[5]), aligned(mean, dims[6])
-    return filled(tensor, key, start, op, scalars, sigma, mean, trusted), 0
+    return filled(tensor, key, start, op, scalars, sigma, mean, *rest), 0
 
 
 torch.library.register_vmap(take, _batch_keys(take), lib=_library)

@@ -10,7 +10,8 @@ from .. import _C
 from .._backends.job import CODES, TRAITS
 
 Scalars = tuple[float, ...]
-BY_CODE: dict[int, "Operation"] = {}  # A graph knows an operation by its code.
+# A graph knows an operation by its code, and by whether it is trusted.
+BY_CODE: dict[tuple[int, bool], "Operation"] = {}
 
 
 class Operation:
@@ -32,13 +33,9 @@ class Operation:
     ) -> None:
         self.code, self.dtypes, self.trusted = CODES[name], dtypes, trusted
         self._check, self._constants = check, constants
-        traits = TRAITS[self.code]
-        self.reads_output, self._scales, self._shifts = (
-            traits.reads_output,
-            traits.scales,
-            traits.shifts,
-        )
-        BY_CODE.setdefault(self.code, self)
+        self._scales, self._shifts = TRAITS[self.code].scales, TRAITS[self.code].shifts
+        self.reads_output = TRAITS[self.code].reads_output
+        BY_CODE[self.code, trusted] = self
 
     def request(self, arguments: tuple[Any, ...]) -> "Request":
         """A tensor in the first place scales each element, and one in the second shifts it."""
@@ -66,6 +63,11 @@ class Request(NamedTuple):
     scalars: Scalars
     sigma: Tensor | None = None
     mean: Tensor | None = None
+
+    def arguments(self) -> tuple[Any, ...]:
+        """What `Operation.request` would turn into this."""
+        tensors = self.sigma, self.mean, None, None
+        return tuple([a if b is None else b for a, b in zip(self.scalars, tensors, strict=False)])
 
     def unscaled(self) -> "Request":
         return Request(self.operation, (1.0, 0.0))

@@ -1,5 +1,6 @@
 """From tensors to jobs. Whatever can fail does so while a plan is made, before any key is taken."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -42,15 +43,21 @@ class Plan:
     def __init__(
         self, operation: Operation, scalars: Scalars, windows: Sequence[Window], by_row: bool
     ) -> None:
-        for each in (each for window in windows for each in (window.tensor, *window[4:])):
-            if each is not None and not in_memory(each):
+        involved = (each for window in windows for each in (window.tensor, *window[4:]))
+        for each in {id(each): each for each in involved if each is not None}.values():
+            if not in_memory(each):
                 raise TypeError(f"a {type(each).__name__} is not plain memory; fill a plain tensor")
+            address_of(each)
         self._operation, self._scalars, self._by_row = operation, scalars, by_row
         self._steps: list[tuple[Kernel, Job, torch.device] | Callable[[Key], None]] = []
         self._tensors = [window.tensor for window in windows]
-        self._alive: list[Tensor] = []  # Temporaries that the jobs point to.
+        # What the jobs point to, by the parameter's id, the dtype and the device.
+        self._parameters: dict[tuple[int, torch.dtype, torch.device], tuple[Tensor, Tensor]] = {}
+        extents = sorted(map(_extent, self._tensors))
+        self._starts = [start for start, _ in extents]
+        self._ends = list(itertools.accumulate((end for _, end in extents), max))  # So far.
         # Tensors that share memory go one after another, as separate calls would.
-        in_turn = len(windows) > 1 and _any_overlap(self._tensors)
+        in_turn = any(end > start for start, end in zip(self._starts[1:], self._ends, strict=False))
         batches: dict[tuple[torch.device, torch.dtype, int], list[Window]] = {}
         for turn, window in enumerate(windows):
             tensor = window.tensor
@@ -93,9 +100,9 @@ class Plan:
             elif tensor.is_neg() or (parts == 2 and tensor.is_conj()):
                 self._add_staged(window, device)
             elif not strided:
-                spans += address_of(tensor), start, tensor.numel() * parts
+                spans += tensor.data_ptr(), start, tensor.numel() * parts
             else:
-                address = address_of(tensor)
+                address = tensor.data_ptr()
                 scales, scale_layout = self._parameter(sigma, tensor)
                 shifts, shift_layout = self._parameter(mean, tensor)
                 layout = tensor.shape, tensor.stride(), strides and tuple(strides)
@@ -107,28 +114,27 @@ class Plan:
         if dense := spans and kernels[False]:
             self._steps.append((dense, Job(op, code, values, tuple(spans)), device))
 
-    def _parameter(self, value: Tensor | None, tensor: Tensor) -> tuple[int, tuple[Shape, Shape]]:
-        """The address, shape and strides of its values: in the working type, on the tensor's
-        device, and in memory that the draw does not write."""
-        if value is None:
+    def _parameter(self, given: Tensor | None, tensor: Tensor) -> tuple[int, tuple[Shape, Shape]]:
+        """The address, shape and strides of its values."""
+        if given is None:
             return 0, ((), ())
-        real = working_type(tensor.dtype)
+        key = id(given), working_type(tensor.dtype), tensor.device
+        if key not in self._parameters:
+            self._parameters[key] = given, self._readable(given, *key[1:])
+        value = self._parameters[key][1]
+        return value.data_ptr(), (value.shape, value.stride())
+
+    def _readable(self, value: Tensor, real: torch.dtype, device: torch.device) -> Tensor:
+        """In the working type, on the device, and in memory that the draw does not write."""
         if value.dtype == torch.float64 != real and value.is_cpu:
             value = _C.exactly(_narrowed, (value,))
         elif value.dtype != real or value.is_neg():
             value = value.detach().resolve_neg().to(real)
-        if value.device != tensor.device:  # A 0-d CPU tensor. A copy would make the host wait.
-            value = torch.full((), value.item(), dtype=real, device=tensor.device)
-        else:
-            low, high = _extent(value)
-            if any(low < end and begin < high for begin, end in self._extents):
-                value = value.detach().clone()
-        self._alive.append(value)
-        return address_of(value), (value.shape, value.stride())
-
-    @functools.cached_property
-    def _extents(self) -> list[tuple[int, int]]:
-        return [_extent(tensor) for tensor in self._tensors]
+        if value.device != device:  # A 0-d CPU tensor. A copy would make the host wait.
+            return torch.full((), value.item(), dtype=real, device=device)
+        low, high = _extent(value)
+        before = bisect.bisect_left(self._starts, high)
+        return value.detach().clone() if before and self._ends[before - 1] > low else value
 
     def _add_staged(self, window: Window, device: torch.device) -> None:
         """Fills a temporary on `device`, and copies it."""
@@ -191,9 +197,14 @@ def _kernel(device: torch.device, variant: Variant) -> Kernel | None:
 
 
 def address_of(tensor: Tensor) -> int:
-    address, size = tensor.data_ptr(), tensor.element_size()
-    if address == tensor.storage_offset() * size:
-        raise ValueError("the tensor has no memory behind it (was its storage freed?); allocate it")
+    """Raises unless a kernel can safely reach all of its elements."""
+    (address, end), size, storage = _extent(tensor), tensor.element_size(), tensor.untyped_storage()
+    skipped = tensor.storage_offset() * size
+    if address == skipped or skipped + end - address > storage.nbytes():
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} has no memory behind some of its elements"
+            f" (was its storage freed or resized? It holds {storage.nbytes()} bytes); allocate it"
+        )
     if address % size and not tensor.is_cpu:
         raise ValueError("on a GPU a tensor must be aligned to its elements; clone it first")
     return address
@@ -206,7 +217,3 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
         return address, address + tensor.nbytes
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return address, address + (last + 1) * tensor.element_size()
-
-
-def _any_overlap(tensors: list[Tensor]) -> bool:
-    return any(a[1] > b[0] for a, b in itertools.pairwise(sorted(map(_extent, tensors))))

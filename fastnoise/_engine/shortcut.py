@@ -13,6 +13,9 @@ from .._keys import default, tape
 from .._keys.generator import Generator
 from .._torch import devices, shortcut
 
+# As the generator, it says that the seed is a table of one key, and the offset counts from that's.
+IN_TABLE = object()
+
 
 def _capturing(index: int) -> bool:
     """Nothing can capture the default stream, which is quicker to ask about."""
@@ -23,6 +26,7 @@ def configure(**replaced: Any) -> None:
     if objects := shortcut.objects():
         objects |= {
             "Generator": Generator,
+            "in_table": IN_TABLE,
             "dtypes": DTYPES,
             "small": SMALL,
             "capturing": _capturing,

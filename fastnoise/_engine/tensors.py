@@ -51,6 +51,11 @@ def sigma_values(value: Tensor) -> None:
 def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
     """A tensor, or an iterable of them, as a list."""
     single = isinstance(target, Tensor) or not isinstance(target, Iterable)
+    if not isinstance(target, Tensor) and hasattr(target, "__array__"):
+        raise TypeError(
+            f"expected a tensor; got a {type(target).__name__}. To fill a NumPy array in place,"
+            " pass torch.from_numpy(array)"
+        )
     if isinstance(target, (set, frozenset)):
         raise TypeError("a set has no fixed order, so its noise could not be repeated; pass a list")
     found = [target] if single else list(target)

@@ -13,10 +13,10 @@ from torch.compiler import is_dynamo_compiling
 from .._keys.source import Source
 from .._torch.checkpoints import recomputation
 from .._torch.tensors import base, in_memory, is_stand_in, is_tracked
-from .._torch.tracing import exporting, jit_tracing, recording, transformed, unwatched
+from .._torch.tracing import exporting, jit_tracing, recording, traced, transformed, unwatched
 from . import library
-from .operation import Request
-from .plan import positions
+from .operation import Request, Scalars
+from .plan import address_of, positions
 from .tensors import sigma_values, unshared, writable
 
 
@@ -43,14 +43,25 @@ def fill(
             tensor.copy_(tensor)  # Moves nothing, but raises if torch forbids writing to it.
 
     counts = [positions(tensor) // rows for tensor in tensors]
-    key = _key(source, sum(counts), tensors[0].device)
     cleared = [tensor for tensor in tensors if direct and not adds and is_tracked(tensor)]
     given = [p if p is None else p.detach() for p in (sigma, mean)]
+    variables = checked = None
+    if is_dynamo_compiling():  # What depends on values can be checked only when the graph runs.
+        scalars, variables = _split(scalars)
+        doubted = (
+            given[0] if direct and not trusted and sigma is not None and sigma.is_cpu else None
+        )
+        if source.seed is None and (variables is not None or doubted is not None):
+            dtypes = [tensor.dtype for tensor in tensors]
+            checked = library.check(dtypes, op, scalars, doubted, None, trusted, variables)
+    key = _key(source, sum(counts), tensors[0].device, checked)
     if formula is not None:
         z = library.filled(tensors[0], key, 0, op, request.unscaled().scalars, None, None, trusted)
         # A copy, since a selective checkpoint may have kept the formula's own result.
         out = formula(z).clone()
-        out.detach().copy_(library.filled(tensors[0], key, 0, op, scalars, *given, trusted))
+        out.detach().copy_(
+            library.filled(tensors[0], key, 0, op, scalars, *given, trusted, variables)
+        )
         return out
     if cleared or (len(tensors) > 1 and not direct):  # A parameter may be one of the tensors.
         given = [p if p is None else p.clone() for p in given]
@@ -58,11 +69,13 @@ def fill(
         for tensor in cleared:
             tensor.zero_()  # Tells autograd that the old values no longer matter.
         targets = [tensor.detach() if is_tracked(tensor) else tensor for tensor in tensors]
-        library.fill_(targets, key, 0, op, scalars, *given, trusted)
+        library.fill_(targets, key, 0, op, scalars, *given, trusted, variables)
         return None
     start = 0
     for tensor, count in zip(tensors, counts, strict=True):
-        values = library.filled(tensor.detach(), key, start, op, scalars, *given, trusted)
+        values = library.filled(
+            tensor.detach(), key, start, op, scalars, *given, trusted, variables
+        )
         (tensor.detach() if adds else tensor).copy_(values)
         start += count
     return None
@@ -75,7 +88,15 @@ def batched_empty(device: torch.device) -> Tensor:
     return torch.randint(1, (0,), device="cpu").new_empty(0, dtype=torch.float32, device=device)
 
 
-def _key(source: Source, count: int, device: torch.device) -> Tensor:
+def _split(scalars: Scalars) -> tuple[Scalars, Tensor | None]:
+    """Dynamo compiles again for each value of a float that is used as anything but a factor."""
+    if all(torch.fx.experimental.symbolic_shapes.has_static_value(each) for each in scalars):
+        return scalars, None
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return (), torch.stack([one * each for each in scalars])
+
+
+def _key(source: Source, count: int, device: torch.device, after: Tensor | None) -> Tensor:
     like, seed, offset = batched_empty(device), source.seed, source.offset
     if source.generators and exporting():
         raise RuntimeError(
@@ -87,7 +108,9 @@ def _key(source: Source, count: int, device: torch.device) -> Tensor:
             like, count, [seed // 2**32, seed % 2**32, offset // 2**32, offset % 2**32]
         )
     elif is_dynamo_compiling():
-        key = library.take(like, count, [g._handle for g in source.generators], source.by_row)
+        key = library.take(
+            like, count, [g._handle for g in source.generators], source.by_row, after
+        )
     else:  # Made here, so that they are fake where they have to be.
         handles = [torch.tensor([g._number], device="cpu") for g in source.generators]
         key = library.take(like, count, handles, source.by_row)
@@ -122,10 +145,32 @@ def _check_now(tensors: list[Tensor], request: Request, source: Source) -> None:
         (writable if in_memory(tensor) else unshared)(tensor)
         if transformed():
             _check_batched(tensor)
+    involved = [each for each in (*tensors, request.sigma, request.mean) if each is not None]
+    with unwatched():
+        for each in filter(in_memory, involved):
+            if each.numel() and not each.is_meta:
+                address_of(each)
+    kinds = frozenset(map(type, involved))
+    wrapped = not all(map(in_memory, involved))
+    if wrapped and not (traced() or transformed() or kinds in _rehearsed):
+        _rehearse(tensors, request)
+        _rehearsed.add(kinds)
     sigma = request.sigma
     if sigma is not None and not request.operation.trusted and in_memory(sigma):
         with unwatched():
             sigma_values(sigma)
+
+
+_rehearsed: set[frozenset[type]] = set()
+
+
+def _rehearse(tensors: list[Tensor], request: Request) -> None:
+    """Raises if a wrapper subclass refuses operators that it does not know."""
+    operation, scalars, *given = request
+    key = torch.zeros(3, dtype=torch.int64, device="cpu")
+    given = [p if p is None else p.detach() for p in given]
+    for tensor in tensors:
+        library.filled(tensor.detach(), key, 0, operation.code, scalars, *given, operation.trusted)
 
 
 def _check_batched(tensor: Tensor) -> None:

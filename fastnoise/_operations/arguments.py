@@ -14,12 +14,21 @@ Seed = SupportsIndex | None
 Size = SupportsIndex | Sequence[SupportsIndex]
 
 
-def allocate(size: tuple[Any, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
-    """`size` is a function's `*size`."""
-    if not size:
+def allocate(
+    sizes: tuple[Any, ...], dtype: torch.dtype | None, device: Device, size: Size | None = None
+) -> Tensor:
+    """`sizes` are a function's `*sizes`, and `size` the same as a keyword."""
+    if size is not None:
+        if sizes:
+            raise TypeError(f"the size was given twice, as {sizes} and as size={size}; give one")
+        sizes = (size,)
+    elif not sizes:
         raise TypeError("a size is needed; for a 0-d tensor pass ()")
-    shape = size[0] if len(size) == 1 and isinstance(size[0], (tuple, list)) else size
-    for length in shape:
-        if type(length) not in (int, torch.SymInt) or length < 0:
+    if type(sizes[0]) is not int and isinstance(sizes[0], (tuple, list)) and len(sizes) == 1:
+        sizes = tuple(sizes[0])
+    for length in sizes:
+        if (type(length) is not int and type(length) is not torch.SymInt) or length < 0:
             _checks.integer("each size", length, 0, 2**63 - 1)
-    return torch.empty(size=shape, dtype=dtype, device=device)  # A keyword is parsed more quickly.
+    if dtype is None and device is None and sizes:  # torch parses this form most quickly.
+        return torch.empty(*sizes)
+    return torch.empty(size=sizes, dtype=dtype, device=device)

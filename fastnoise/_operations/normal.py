@@ -83,7 +83,8 @@ def add_normal_(
 
 
 def randn(
-    *size: Size,
+    *sizes: Size,
+    size: Size | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
@@ -96,7 +97,8 @@ def randn(
     >>> fastnoise.randn(2, seed=12345, offset=10239)
     tensor([-2.1069, -1.4075])
     """
-    out = fill(allocate(size, dtype, device), NORMAL, (1.0, 0.0), generator, seed, offset, True)
+    out = allocate(sizes, dtype, device, size)
+    out = fill(out, NORMAL, (1.0, 0.0), generator, seed, offset, True)
     return out.requires_grad_() if requires_grad else out
 
 

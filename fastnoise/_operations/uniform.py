@@ -48,7 +48,8 @@ def uniform_(
 
 
 def rand(
-    *size: Size,
+    *sizes: Size,
+    size: Size | None = None,
     dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
@@ -57,5 +58,6 @@ def rand(
     offset: SupportsIndex = 0,
 ) -> Tensor:
     """A new tensor of uniform values, `0 <= x < 1`. The key comes as in `normal_`."""
-    out = fill(allocate(size, dtype, device), UNIFORM, (0.0, 1.0), generator, seed, offset, True)
+    out = allocate(sizes, dtype, device, size)
+    out = fill(out, UNIFORM, (0.0, 1.0), generator, seed, offset, True)
     return out.requires_grad_() if requires_grad else out

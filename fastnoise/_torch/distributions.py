@@ -37,6 +37,10 @@ def validate_sample(d: Any, value: Tensor) -> None:
 
 @needs(_FEATURE, f"{_BASE}._extended_shape")
 def full_shape(d: Any, sample_shape: Size) -> Any:
+    if (
+        type(sample_shape) is tuple and not sample_shape and not d._event_shape
+    ):  # torch would build three sizes to say so.
+        return d._batch_shape
     return d._extended_shape(sample_shape)
 
 
@@ -52,16 +56,4 @@ def kl_as(kind: type, p: Any, q: Any) -> Any:
     return kl._KL_REGISTRY[kind, kind](p, q)
 
 
-class FactorOnDemand:
-    """Gives torch's MultivariateNormal its factor from `_cholesky()`, and keeps it in `_factor`."""
-
-    _factor: Tensor | None = None
-    _cholesky: Any
-
-    @property
-    def _unbroadcasted_scale_tril(self) -> Any:
-        return self._cholesky()
-
-    @_unbroadcasted_scale_tril.setter
-    def _unbroadcasted_scale_tril(self, factor: Tensor) -> None:
-        self._factor = factor
+FACTOR = "_unbroadcasted_scale_tril"  # Where torch's MultivariateNormal keeps its Cholesky factor.

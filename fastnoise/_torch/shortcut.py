@@ -12,9 +12,11 @@ _NAMES = {
     "dlpack": "torch:Tensor.__dlpack_c_exchange_api__",
     "jit_tracing": "torch._C:_is_tracing",
     "bump_version": "torch._C:_increment_version",
+    "version": "torch._C:TensorBase._version",
+    "requires_grad": "torch._C:TensorBase.requires_grad",
     "dual_level": "torch.autograd.forward_ad:_current_level",
 }
-_METHODS = "is_inference", "is_neg", "storage_offset", "untyped_storage"
+_METHODS = "is_neg", "storage_offset", "untyped_storage"
 
 
 def objects() -> dict[str, Any] | None:

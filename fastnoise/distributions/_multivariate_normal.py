@@ -20,7 +20,18 @@ from . import _diagonal, _sampling
 _MATRICES = ("covariance_matrix", "precision_matrix", "scale_tril")
 
 
-class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariateNormal):
+class _FromScale:
+    """The factor, for torch's own methods, of a distribution that holds none."""
+
+    def __get__(self, d: Any, owner: type | None = None) -> Any:
+        if d is None:
+            return self
+        if d._scale is None:  # An nn.Module then looks among its buffers and parameters.
+            raise AttributeError(base.FACTOR)
+        return d._scale.diag_embed()
+
+
+class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
     """`torch.distributions.MultivariateNormal`, sampled by fastnoise.
 
     A diagonal matrix is noticed and never factorised, unless it needs a gradient. `scale_diag`
@@ -33,10 +44,11 @@ class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariat
 
     __module__ = "fastnoise.distributions"  # Pickles name the public path.
 
-    # At least one of these two is set. Where both are, the factor is there for its gradient.
+    # The Cholesky factor is an ordinary attribute under torch's name, and anyone may replace it.
+    # These three say what the constructor knew, and hold only while the factor is `_factor`.
+    _factor: Tensor | None = None  # None for a diagonal covariance that needs no gradient.
     _scale: Tensor | None = None  # Standard deviations.
-    _factor: Tensor | None = None  # The Cholesky factor.
-    _watched = False  # The factor is the caller's own tensor, and was diagonal when given.
+    _watched = False  # The factor was diagonal, but it is the caller's own tensor.
 
     def __init__(
         self,
@@ -64,16 +76,19 @@ class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariat
         ((name, value),) = given.items()
         loc, value, batch_shape = _checked(loc, name, value, device, dtype)
 
+        scale, watched = None, name == "scale_tril" and _diagonal.positive(value)
         if name == "scale_diag":
-            self._scale = value
-        elif name == "scale_tril":
-            self._factor, self._watched = value, _diagonal.positive(value)
-        elif _diagonal.positive(value):
-            self._scale = _diagonal.deviations(value, invert=name == "precision_matrix")
-        diagonal = self._watched or self._scale is not None
+            scale = value
+        elif name != "scale_tril" and _diagonal.positive(value):
+            scale = _diagonal.deviations(value, invert=name == "precision_matrix")
         # Off the diagonal a gradient is not zero, and only the factorisation can give it.
-        if not diagonal or (name in _MATRICES[:2] and _sampling.differentiated(value)):
-            super().__init__(loc, **{name: value}, validate_args=validate_args)
+        if name in _MATRICES[:2] and (scale is None or _sampling.differentiated(value)):
+            self._factorise(loc, name, value, validate_args)
+            self._hold(getattr(self, base.FACTOR), scale, False)
+            return
+        self._hold(value if scale is None else None, scale, watched)
+        if scale is None and not watched:
+            super().__init__(loc, scale_tril=value, validate_args=validate_args)
             return
 
         self.loc = loc.expand(*batch_shape, -1)
@@ -86,11 +101,42 @@ class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariat
                 f"Expected parameter scale_diag to be positive, but found invalid values:\n{value}"
             )
 
+    def _factorise(self, loc: Tensor, name: str, value: Tensor, validate: bool | None) -> None:
+        """torch's constructor. It has no factorisation in 16 bits, so that is done in float32."""
+        super().__init__(
+            loc, **{name: value.float() if value.itemsize == 2 else value}, validate_args=validate
+        )
+        for each in (name, base.FACTOR) if value.itemsize == 2 else ():
+            setattr(self, each, getattr(self, each).to(value.dtype))
+
+    def _hold(self, factor: Tensor | None, scale: Tensor | None, watched: bool) -> None:
+        if factor is not None:
+            setattr(self, base.FACTOR, factor)
+        if not isinstance(self, torch.nn.Module):
+            self._factor, self._scale, self._watched = factor, scale, watched
+        elif factor is None and scale is not None:  # A module keeps nothing but what it can load.
+            setattr(self, base.FACTOR, scale.diag_embed())
+
+    def _held(self) -> tuple[Tensor | None, Tensor | None, bool]:
+        """The factor and what is known of it, as the arguments of `_hold`."""
+        if self._scale is not None and base.FACTOR not in self.__dict__:
+            return None, self._scale, False
+        factor = getattr(self, base.FACTOR)
+        return (
+            (factor, self._scale, self._watched) if factor is self._factor else (factor, None, True)
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._factor is not None:  # Release 1.0.0 kept it only under this name.
+            vars(self).setdefault(base.FACTOR, self._factor)
+
     def expand(self, batch_shape: Size, _instance: Any = None) -> "MultivariateNormal":
         new = base.blank(self, MultivariateNormal, _instance)
         batch_shape = torch.Size(batch_shape)
         new.generator, new.loc = self.generator, self.loc.expand(*batch_shape, -1)
-        new._scale, new._factor, new._watched = self._scale, self._factor, self._watched
+        factor, scale, watched = self._held()
+        new._hold(factor, scale, watched)
         for name in _MATRICES:
             if name in self.__dict__:
                 setattr(new, name, getattr(self, name).expand(*batch_shape, -1, -1))
@@ -101,33 +147,30 @@ class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariat
     @property
     def scale_diag(self) -> Tensor:
         """The standard deviations, as `stddev`."""
-        return self.stddev if self._scale is None else self._scale.expand_as(self.loc)
-
-    def _cholesky(self) -> Tensor:
-        if self._factor is not None:
-            return self._factor
-        assert self._scale is not None
-        return self._scale.diag_embed()
+        scale = self._held()[1]
+        return self.stddev if scale is None else scale.expand_as(self.loc)
 
     def _deviations(self) -> Tensor | None:
         """The diagonal of the factor, if that is all there is to it just now."""
+        factor, scale, watched = self._held()
         # Looking again is the only sure way: `.data` and NumPy hide a change from `_version`.
-        if self._watched and self._factor is not None and _diagonal.only(self._factor):
-            return self._factor.diagonal(dim1=-2, dim2=-1)
-        return self._scale
+        if watched and factor is not None and _diagonal.only(factor):
+            return factor.diagonal(dim1=-2, dim2=-1)
+        return scale
 
     def _factor_is_differentiated(self) -> bool:
-        return self._factor is not None and _sampling.differentiated(self._factor)
+        factor = self._held()[0]
+        return factor is not None and _sampling.differentiated(factor)
 
     def _shortcut(self) -> Tensor | None:
         """As `_deviations`, if they also carry every gradient."""
         return None if self._factor_is_differentiated() else self._deviations()
 
     def _matrix(self, name: str, power: int) -> Any:
-        if self._factor is not None:
+        factor, scale, _ = self._held()
+        if scale is None or factor is not None:
             return TorchMultivariateNormal.__dict__[name].wrapped(self)
-        assert self._scale is not None
-        return self._scale.pow(power).diag_embed().expand(*self.batch_shape, -1, -1)
+        return scale.pow(power).diag_embed().expand(*self.batch_shape, -1, -1)
 
     @lazy_property
     def covariance_matrix(self) -> Any:
@@ -155,7 +198,7 @@ class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariat
         generator = self.generator if generator is None else generator
         loc, scale, shape = self.loc, self._deviations(), base.full_shape(self, sample_shape)
         if scale is None:
-            out = _sampling.empty(shape, loc, self._cholesky())
+            out = _sampling.empty(shape, loc, getattr(self, base.FACTOR))
             return self._dense(fill(out, SAMPLE, (1.0, 0.0), generator, new=True))
         out = _sampling.empty(shape, loc, scale)
         if self._factor_is_differentiated():
@@ -164,7 +207,7 @@ class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariat
 
     def _dense(self, z: Tensor) -> Tensor:
         # matmul would broadcast the factor to every sample. einsum makes the samples its columns.
-        product = torch.einsum("...ij,...j->...i", self._cholesky().to(z.dtype), z)
+        product = torch.einsum("...ij,...j->...i", getattr(self, base.FACTOR).to(z.dtype), z)
         return (self.loc + product).to(z.dtype).contiguous()
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -175,17 +218,20 @@ class MultivariateNormal(_sampling.Stored, base.FactorOnDemand, TorchMultivariat
         return -0.5 * (distance + self.event_shape[0] * math.log(math.tau)) - scale.log().sum(-1)
 
     def entropy(self) -> Tensor:
-        if self._factor is not None:  # torch reads only its diagonal.
+        factor, scale, _ = self._held()
+        if scale is None or factor is not None:  # torch reads only its diagonal.
             return super().entropy()  # type: ignore[no-any-return, no-untyped-call]
-        assert self._scale is not None
         constant = 0.5 * self.event_shape[0] * (1 + math.log(math.tau))
-        return (constant + self._scale.log().sum(-1)).expand(self.batch_shape)
+        return (constant + scale.log().sum(-1)).expand(self.batch_shape)
 
     def __repr__(self) -> str:
         text = str(super().__repr__())
         if self._scale is None or any(name in self.__dict__ for name in _MATRICES):
             return text
         return f"{text[:-1]}, scale_diag: {self._scale.size()})"
+
+
+setattr(MultivariateNormal, base.FACTOR, _FromScale())
 
 
 @kl.register_kl(MultivariateNormal, MultivariateNormal)  # type: ignore[untyped-decorator]

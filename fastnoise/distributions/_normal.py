@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributions.utils import broadcast_all
 
 from .._engine.fill import fill
+from .._keys.generator import Generator
 from .._keys.source import Generators
 from .._operations.arguments import Device
 from .._operations.normal import SAMPLE
@@ -19,6 +20,7 @@ from .._torch.tracing import eager, jit_tracing, transformed
 from . import _sampling
 
 _NO_SHAPE = torch.Size()
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 class _OnFirstRead:
@@ -73,8 +75,12 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        _sampling.check_options(generator, dtype)
+        if dtype is not None or not (generator is None or type(generator) is Generator):
+            _sampling.check_options(generator, dtype)
         self.generator = generator
+        plain = type(loc) in _PLAIN and type(scale) in _PLAIN and device is None and dtype is None
+        if plain and type(self) is Normal and self._start_unchecked(loc, scale, validate_args):
+            return
         self._numbers = mean, sigma = _number(loc), _number(scale)
         if mean is None or sigma is None:
             super().__init__(*_tensors(loc, scale, device, dtype), validate_args)
@@ -91,6 +97,14 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
         if start(self, _NO_SHAPE, _NO_SHAPE, validate_args) and not (sigma > 1e-7 and mean == mean):
             host = like.new_empty(0, device="cpu")
             torch.distributions.Normal(_full(mean, host), _full(sigma, host), True)
+
+    def _start_unchecked(self, loc: Any, scale: Any, validate_args: bool | None) -> bool:
+        """torch's constructor for two tensors, more quickly. False if they need validating."""
+        if (shape := loc.shape) != scale.shape:
+            loc, scale = torch.broadcast_tensors(loc, scale)
+            shape = loc.shape
+        self.loc, self.scale = loc, scale
+        return not start(self, shape, _NO_SHAPE, validate_args)
 
     def expand(self, batch_shape: Size, _instance: Any = None) -> "Normal":
         new = blank(self, Normal, _instance)
@@ -125,7 +139,11 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
         if not (isinstance(loc, Tensor) and isinstance(scale, Tensor)):  # A number was assigned.
             loc, scale = broadcast_all(loc, scale)
         out = _sampling.empty(full_shape(self, sample_shape), loc, scale)
-        values = _current(scale, self._numbers[1]), _current(loc, self._numbers[0])
+        mean, sigma = self._numbers
+        values = (
+            scale if sigma is None else _current(scale, sigma),
+            loc if mean is None else _current(loc, mean),
+        )
         if gradient:
             return _sampling.reparameterised(out, loc, scale, values, generator)
         return fill(out, SAMPLE, values, generator, None, 0, True)
@@ -161,16 +179,18 @@ def _full(number: float, like: Tensor) -> Tensor:
     dtype = like.dtype
     if dtype.is_floating_point and abs(number) > torch.finfo(dtype).max:
         number = math.copysign(math.inf, number)
+    if dtype.is_floating_point and is_dynamo_compiling():  # `full` would recompile for each value.
+        return torch.ones((), dtype=dtype, device=like.device) * number
     return torch.full((), number, dtype=dtype, device=like.device)
 
 
-def _current(tensor: Tensor, number: float | None) -> float | Tensor:
+def _current(tensor: Tensor, number: float) -> float | Tensor:
     """A parameter as the kernel is to see it, given the number that it began as.
 
     A 16-bit tensor that still holds its number stands for that number unrounded, so reading `loc`
     does not change the samples. Values decide this, since `.data` hides a change from `_version`.
     """
-    if number is None or not tensor.is_floating_point():
+    if not tensor.is_floating_point():
         return tensor
     tensor = tensor.detach()
     if tensor.dtype.itemsize == 2:

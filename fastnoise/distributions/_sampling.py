@@ -50,6 +50,8 @@ def differentiated(tensor: Tensor) -> bool:
 def empty(shape: Sequence[int], loc: Tensor, scale: Tensor) -> Tensor:
     """Room for a sample, with the dtype and device of `loc + scale`."""
     like = scale if loc.is_cpu and not loc.dim() else loc
+    if loc.dtype is scale.dtype:
+        return like.new_empty(size=shape)  # torch parses this form most quickly.
     return like.new_empty(shape, dtype=torch.promote_types(loc.dtype, scale.dtype))
 
 
@@ -62,8 +64,7 @@ def reparameterised(
     """
 
     def formula(z: Tensor) -> Tensor:
-        # Where the devices differ, one is a 0-d CPU tensor, which addcmul may refuse.
-        x = loc.addcmul(z, scale) if loc.device == scale.device else loc + z * scale
+        x = z.mul(scale).add(loc)  # One addcmul would have a dearer backward.
         return (x if x.dtype is z.dtype else x.to(z.dtype)).contiguous()
 
     if differentiated(scale):

@@ -483,3 +483,52 @@ def test_inductor_keeps_every_operator_out_of_its_cuda_graphs(monkeypatch):
     with pytest.raises(Exception, match="StopIteration"):
         compiled(Generator(0))
     assert kept_out == {f"fastnoise::{name}": True for name in ("take", "window", "fill_")}
+
+
+SCHEDULED = {
+    "normal": lambda x, v, **key: fastnoise.normal_(x, v, mean=-v, **key),
+    "add": lambda x, v, **key: fastnoise.add_normal_(x, v, alpha=1 - v, **key),
+    "uniform": lambda x, v, **key: fastnoise.uniform_(x, -v, 2 * v, **key),
+    "truncated": lambda x, v, **key: fastnoise.trunc_normal_(
+        x, v, mean=v, low=-v, high=4 * v, **key
+    ),
+    "Normal": lambda x, v, **key: fastnoise.Normal(-v, v, False, **key).sample(x.shape),
+    "Normal of a tensor": lambda x, v, **key: fastnoise.Normal(x, v, False, **key).rsample(),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler"), [*((name, "aot_eager") for name in SCHEDULED), ("add", "inductor")]
+)
+def test_a_schedule_of_floats_compiles_at_most_twice(name, compiler, device):
+    def program(function):
+        g = Generator(0)
+        return [function(ramp(device=device), 0.9**step, g) for step in range(1, 6)], g.offset
+
+    check(lambda x, v, g: SCHEDULED[name](x, v, generator=g), program, compiler, graphs=2)
+
+
+@pytest.mark.parametrize(
+    ("draw", "good", "bad", "text"),
+    [
+        (
+            lambda x, v, g: fastnoise.trunc_normal_(x, low=v, high=9.0, generator=g),
+            0.5,
+            8.0,
+            "tail",
+        ),
+        (
+            lambda x, v, g: fastnoise.normal_(x, v, generator=g),
+            torch.ones(()),
+            -torch.ones(()),
+            "neg",
+        ),
+    ],
+)
+def test_a_value_that_only_the_running_graph_sees_is_refused_before_the_key(draw, good, bad, text):
+    compiled, x, g = torch.compile(draw, backend="aot_eager", fullgraph=True), ramp(), Generator(0)
+    compiled(x, good, g), compiled(x, good / 2, g)
+    before = x.clone(), g.offset
+    with pytest.raises(ValueError, match=text):
+        compiled(x, bad, g)
+    same((x, g.offset), before)

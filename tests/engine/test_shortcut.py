@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -189,3 +191,23 @@ def test_what_it_leaves_to_the_general_way(gpu):
     assert not takes(x, NORMAL, standard)
     assert (x.tolist(), g.offset) == ([1] * 5, 0)
     assert takes(x, NORMAL, standard, seed=4)
+
+
+def test_the_interpreter_exits_while_daemon_threads_draw():
+    program = """
+import threading, time, torch, fastnoise
+
+def draw(x, started):
+    while True:
+        fastnoise.normal_(x, seed=0)
+        started.set()
+
+# Through the shortcut, and the general way.
+for dtype in (torch.float32, torch.complex64):
+    started = threading.Event()
+    x = torch.empty(1024, 1024, dtype=dtype).T
+    threading.Thread(target=draw, args=(x, started), daemon=True).start()
+    started.wait()
+time.sleep(0.05)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == 0

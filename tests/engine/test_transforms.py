@@ -367,6 +367,7 @@ def test_an_exported_program_cannot_hold_a_generator(trace):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_jit_trace_takes_only_a_seed():
     g, state = Generator(0), torch.get_rng_state()
     traced = torch.jit.trace(lambda x: fastnoise.add_normal_(x.clone(), seed=1), ramp())

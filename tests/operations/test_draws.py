@@ -1,5 +1,6 @@
 """What the public draws accept and refuse, and how they get on with autograd and odd tensors."""
 
+import contextlib
 import math
 import warnings
 from pathlib import Path
@@ -13,6 +14,7 @@ import fastnoise
 from fastnoise import Generator, add_normal_, normal_, randn, trunc_normal_, uniform_
 from fastnoise._backends import job
 from fastnoise._checks import REAL
+from tests.engine.test_transforms import Watch
 from tests.oracle import assert_same_bits
 
 IN_PLACE = [normal_, add_normal_, uniform_, trunc_normal_]
@@ -36,9 +38,9 @@ def quantised():
         return torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)
 
 
-def freed(skip=0):
-    tensor = torch.ones(30)[skip:]
-    tensor.untyped_storage().resize_(0)
+def freed(skip=0, step=1, left=0, dtype=torch.float32):
+    tensor = torch.ones(30, dtype=dtype)[skip::step]
+    tensor.untyped_storage().resize_(left * dtype.itemsize)
     return tensor
 
 
@@ -59,6 +61,9 @@ BAD_TENSORS = {
     "inference": (ValueError, "inference", torch.inference_mode()(lambda: torch.ones(3))),
     "freed": (ValueError, "no memory", freed),
     "freed view": (ValueError, "no memory", lambda: freed(10)),
+    "shrunk": (ValueError, "storage", lambda: freed(left=29)),
+    "shrunk view": (ValueError, "storage", lambda: freed(10, left=29)),
+    "shrunk under its stride": (ValueError, "storage", lambda: freed(1, 14, left=29)),
     "unbound": (
         ValueError,
         "view",
@@ -301,3 +306,50 @@ def test_the_extension_counts_its_references_to_none_true_and_false():
 def test_a_bad_size_is_named(draw, size):
     with pytest.raises((TypeError, ValueError), match="each size"):
         draw(*size)
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, Watch])
+@pytest.mark.parametrize("name", ["sigma", "mean"])
+@pytest.mark.parametrize("dtype", [*REAL, torch.int32], ids=str)
+@pytest.mark.parametrize(("skip", "step", "left"), [(27, 1, 0), (27, 1, 29), (1, 14, 29)])
+def test_a_parameter_must_lie_within_its_storage(context, name, dtype, skip, step, left):
+    value = freed(skip, step, left, dtype)
+
+    def draw(x, g):
+        with context():
+            normal_(x, generator=g, **{name: value})
+
+    refused(ValueError, "storage", draw)
+
+
+def test_a_storage_that_is_just_long_enough():
+    assert_same_bits(normal_(freed(0, 14, left=29), seed=1), randn(3, seed=1))
+
+
+def test_an_array_is_pointed_to_from_numpy():
+    refused(TypeError, r"torch\.from_numpy", lambda _, g: normal_(np.ones((2, 3)), generator=g))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_wrapper_that_refuses_the_draw_moves_nothing():
+    masked = torch.masked.masked_tensor(torch.zeros(2), torch.tensor([True, False]))
+    refused(TypeError, "fastnoise", lambda x, g: normal_([x, masked], generator=g))
+
+
+@pytest.mark.parametrize("draw", [randn, fastnoise.rand])
+def test_the_size_as_a_keyword(draw):
+    for size, shape in (((2, 3), (2, 3)), ([], ()), (torch.Size([4]), (4,))):
+        assert_same_bits(draw(size=size, seed=0), draw(shape, seed=0))
+    refused(TypeError, "twice", lambda _, g: draw(2, size=(2,), generator=g))
+
+
+def test_a_long_list_looks_at_its_parameters_once(monkeypatch):
+    looks, extent = [], fastnoise._engine.plan._extent
+    monkeypatch.setattr(fastnoise._engine.plan, "_extent", lambda t: looks.append(t) or extent(t))
+    whole, sigma = torch.zeros(300, 2), torch.tensor([0.5, 2.0], dtype=torch.float64)
+    whole[-1] = 3
+    want = normal_(whole.clone(), sigma, mean=whole[-1], seed=1)
+    looks.clear()
+    normal_([*whole], sigma, mean=whole[-1], seed=1)  # The mean is the last of the list.
+    assert_same_bits(whole, want)
+    assert len(looks) <= 2 * 300 + 4

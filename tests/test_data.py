@@ -5,19 +5,21 @@ import io
 import itertools
 import multiprocessing
 import pickle
+import tracemalloc
 import warnings
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import fastnoise
-from fastnoise.data import RandomSampler
+from fastnoise.data import RandomSampler, _order
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.filterwarnings("ignore:.*set_vital"),
-    pytest.mark.filterwarnings("error:epoch .* was skipped"),
+    pytest.mark.filterwarnings("error:fastnoise.data"),
 ]
 N, SEED = 10, 12345
 FORK = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
@@ -66,6 +68,64 @@ def test_the_order_is_frozen():
     indices = list(RandomSampler(range(70001), seed=SEED))
     assert indices == order(0, 70001)
     assert {type(index) for index in indices} == {int}
+
+
+@pytest.mark.parametrize("length", [1, 2**15, 2**15 + 1, 2**17 + 5])
+def test_the_order_is_randperms_at_the_edges_of_the_sort(length):
+    assert list(RandomSampler(range(length), seed=SEED)) == order(0, length)
+
+
+@pytest.mark.parametrize("length", [20, 64, 65, 5000, 40000])
+@pytest.mark.parametrize("mask", [-1, 0, 3, -(2**63) + 3, -(2**50) + 1], ids=hex)
+def test_equal_and_nearly_equal_keys_keep_their_order(length, mask, monkeypatch):
+    """Small chunks bring the many buckets of a huge dataset within reach."""
+    monkeypatch.setattr(_order, "_CHUNK_BITS", 6)
+    monkeypatch.setattr(_order, "_CHUNK", 64)
+    keys = np.random.default_rng(length).integers(-(2**63), 2**63, length) & mask
+    found = _order.argsort(lambda start, count: keys[start : start + count].copy(), length)
+    assert np.array_equal(found, keys.argsort(kind="stable"))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_memory_for_each_item(replicas):
+    """tracemalloc sees NumPy's arrays. The lower bounds fail if the work moves to torch's."""
+    length = 3_000_000
+    s = RandomSampler(range(length), seed=SEED, num_replicas=replicas)
+    tracemalloc.start()
+    try:
+        unfinished = iter(s)
+        next(unfinished)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 12 < peak / length < 13
+    assert 4 <= held * replicas / length < 4.5
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("position", [0, 4])
+def test_an_interrupt_or_error_takes_no_epoch(error, position, monkeypatch):
+    def fail(*_):
+        raise error
+
+    s = sampler()
+    s.load_state_dict(state := {**STATE, "position": position})
+    iterator = iter(s)
+    with monkeypatch.context() as broken:
+        broken.setattr(_order, "argsort", fail)
+        for attempt in (iterator, iter(s)):
+            with pytest.raises(error):
+                next(attempt)
+            assert s.state_dict() == iterator.state_dict() == state
+    assert [list(iterator), list(s)] == [order(1)[position:], order(2)]
+
+
+def test_a_warning_that_is_an_error_takes_no_epoch():
+    s = sampler()
+    s.load_state_dict(state := {**STATE, "read_ahead": True})
+    with pytest.raises(RuntimeWarning, match="fetched ahead"):
+        next(iter(s))
+    assert s.state_dict() == state
 
 
 def test_nothing_around_it_matters():
@@ -176,6 +236,22 @@ def test_another_epoch_starts_from_its_beginning():
     assert list(resumed) == order(8)
 
 
+def test_a_state_saved_while_workers_read_ahead_warns_when_it_is_used():
+    batches = loader(workers=1)
+    saves = [stored(batches.sampler.state_dict()) for _ in batches]
+    # From the second on, the sampler has given out its whole epoch.
+    for state in saves[:-1]:
+        resumed = sampler()
+        resumed.load_state_dict(state)
+        with pytest.warns(RuntimeWarning, match="^fastnoise.*fetched ahead.*StatefulDataLoader"):
+            list(resumed)
+        resumed = sampler()
+        resumed.load_state_dict(state)
+        resumed.set_epoch(2)
+        assert list(resumed) == order(2)
+    assert saves[-1] == batches.sampler.state_dict() == {**STATE, "position": 0}
+
+
 def test_one_state_serves_every_rank():
     first, second = sampler(num_replicas=2), sampler(num_replicas=2, rank=1)
     next(iter(first))
@@ -251,6 +327,27 @@ def test_an_abandoned_pass_is_not_resumed_once_another_is_made(stateful):
     iter(batches)
     resumed.load_state_dict(batches.state_dict())
     assert flat(resumed) == order(1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_hidden_from_a_stateful_loader_needs_its_epoch(stateful, workers):
+    def start(state=None):
+        s = sampler()
+        batches = stateful(range(N), batch_sampler=BatchSampler(s, 3, False), num_workers=workers)
+        batches.load_state_dict(state or {})
+        return s, batches
+
+    _, batches = start()
+    list(batches)
+    finished = stored(batches.state_dict())
+    next(iter(batches))
+    midway = stored(batches.state_dict())
+    for state, position in [(finished, 0), (midway, 3)]:
+        s, resumed = start(state)
+        s.set_epoch(1)
+        assert [flat(resumed), flat(resumed)] == [order(1)[position:], order(2)]
+    with pytest.warns(RuntimeWarning, match="^fastnoise.*in which epoch"):
+        list(start(midway)[1])
 
 
 def test_skipping_an_epoch_on_resuming_warns(stateful):
@@ -394,10 +491,36 @@ def test_epochs_do_not_repeat_each_other(persistent):
     assert distinct(items, "child")
 
 
-def test_a_copy_keeps_a_subclasss_attributes():
-    class Repeated(fastnoise.data.RandomSampler):
-        repeats = 1
+class Repeated(RandomSampler):
+    __slots__ = ("slot", "unset")
+    repeats = 1
 
-    sampler = Repeated(range(5), seed=0)
-    sampler.repeats = 3
-    assert copy.deepcopy(sampler).repeats == 3
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_a_copy_keeps_a_subclass_and_its_attributes(clone, replicas):
+    s = Repeated(range(N), seed=SEED, num_replicas=replicas)
+    s.repeats, s.slot = 3, 4
+    s.set_epoch(2)
+    copied = clone(s)
+    assert (type(copied), copied.repeats, copied.slot) == (Repeated, 3, 4)
+    assert not hasattr(copied, "unset")
+    assert list(copied) == list(s) == order(2)[::replicas]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_plain_torch_load_reads_a_sampler(replicas):
+    s = RandomSampler(torch.zeros(N), seed=SEED, num_replicas=replicas)
+    list(s)
+    loaded = stored(s)
+    assert (type(loaded), list(loaded)) == (RandomSampler, order(1)[::replicas])
+
+
+def test_only_a_sampler_with_replicas_counts_as_distributed():
+    assert not isinstance(sampler(), DistributedSampler)
+    s = Repeated(range(N), seed=SEED, num_replicas=2)
+    assert isinstance(s, DistributedSampler)
+    assert s.__class__.__name__ == "Repeated"
+    assert type(s.__class__(range(N), seed=SEED)) is Repeated

@@ -1,0 +1,248 @@
+"""A data order that nothing else in the program can disturb."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler, Sampler
+
+from .. import _checks
+from .._torch import loaders
+from ._bookmark import Bookmark, Place, world_size
+from ._order import order
+
+__all__ = ["RandomSampler"]
+
+_VERSION = 1
+_LARGEST = 2**63 - 1
+_AHEAD = "read_ahead"  # Only a state that cannot resume exactly has this key.
+
+
+class RandomSampler(Sampler[int]):
+    """Shuffles `data_source` in an order that depends on (seed, epoch, length) alone.
+
+    Each pass takes the next epoch, from 0, when its first index is read. With `num_replicas`, every
+    rank makes the same order and takes its share as `DistributedSampler` does: the order is padded
+    with its own beginning until it divides evenly, or with `drop_last` is cut.
+
+    >>> sampler = fastnoise.data.RandomSampler(range(5), seed=0)
+    >>> list(sampler), list(sampler)
+    ([1, 2, 3, 4, 0], [1, 3, 0, 2, 4])
+    """
+
+    def __init__(
+        self,
+        data_source: Sized,
+        *,
+        seed: SupportsIndex,
+        num_replicas: SupportsIndex = 1,
+        rank: SupportsIndex = 0,
+        drop_last: bool = False,
+    ) -> None:
+        if not isinstance(data_source, Sized):
+            raise TypeError(
+                f"data_source must have a length; got {type(data_source).__name__}. For n items,"
+                " pass range(n)"
+            )
+        if not isinstance(drop_last, bool):
+            raise TypeError(f"drop_last must be True or False; got {drop_last!r}")
+        self.data_source = data_source
+        self.seed = _checks.word("seed", seed)
+        self.num_replicas = _checks.integer("num_replicas", num_replicas, 1, _LARGEST)
+        self.rank = _checks.integer("rank", rank, 0, self.num_replicas - 1)
+        self.drop_last = drop_last
+        self._bookmark = Bookmark()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Trainers divide any sampler among the ranks, unless it is a DistributedSampler.
+
+        Replicas that cannot be this job's ranks are separate jobs, whose shares need dividing.
+        """
+        replicas = vars(self).get("num_replicas", 1)
+        is_divided = replicas > 1 and (world_size() or replicas) % replicas == 0
+        kind: type = type(self)
+        return _as_distributed(kind) if is_divided else kind
+
+    def __len__(self) -> int:
+        padding = 0 if self.drop_last else self.num_replicas - 1
+        return (len(self.data_source) + padding) // self.num_replicas
+
+    def __iter__(self) -> Iterator[int]:
+        self._bookmark.open = None
+        return _Pass(self)
+
+    def set_epoch(self, epoch: SupportsIndex) -> None:
+        """Chooses the next pass's epoch. Naming the epoch of a loaded state keeps its position."""
+        epoch, callers = _checks.integer("epoch", epoch, 0, _LARGEST), loaders.callers()
+        if callers.naming:
+            self._bookmark.check_share(self.num_replicas, self.rank, callers)
+        self._bookmark.set_epoch(epoch, callers)
+
+    def state_dict(self) -> dict[str, int]:
+        """Plain integers, the same on every rank, which every later release reads.
+
+        They count the indices handed out, and workers fetch ahead of the training loop: in the
+        middle of an epoch, save a `StatefulDataLoader`'s state instead, which includes this one.
+        """
+        state = self._state(*self._bookmark.place())
+        return state | {_AHEAD: True} if self._bookmark.is_ahead() else state
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """The next pass goes on from where `state` was saved."""
+        self._bookmark.load(self._place(state), ahead=_AHEAD in state)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self.__class__ is type(self) or type(self).__reduce__ is not object.__reduce__:
+            return super().__reduce_ex__(protocol)
+        return _blank, (type(self),), self.__getstate__()  # pickle's own way checks __class__.
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"data_source": self.data_source, "rank": self.rank}
+        state |= self._state(*self._bookmark.next)
+        own = vars(RandomSampler((), seed=0))
+        extra = {name: value for name, value in vars(self).items() if name not in own}
+        extra |= {name: getattr(self, name) for name in _slots(self) if hasattr(self, name)}
+        return state | {"extra": extra} if extra else state  # A subclass's attributes.
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        # Not load_state_dict: a dataset that refers to its sampler has no length yet.
+        _checks.state(state, _VERSION)
+        setup = {name: state[name] for name in ("seed", "num_replicas", "rank", "drop_last")}
+        RandomSampler.__init__(self, state["data_source"], **setup)
+        if (place := (state["epoch"], state["position"])) != (0, 0):
+            self._bookmark.load(place, ahead=False)
+        slots = _slots(self)
+        for name, value in state.get("extra", {}).items():
+            if name in slots:
+                setattr(self, name, value)
+            else:
+                vars(self)[name] = value
+
+    def _state(self, epoch: int, position: int) -> dict[str, int]:
+        return {
+            "version": _VERSION,
+            "seed": self.seed,
+            "length": len(self.data_source),
+            "num_replicas": self.num_replicas,
+            "drop_last": self.drop_last,
+            "epoch": epoch,
+            "position": min(position, len(self)),
+        }
+
+    def _place(self, state: Mapping[str, int]) -> Place:
+        """The epoch and position in a state, if it is this sampler's."""
+        own = self._state(0, 0)
+        _checks.state(state, _VERSION)
+        _checks.state({name: state[name] for name in state if name != _AHEAD}, _VERSION, own)
+        for name in ("seed", "length", "num_replicas", "drop_last"):
+            if state[name] != own[name]:
+                raise ValueError(
+                    f"the state has {name}={state[name]!r} but this sampler has {own[name]!r}, so"
+                    " their orders differ; build it as before, or call set_epoch instead of loading"
+                )
+        return (
+            _checks.integer("the state's epoch", state["epoch"], 0, _LARGEST),
+            _checks.integer("the state's position", state["position"], 0, len(self)),
+        )
+
+    def _indices(self, epoch: int) -> Any:
+        """This rank's share of an epoch, as a NumPy array."""
+        length, step = len(self.data_source), self.num_replicas
+        whole = order(self.seed, epoch, length)
+        if step == 1 or not length:
+            return whole
+        share = whole[self.rank :: step][: len(self)]
+        # A rank lacks one index at most. The copy lets the other ranks' shares be freed.
+        padding = [(self.rank + len(share) * step) % length] * (len(self) - len(share))
+        return np.concatenate([share, whole[padding]])
+
+
+@functools.cache
+def _as_distributed(kind: type) -> type:
+    """What `isinstance` sees of a sampler with replicas. Calling it makes a `kind`."""
+    if issubclass(kind, DistributedSampler):
+        return kind
+    members = {"__module__": kind.__module__, "__new__": lambda _, *a, **k: kind(*a, **k)}
+    return type(kind.__name__, (kind, DistributedSampler), members)
+
+
+def _blank(kind: type[RandomSampler]) -> RandomSampler:
+    """Pickles of samplers with replicas name this function, so it keeps its name and module."""
+    if not issubclass(kind, RandomSampler):
+        raise TypeError(f"the pickle must hold a fastnoise.data.RandomSampler; got {kind}")
+    return object.__new__(kind)
+
+
+def _slots(sampler: RandomSampler) -> list[str]:
+    return [name for name, _ in inspect.getmembers(type(sampler), inspect.ismemberdescriptor)]
+
+
+torch.serialization.add_safe_globals([RandomSampler, _blank])
+
+
+class _Pass(Iterator[int]):
+    """One pass. It has a state of its own because StatefulDataLoader restores even a finished pass,
+    and that one must not run on into the next epoch.
+
+    It takes its epoch at the first index. Loaders make iterators that they never read, so creation
+    is too early; and whether the last index is read depends on workers and on `drop_last`.
+    """
+
+    # Outlives _indices, which the last index frees. Pickles from release 1.0.0 lack it.
+    _length: int | None = None
+
+    def __init__(self, sampler: RandomSampler) -> None:
+        self._sampler = sampler
+        self._epoch: int | None = None
+        self._position = 0
+        self._indices: Any = None
+
+    def __next__(self) -> int:
+        length = self._begin() if self._length is None else self._length
+        position = self._position
+        if position >= length:
+            raise StopIteration
+        index: int = self._indices.item(position)
+        self._position = position = position + 1
+        if position < length:
+            self._sampler._bookmark.open = self._epoch, position  # type: ignore[assignment]
+        else:
+            self._sampler._bookmark.open = self._indices = None
+        return index
+
+    def _begin(self) -> int:
+        """Makes the order before it takes the epoch, so that an error or interrupt takes none."""
+        sampler, bookmark = self._sampler, self._sampler._bookmark
+        if self._epoch is not None:
+            self._indices = sampler._indices(self._epoch)
+            self._length = len(self._indices)
+            return self._length
+        callers = loaders.callers()
+        bookmark.check_share(sampler.num_replicas, sampler.rank, callers)
+        place = bookmark.propose(callers)
+        indices = sampler._indices(place[0])
+        length = len(indices)
+        if not callers.discards:
+            bookmark.take(place, callers)
+        self._epoch, self._position = place
+        self._indices, self._length = indices, length
+        return length
+
+    def state_dict(self) -> dict[str, int]:
+        sampler = self._sampler
+        if self._epoch is not None:
+            return sampler._state(self._epoch, self._position)
+        if sampler._bookmark.is_untouched():
+            return {}  # Training has not begun, so set_epoch may yet choose this pass's epoch.
+        return sampler._state(*sampler._bookmark.next)
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        sampler = self._sampler
+        saved = sampler._place(state) if state else None
+        if place := sampler._bookmark.restore(saved, loaders.callers()):
+            self._epoch, self._position = place
+            self._indices = self._length = None

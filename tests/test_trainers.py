@@ -1,0 +1,503 @@
+"""The recipes in docs/trainers.md, and the sampler under the real libraries' loaders."""
+
+import contextlib
+import gc
+import itertools
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from fastnoise.data import RandomSampler
+from tests.test_data import FORK, flat, stored
+from tests.test_docs import ROOT, blocks
+
+accelerate = pytest.importorskip("accelerate")
+lightning = pytest.importorskip("lightning")
+transformers = pytest.importorskip("transformers")
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error:fastnoise")
+page = {}
+exec("\n".join(blocks(ROOT / "docs/trainers.md", "py")), page)
+recipes = SimpleNamespace(**page)
+
+N, EPOCHS = 14, 3
+ITEMS = [{"item": index} for index in range(N)]
+PLAIN, BUSY = {"batch_size": 4}, {"batch_size": 4, "drop_last": True, "num_workers": 1}
+loaders = pytest.mark.parametrize("options", [PLAIN, BUSY], ids=["plain", "drop_last, workers"])
+
+
+def order(epoch):
+    sampler = RandomSampler(ITEMS, seed=recipes.SEED)
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
+def told(message):
+    return pytest.warns(RuntimeWarning, match=f"^fastnoise.*{message}")
+
+
+@pytest.fixture(autouse=True)
+def leave_no_trace():
+    environment = dict(os.environ)
+    gc.freeze()  # The libraries collect garbage at every start, which takes most of a short run.
+    with torch.random.fork_rng(devices=[]):
+        yield
+    gc.unfreeze()
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.state.GradientState._reset_state()
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+class Model(torch.nn.Module):
+    """Draws from Generators of its own, through patch and in dropout. Notes what it is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(8))
+        self.first, self.second = recipes.Jitter(), recipes.Jitter()
+        self.batches, self.noise = [], []
+
+    def forward(self, item):
+        zeros = torch.zeros(len(item), 8)
+        noise = self.first(zeros), self.second(zeros), torch.randn_like(zeros)
+        self.batches.append(item.tolist())
+        self.noise += [each[0, 0].item() for each in noise]
+        x = torch.nn.functional.dropout(item[:, None] + sum(noise))
+        return {"loss": (x * self.weight).sin().mean()}
+
+
+# Each of these trains a new Model, saves after every step, and resumes from `step` if it is given.
+
+
+def with_transformers(folder, options, step=None, accumulate=1):
+    arguments = transformers.TrainingArguments(
+        folder,
+        num_train_epochs=EPOCHS,
+        per_device_train_batch_size=options["batch_size"],
+        gradient_accumulation_steps=accumulate,
+        dataloader_drop_last=options.get("drop_last", False),
+        dataloader_num_workers=options.get("num_workers", 0),
+        save_strategy="no" if step else "steps",
+        save_steps=1,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to="none",
+    )
+    trainer = recipes.Trainer(model := Model(), arguments, train_dataset=ITEMS)
+    trainer.train(resume_from_checkpoint=step and f"{folder}/checkpoint-{step}")
+    return model
+
+
+class Save(lightning.Callback):
+    """At every hook in which Lightning's own ModelCheckpoint saves."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.save_checkpoint(f"{self.folder}/{trainer.global_step}")
+
+    def on_validation_end(self, trainer, _):
+        trainer.save_checkpoint(f"{self.folder}/{trainer.global_step} validated")
+
+    def on_train_epoch_end(self, trainer, _):
+        trainer.save_checkpoint(f"{self.folder}/{trainer.global_step} ended")
+
+
+def with_lightning(folder, options, step=None, module=recipes.Module, save=None, **settings):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    settings = {"max_epochs": EPOCHS, "num_sanity_val_steps": 0, **quiet, **settings}
+    if torch.distributed.is_initialized():
+        settings |= {"devices": 2, "strategy": "ddp"}
+    callbacks = [Save(folder)] if save or not step else []
+    trainer = lightning.Trainer(
+        accelerator="cpu", enable_checkpointing=False, callbacks=callbacks, **settings
+    )
+    trainer.fit(module(model := Model(), ITEMS, **options), ckpt_path=step and f"{folder}/{step}")
+    return model
+
+
+def with_accelerate(folder, options, step=None):
+    saving = {"folder": folder, "save_every": 1000 if step else 1}
+    accelerator, resume = accelerate.Accelerator(cpu=True), step and f"{folder}/{step}"
+    recipes.train(
+        accelerator, model := Model(), ITEMS, epochs=EPOCHS, resume=resume, **saving, **options
+    )
+    accelerator.wait_for_everyone()
+    return model
+
+
+RECIPES = [with_transformers, with_lightning, with_accelerate]
+
+
+def assert_goes_on(resumed, unbroken, batches_done):
+    assert resumed.batches == unbroken.batches[batches_done:]
+    assert resumed.noise == unbroken.noise[3 * batches_done :]
+    assert torch.equal(resumed.weight, unbroken.weight)
+
+
+def assert_resumes(run, folder, options, stops=((0, 1), (1, 0), (1, 1), (2, 0))):
+    """A stop is a number of whole epochs, and of batches after those."""
+    unbroken = run(folder, options)
+    length = len(unbroken.batches) // EPOCHS
+    assert len(set(unbroken.noise)) == len(unbroken.noise)
+    for epochs, batches in stops:
+        step = epochs * length + batches
+        assert_goes_on(run(folder, options, step), unbroken, step)
+    return unbroken
+
+
+@loaders
+@pytest.mark.parametrize("run", RECIPES)
+def test_a_recipe_resumes_exactly(run, options, tmp_path):
+    unbroken = assert_resumes(run, tmp_path, options)
+    kept = N - N % 4 if options.get("drop_last") else N
+    assert flat(unbroken.batches) == flat(order(epoch)[:kept] for epoch in range(EPOCHS))
+
+
+@pytest.mark.parametrize(
+    ("run", "setting", "step", "batches_done"),
+    [
+        (with_transformers, {"accumulate": 2}, 3, 6),
+        (with_lightning, {"accumulate_grad_batches": 2}, "4 ended", 8),
+    ],
+)
+def test_a_recipe_accumulates_gradients(run, setting, step, batches_done, tmp_path):
+    unbroken = run(tmp_path, PLAIN, **setting)
+    assert len(set(unbroken.noise)) == len(unbroken.noise)
+    assert_goes_on(run(tmp_path, PLAIN, step, **setting), unbroken, batches_done)
+
+
+# Lightning
+
+
+def module_with(make_loader):
+    class Module(recipes.Module):
+        def train_dataloader(self):
+            return make_loader(RandomSampler(ITEMS, seed=recipes.SEED), **self.loader_options)
+
+    return Module
+
+
+def loader_of(kind):
+    return module_with(lambda sampler, **options: kind(ITEMS, sampler=sampler, **options))
+
+
+class Validated(recipes.Module):
+    def val_dataloader(self):
+        return DataLoader([0])
+
+    def validation_step(self, batch):
+        pass
+
+
+@loaders
+def test_lightning_resumes_from_every_hook(options, tmp_path):
+    limit = {} if options is BUSY else {"max_epochs": -1, "max_steps": 9}
+    settings = {"module": Validated, "val_check_interval": 1, "limit_train_batches": 3, **limit}
+    unbroken = with_lightning(tmp_path, options, **settings)
+    for step, hook in [(3, " ended"), (4, " validated"), (6, " validated"), (6, "")]:
+        resumed = with_lightning(tmp_path, options, f"{step}{hook}", **settings)
+        assert_goes_on(resumed, unbroken, step)
+
+
+@loaders
+def test_lightning_goes_on_from_runs_that_max_steps_stopped(options, tmp_path):
+    """Lightning counts the unfinished epoch as done, and still finishes it under the next name."""
+    unbroken = with_lightning(tmp_path / "whole", options, max_epochs=-1, max_steps=14)
+    with_lightning(tmp_path, options, max_epochs=-1, max_steps=2)
+    second = with_lightning(tmp_path, options, "2 ended", save=True, max_epochs=-1, max_steps=12)
+    assert second.batches == unbroken.batches[2:12]
+    for step, name in [(7, "7"), (12, "12"), (12, "12 ended")]:
+        resumed = with_lightning(tmp_path, options, name, max_epochs=-1, max_steps=14)
+        assert_goes_on(resumed, unbroken, step)
+
+
+@loaders
+def test_lightning_with_a_plain_loader(options, tmp_path):
+    """Its workers begin to read before Lightning names the epoch."""
+    plain, length = loader_of(DataLoader), 3 if options is BUSY else 4
+    unbroken = with_lightning(tmp_path, options, module=plain)
+    by_steps = {"max_epochs": -1, "max_steps": EPOCHS * length}
+    for hook, limit in [("", {}), (" ended", {}), (" ended", by_steps)]:
+        resumed = with_lightning(tmp_path, options, f"{length}{hook}", plain, **limit)
+        assert_goes_on(resumed, unbroken, length)
+    with told("middle of an epoch.*StatefulDataLoader"):
+        with_lightning(tmp_path, options, length + 1, plain)
+
+
+def test_lightning_with_a_loader_that_passes_over_batches(tmp_path):
+    hidden = module_with(
+        lambda sampler: StatefulDataLoader(ITEMS, batch_sampler=BatchSampler(sampler, 4, False))
+    )
+    unbroken = with_lightning(tmp_path, {}, module=hidden)
+    assert_goes_on(with_lightning(tmp_path, {}, 5, hidden), unbroken, 5)
+    with told("as sampler="):
+        with_lightning(tmp_path, {}, 4, hidden)
+
+    options = {**BUSY, "snapshot_every_n_steps": 2}
+    with_lightning(tmp_path, options, max_epochs=1)
+    with told("snapshot_every_n_steps"):
+        with_lightning(tmp_path, options, 3)
+
+
+def test_lightning_resumes_a_shorter_loader_that_starts_again_within_an_epoch(tmp_path):
+    class Module(recipes.Module):
+        def train_dataloader(self):
+            longer = StatefulDataLoader(range(4), sampler=RandomSampler(range(4), seed=0))
+            return [super().train_dataloader(), longer]
+
+        def training_step(self, batches):
+            return super().training_step(batches[0])
+
+    unbroken = with_lightning(tmp_path, BUSY, module=Module)
+    for step in (4, 5):
+        assert_goes_on(with_lightning(tmp_path, BUSY, step, Module), unbroken, step)
+
+
+def test_what_lightning_itself_loses_is_told(tmp_path):
+    class Interrupted(recipes.Module):
+        def training_step(self, batch):
+            self.trainer.save_checkpoint(tmp_path / "in a step")
+            return super().training_step(batch)
+
+    with_lightning(tmp_path, PLAIN, module=Interrupted, max_steps=2)
+    for name, message in [("in a step", "that batch is lost"), ("2 ended", "max_steps alone")]:
+        with told(message):
+            with_lightning(tmp_path, PLAIN, name, max_steps=5)
+
+
+def test_fabric_counts_on_from_a_loaded_state():
+    def start():
+        loader = StatefulDataLoader(range(N), 4, sampler=RandomSampler(ITEMS, seed=0))
+        return loader, lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
+
+    loader, unbroken = start()
+    assert flat(unbroken) == order(0)
+    next(iter(unbroken))
+    state = stored(loader.state_dict())
+    loader, resumed = start()
+    loader.load_state_dict(state)
+    assert [flat(resumed), flat(resumed)] == [order(1)[4:], order(2)]
+
+
+# accelerate
+
+
+def prepared(kind=DataLoader, stateful=False, workers=0, **options):
+    sampler = RandomSampler(ITEMS, seed=0, **options.pop("replicas", {}))
+    context = {"num_workers": workers, "multiprocessing_context": FORK} if workers else {}
+    accelerate.PartialState(cpu=True)
+    return sampler, accelerate.data_loader.prepare_data_loader(
+        kind(range(N), 4, sampler=sampler, **context), use_stateful_dataloader=stateful, **options
+    )
+
+
+def test_accelerate_keeps_its_own_count_in_a_run_that_never_resumes():
+    _, loader = prepared()
+    next(iter(loader))
+    assert [flat(loader), flat(loader)] == [order(0), order(1)]
+    loader.set_epoch(7)
+    assert [flat(loader), flat(loader)] == [order(7), order(8)]
+
+
+def test_accelerate_counts_on_from_a_registered_sampler(tmp_path):
+    def start():
+        accelerator, (sampler, loader) = accelerate.Accelerator(cpu=True), prepared()
+        accelerator.register_for_checkpointing(sampler)
+        return accelerator, loader
+
+    accelerator, unbroken = start()
+    list(unbroken)
+    for step, _ in enumerate(unbroken, start=1):
+        accelerator.save_state(tmp_path / str(step))
+    for step in (1, 2, 3, 4):  # At 3 the sampler has given out its whole epoch, but the loop not.
+        accelerator, resumed = start()
+        accelerator.load_state(tmp_path / str(step))
+        if step < 4:
+            with told("fetched ahead"):
+                list(resumed)
+    next(iter(resumed))
+    assert [flat(resumed), flat(resumed)] == [order(2), order(3)]
+
+
+def test_accelerate_counts_on_from_the_samplers_set_epoch():
+    sampler, loader = prepared()
+    sampler.set_epoch(5)
+    assert [flat(loader), flat(loader)] == [order(5), order(6)]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("named", ["before", "after"])
+def test_skip_first_batches_is_one_epoch(processes, named):
+    """With two processes, set_epoch on the new loader does not reach the sampler."""
+    options = {"num_processes": processes, "process_index": 0}
+    _, unbroken = prepared(**options)
+    epochs = [[batch.tolist() for batch in unbroken] for _ in range(4)]
+    _, loader = prepared(**options)
+    if named == "before":
+        loader.set_epoch(1)
+    rest = accelerate.skip_first_batches(loader, 1)
+    if named == "after":
+        rest.set_epoch(1)
+    assert flat(rest) == flat(epochs[1][1:])
+    assert [flat(loader), flat(loader)] == [flat(epochs[2]), flat(epochs[3])]
+
+
+def test_accelerates_epoch_reaches_a_sampler_that_yields_batches():
+    batches = BatchSampler(RandomSampler(ITEMS, seed=0), 7, False)
+    accelerate.PartialState(cpu=True)
+    loader = accelerate.data_loader.prepare_data_loader(
+        DataLoader(torch.arange(N), None, sampler=batches), num_processes=2, process_index=0
+    )
+    loader.set_epoch(3)
+    assert [flat(loader), flat(loader)] == [order(3)[:7], order(4)[:7]]
+
+
+def test_skip_first_batches_without_an_epoch_warns():
+    with told("nothing has told the sampler in which epoch"):
+        list(accelerate.skip_first_batches(prepared()[1], 1))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_accelerates_stateful_loader(kind, workers):
+    """Given a plain DataLoader, it hides the sampler inside torch's BatchSampler."""
+    _, unbroken = prepared(kind, True, workers)
+    saves = [stored(unbroken.state_dict()) for _ in range(2) for _ in unbroken]
+    for step, named in itertools.product([5, 8], [False, True]):
+        _, resumed = prepared(kind, True, workers)
+        resumed.load_state_dict(saves[step - 1])
+        if named:
+            resumed.set_epoch(step // 4)
+        if named or kind is StatefulDataLoader:
+            expected = [order(step // 4)[4 * (step % 4) :], order(step // 4 + 1)]
+            assert [flat(resumed), flat(resumed)] == expected, (step, named)
+        else:
+            with told("nothing has told the sampler in which epoch"):
+                list(resumed)
+
+
+def test_an_epoch_chosen_after_the_workers_began_warns():
+    _, loader = prepared(stateful=True, workers=1)
+    loader.set_epoch(3)
+    with told("on epoch 0 .* epoch 3 was chosen too late"):
+        list(loader)
+
+
+def test_breaking_out_of_accelerates_loop_again_and_again_warns():
+    _, loader = prepared()
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        assert flat(itertools.islice(loader, 2)) == order(epoch)[:8]
+    _, loader = prepared()
+    for batches in (1, 1, 1, 1, 2, 2):  # Looking at the first batch is harmless.
+        list(itertools.islice(loader, batches))
+    with told("epoch 0 for the third time"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("split_batches", [False, True])
+def test_sharding_twice_warns_once(split_batches):
+    options = {"num_processes": 2, "process_index": 1, "split_batches": split_batches}
+    _, loader = prepared(replicas={"num_replicas": 2, "rank": 1}, **options)
+    with told("leave out num_replicas and rank") as caught:
+        list(loader), list(loader)
+    assert sum("fastnoise" in str(each.message) for each in caught) == 1
+    # One of three separate jobs, each with two processes.
+    _, loader = prepared(replicas={"num_replicas": 3, "rank": 1}, **options)
+    assert set(flat(loader)) < set(order(0)[1::3])
+
+
+def test_a_sampler_inside_a_dataset_is_not_the_loaders():
+    class Dataset(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return next(iter(RandomSampler(ITEMS, seed=0)))
+
+    accelerate.PartialState(cpu=True)
+    loader = accelerate.data_loader.prepare_data_loader(DataLoader(Dataset()))
+    loader.set_epoch(3)
+    assert flat(accelerate.skip_first_batches(loader, 1)) == order(0)[:1]
+
+
+# Two processes
+
+
+def from_both_ranks(value):
+    values = [None, None]
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def assert_sees_everything(model):
+    first, second = from_both_ranks(model.batches)
+    length = len(first) // EPOCHS
+    for start in range(0, len(first), length):
+        seen = flat(first[start : start + length] + second[start : start + length])
+        assert set(seen) == set(range(N))
+
+
+def one_rank(rank, folder, port):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    store = torch.distributed.FileStore(f"{folder}/store", 2)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "fastnoise")
+    for run in RECIPES:
+        unbroken = assert_resumes(run, Path(folder, run.__name__), PLAIN, [(0, 1), (1, 1)])
+        assert_sees_everything(unbroken)
+        assert not set.intersection(*map(set, from_both_ranks(unbroken.noise)))
+        assert_resumes(run, Path(folder, run.__name__, "busy"), {**BUSY, "batch_size": 3}, [(2, 0)])
+
+    # Lightning itself divides a sampler that has no replicas.
+    wrapped = loader_of(DataLoader)
+    unbroken = with_lightning(folder, PLAIN, module=wrapped)
+    assert_sees_everything(unbroken)
+    assert len(flat(unbroken.batches)) == EPOCHS * N // 2
+    assert_goes_on(with_lightning(folder, PLAIN, "2 ended", wrapped), unbroken, 2)
+    with told("Pass num_replicas"):
+        with_lightning(folder, {**PLAIN, "num_workers": 1}, "2 ended", wrapped)
+
+    def with_replicas(num_replicas, rank):
+        sampler = RandomSampler(ITEMS, seed=0, num_replicas=num_replicas, rank=rank)
+        module = module_with(lambda _: DataLoader(ITEMS, sampler=sampler))
+        return flat(with_lightning(folder, {}, module=module, max_epochs=1).batches)
+
+    with told(r"is \(2, .\), but Lightning has"):
+        with_replicas(2, 1 - rank)
+    # One of seven separate jobs, whose share Lightning still divides.
+    assert sorted(flat(from_both_ranks(with_replicas(7, 3)))) == sorted(order(0)[3::7])
+
+    replicas = {"num_replicas": 2, "rank": rank}
+    _, loader = prepared(replicas=replicas, dispatch_batches=True, put_on_device=True)
+    with told("leave out num_replicas") if rank == 0 else contextlib.nullcontext():
+        list(loader)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and the loopback's name")
+def test_two_processes(tmp_path):
+    """A new interpreter imports the libraries once, and forks both ranks."""
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.test_trainers", tmp_path]
+    subprocess.run(command, check=True, timeout=300, cwd=ROOT, env=os.environ | environment)
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    # The ranks meet through a file. The libraries want a port named, but never open it.
+    torch.multiprocessing.start_processes(one_rank, (sys.argv[1], "1"), 2, start_method="fork")

@@ -49,6 +49,9 @@ def take(words: list[bytearray], count: int, /) -> list[tuple[int, int, int]] | 
     If one would pass the stream's end, none moves, and the result is that one's offset.
     """
 
+def argsort(address: int, count: int, threads: int, /) -> None:
+    """Replaces fewer than 2^32 int64 keys by their stable argsort. It is made for uniform keys."""
+
 def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
     """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""
 

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "../cpu/sort.h"
 #include "../cpu/threads.h"
 #include "../cuda/launch.h"
 #include "../ops/all.h"
@@ -207,6 +208,17 @@ PyObject* py_replay(PyObject* const* args) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* py_argsort(PyObject* const* args) {
+  const u64 address = integer(args[0]), count = integer(args[1]);
+  const int threads = int(integer(args[2]));
+  require(count >> 32 == 0 && (address || !count) && address % sizeof(i64) == 0, "no such keys");
+  {
+    const WithoutGil released(count >= kSerialElements);
+    argsort(reinterpret_cast<i64*>(address), u32(count), threads);
+  }
+  return Py_NewRef(Py_None);
+}
+
 PyObject* py_exactly(PyObject* const* args) {
   const IeeeMode mode;
   return PyObject_CallObject(args[0], args[1]);
@@ -249,6 +261,7 @@ PyMethodDef methods[] = {
     method<py_shortcut, 8>("shortcut"),
     method<py_take, 2>("take"),
     method<py_replay, 10>("replay"),
+    method<py_argsort, 3>("argsort"),
     method<py_exactly, 2>("exactly"),
     method<py_advise_huge_pages, 2>("advise_huge_pages"),
     {},

@@ -5,10 +5,12 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from .. import _checks
+from .. import _C, _checks
 from .._engine.fill import fill
 from .._engine.operation import Operation
 from .._keys.generator import Generator
+from .._torch import tracing
+from .._torch.tensors import in_memory
 from .arguments import Device, Seed
 
 SORT_KEYS = Operation("permutation", (torch.int64,), lambda: (), lambda dtype: ())
@@ -30,15 +32,25 @@ def randperm(
     [0, 1, 2, 3, 4]
     """
     n = n if isinstance(n, torch.SymInt) else _checks.integer("n", n, 0, 2**63 - 1)
-    dtype = torch.int64 if dtype is None else dtype
-    if isinstance(generator, list | tuple):
+    if isinstance(generator, (list, tuple)):
         raise TypeError("randperm takes one generator, not a list; call it once for each")
+    if dtype is not None or requires_grad:
+        _check_dtype(n, torch.int64 if dtype is None else dtype, requires_grad)
+    keys = torch.empty(size=(n,), dtype=torch.int64, device=device)
+    out = fill(keys, SORT_KEYS, (), generator, seed, offset, True)
+    if tracing.eager() and out.is_cpu and in_memory(out) and n < 2**32:
+        _C.argsort(out.data_ptr(), out.numel(), torch.get_num_threads())
+    else:
+        out = out.argsort(stable=True)
+    if dtype is not None:
+        out = out.to(dtype)
+    return out.requires_grad_() if requires_grad else out
+
+
+def _check_dtype(n: int | torch.SymInt, dtype: torch.dtype, requires_grad: bool) -> None:
     if dtype not in (*_checks.REAL, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
         raise TypeError(f"dtype must be an integer or real floating-point type; got {dtype}")
     if n - 1 > (2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max):
         raise ValueError(f"{dtype} cannot hold every integer below n={n}; use torch.int64")
     if requires_grad and not dtype.is_floating_point:
         raise TypeError(f"requires_grad needs a floating-point dtype; got {dtype}")
-    keys = torch.empty(n, dtype=torch.int64, device=device)
-    out = fill(keys, SORT_KEYS, (), generator, seed, offset, True).argsort(stable=True)
-    return out.to(dtype).requires_grad_() if requires_grad else out.to(dtype)

@@ -8,7 +8,8 @@ import torch
 
 from .. import _checks
 
-_LARGEST = {dtype: torch.finfo(dtype).max for dtype in _checks.REAL}
+_INFO = {dtype: torch.finfo(dtype) for dtype in _checks.REAL}
+_LARGEST = {dtype: info.max for dtype, info in _INFO.items()}
 
 
 class NoValueError(ValueError):
@@ -33,7 +34,7 @@ def rounded(
     dtype: torch.dtype, x: float, rounding: Callable[[float], int], below: bool = False
 ) -> float:
     """`x` rounded to a finite value of `dtype`; with `below`, to the next one down from `x`."""
-    info = torch.finfo(dtype)
+    info = _INFO[dtype]
     if abs(x) > info.max:
         return math.copysign(info.max, x)
     fraction, exponent = math.frexp(x)

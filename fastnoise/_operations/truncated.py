@@ -13,6 +13,7 @@ from .._engine.operation import Operation, Scalars
 from .._keys.source import Generators
 from .arguments import Seed, Target
 from .bounds import fits, not_empty, ordered, rounded
+from .masses import masses
 
 _FAR = 12  # Standard deviations. Bounds further out count as this.
 
@@ -30,12 +31,11 @@ def _constants(dtype: torch.dtype, sigma: float, mean: float, low: float, high: 
     if sigma == 0 and not low <= mean <= high:
         raise ValueError(f"sigma is 0, so mean={mean} must lie between low={low} and high={high}")
     bounds = ((low - mean) / sigma, (high - mean) / sigma) if sigma else (-_FAR, _FAR)
-    a, b = (min(max(bound, -_FAR), _FAR) for bound in bounds)
-    masses = _masses(a, b)
+    a, b = min(max(bounds[0], -_FAR), _FAR), min(max(bounds[1], -_FAR), _FAR)
+    width, below_low, below_high, above_low, above_high = exact = masses(a, b)
 
     # The table resolves z only so finely, and only so far out.
     resolution, least = (1e-6, 2**-9) if real == torch.float32 else (1e-14, 2**-33)
-    width, below_low, below_high, above_low, above_high = masses
     beyond = max(min(below_high, least) - below_low, 0) + max(min(above_low, least) - above_high, 0)
     advice = "use float64, or " if real == torch.float32 else ""
     if beyond > 1e-5 * width * 2**32 or a == _FAR or b == -_FAR:
@@ -48,17 +48,7 @@ def _constants(dtype: torch.dtype, sigma: float, mean: float, low: float, high: 
             f"low={low} and high={high} are too close for sigma={sigma} in {dtype};"
             f" {advice}use uniform_, which is the same shape over so short a range"
         )
-    return sigma + 0.0, mean + 0.0, lowest, highest, *masses
-
-
-def _masses(a: float, b: float) -> Scalars:
-    """The mass between a and b, then 2^32 times that below a, below b, above a and above b."""
-    import mpmath  # Slow to import. It works in integers, and so needs no libm.
-
-    mp = mpmath.MPContext()
-    mp.prec = 256
-    tails = [mp.ncdf(x) for x in (a, b, -a, -b)]
-    return float(tails[1] - tails[0]), *(float(tail * 2**32) for tail in tails)
+    return sigma + 0.0, mean + 0.0, lowest, highest, *exact
 
 
 TRUNCATED = Operation("truncated", _checks.REAL, _check, _constants)

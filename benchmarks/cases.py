@@ -30,6 +30,7 @@ def fills(device, threads, g):
                 rivals = {
                     "torch.func._random": (peers.stateless, True),
                     "NumPy": (peers.numpy, not gpu and dtype.itemsize > 2),
+                    "randompack": (peers.randompack, not gpu and dtype.itemsize > 2),
                     "MKL": (peers.mkl, not gpu and single and threads == 1),
                     # JAX always uses every core, and float64 is off by default.
                     "JAX": (peers.jax, dtype.itemsize < 8 and (gpu or threads == os.cpu_count())),

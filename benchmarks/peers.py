@@ -45,6 +45,12 @@ def numpy(x):
     return lambda _: generator.standard_normal(dtype=out.dtype, out=out)
 
 
+def randompack(x):
+    module = pytest.importorskip("randompack", reason="randompack is not installed")
+    out, generator = x.numpy(), module.Rng("sfc64simd")
+    return lambda _: generator.normal(out=out)
+
+
 def jax(x):
     """JAX has no in-place fill. It is given its own output back, to reuse the memory."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -19,23 +19,27 @@ FASTNOISE_INLINE RoundKeys round_keys(u64 seed) {
   return keys;
 }
 
-// Turns N counters into N blocks, in place. Their rounds are interleaved to hide latency.
+// One round of N blocks, which are interleaved to hide latency.
 // `Lanes` has a type Word, multiply(x, m, high, low), and mix(a, b, key) = a ^ b ^ key.
+template <class Lanes, int N>
+FASTNOISE_INLINE void philox_round(typename Lanes::Word (&x)[N][4], const u32 (&key)[2]) {
+  FASTNOISE_UNROLL
+  for (int n = 0; n < N; ++n) {
+    typename Lanes::Word high0, low0, high2, low2;
+    Lanes::multiply(x[n][0], 0xD2511F53u, high0, low0);
+    Lanes::multiply(x[n][2], 0xCD9E8D57u, high2, low2);
+    x[n][0] = Lanes::mix(high2, x[n][1], key[0]);
+    x[n][1] = low2;
+    x[n][2] = Lanes::mix(high0, x[n][3], key[1]);
+    x[n][3] = low0;
+  }
+}
+
+// Turns N counters into N blocks, in place.
 template <class Lanes, int N>
 FASTNOISE_INLINE void philox(typename Lanes::Word (&x)[N][4], const RoundKeys& keys) {
   FASTNOISE_UNROLL
-  for (int round = 0; round < 10; ++round) {
-    FASTNOISE_UNROLL
-    for (int n = 0; n < N; ++n) {
-      typename Lanes::Word high0, low0, high2, low2;
-      Lanes::multiply(x[n][0], 0xD2511F53u, high0, low0);
-      Lanes::multiply(x[n][2], 0xCD9E8D57u, high2, low2);
-      x[n][0] = Lanes::mix(high2, x[n][1], keys.k[round][0]);
-      x[n][1] = low2;
-      x[n][2] = Lanes::mix(high0, x[n][3], keys.k[round][1]);
-      x[n][3] = low0;
-    }
-  }
+  for (int round = 0; round < 10; ++round) philox_round<Lanes>(x, keys.k[round]);
 }
 
 // Counter word 1, for block `block` of w (or of v, when `second`).

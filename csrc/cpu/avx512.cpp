@@ -30,6 +30,31 @@ struct Avx512 : Lanes, X86 {
     _mm512_store_si512(out + 16, _mm512_unpackhi_epi64(front, back));
   }
 
+  // A word under the right exponent is a double already, so a normal's t needs no conversion.
+  template <class Isa, class Op>
+  FASTNOISE_INLINE void from_blocks(const Word (&x)[2][4], const double* constants, double* t) {
+    if constexpr (!std::is_base_of_v<Normal, Op>) return X86::from_blocks<Isa, Op>(x, constants, t);
+    const auto part = [](Word word, double base, double less) {
+      const Word low = _mm512_set1_epi64(0xFFFFFFFF), high = _mm512_set1_epi64(bit_cast<i64>(base));
+      const Word bits = _mm512_ternarylogic_epi32(word, low, high, 0x6A);  // word & low ^ high
+      return _mm512_sub_pd(_mm512_castsi512_pd(bits), _mm512_set1_pd(less));
+    };
+    __m512d y[4];
+    FASTNOISE_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      y[k] = _mm512_add_pd(part(x[0][k], 0x1p52 + 0x1p31, 0x1p52 + 0x1p31),
+                           part(x[1][k], 0x1p20, 0x1p20 - 0x1p-33));
+    }
+    const auto two = [](__m512d front, __m512d back, double* to) {
+      const Word order = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11);
+      _mm512_store_pd(to, _mm512_permutex2var_pd(front, order, back));
+      const Word rest = _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15);
+      _mm512_store_pd(to + 8, _mm512_permutex2var_pd(front, rest, back));
+    };
+    two(_mm512_unpacklo_pd(y[0], y[1]), _mm512_unpacklo_pd(y[2], y[3]), t);
+    two(_mm512_unpackhi_pd(y[0], y[1]), _mm512_unpackhi_pd(y[2], y[3]), t + 16);
+  }
+
   static void swap_pairs(const u32* in, u32* out) {
     _mm512_store_si512(out, _mm512_shuffle_epi32(_mm512_load_si512(in), kSwap));
   }
@@ -44,7 +69,6 @@ struct Avx512 : Lanes, X86 {
   }
 
   // The top eight octaves stay in registers. The one value in 256 that lies outside is redone.
-  using X86::quantiles;
   static void quantiles(const float* t, float* z, int n) {
     __m512 top[4][4];
     for (int k = 0; k < 4; ++k) {

@@ -53,13 +53,18 @@ bool has_avx512() {
 #endif
 
 Pieces cut(const View& view) {
-  Pieces pieces{view, view.dims[view.run], 0, 1, view.dims[view.run].size < 64, {}};
+  Pieces pieces{view, view.dims[view.run], 0, 1, 0, {}};
   // When another dimension is nearer in memory, short pieces keep their cache lines for it.
   pieces.length = std::min<u64>(pieces.run.size, view.run == 0 ? 4096 : kTileLength);
   Dim* dims = pieces.view.dims;
   dims[view.run] = {(pieces.run.size + pieces.length - 1) / pieces.length, {}};
-  if (pieces.read_ahead) {
-    std::sort(dims, dims + view.ndim, [](const Dim& a, const Dim& b) {
+  if (pieces.run.size < 64) {
+    pieces.read_ahead = 1;
+    for (int d = 0; d < view.ndim; ++d) {
+      pieces.read_ahead += (view.dims[d].size - 1) * view.dims[d].steps.position;
+    }
+    std::swap(dims[view.run], dims[view.ndim - 1]);  // Its size is now 1, so it goes last.
+    std::sort(dims, dims + view.ndim - 1, [](const Dim& a, const Dim& b) {
       return a.steps.key != b.steps.key ? a.steps.key < b.steps.key
                                         : a.steps.position < b.steps.position;
     });

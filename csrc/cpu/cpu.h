@@ -32,7 +32,9 @@ struct Pieces {
   View view;
   Dim run;
   u64 length, count;
-  bool read_ahead;  // Runs are short, and the next one probably continues this one's positions.
+  // 0, unless runs are short and the next probably continues this one's positions. Values are then
+  // made in advance, but not past this many positions from the view's start.
+  u64 read_ahead;
   // Unless its size is 0, the dimension that is contiguous in memory. A piece is then a tile of
   // several runs side by side, which is written a cache line at a time, and dims[0] counts tiles.
   Dim across;

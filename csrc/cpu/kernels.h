@@ -7,6 +7,7 @@
 //   quantiles(t, z, n)      the tables; n is a multiple of 16
 //   swap_pairs, to_float16, from_float16    16 values at a time
 //   kWholeBatch, batch      optionally, in place of float's quantiles: see avx2.cpp
+//   kWholeWideBatch, wide_batch    optionally, in place of double's: see x86.h
 #pragma once
 
 #include <type_traits>
@@ -14,6 +15,10 @@
 
 #include "../ops/all.h"
 #include "cpu.h"
+
+#if FASTNOISE_X86 && !defined(__GNUC__)
+#include <xmmintrin.h>
+#endif
 
 namespace fastnoise {
 namespace {
@@ -36,17 +41,37 @@ FASTNOISE_INLINE void store(u64 address, u64 index, T value) {
   memcpy(reinterpret_cast<char*>(address) + index * sizeof value, &value, sizeof value);
 }
 
-// At least `count` blocks, from counter (low, high, stream) on.
+FASTNOISE_INLINE void prefetch(u64 address, u64 bytes) {
+  for (u64 line = 0; line < bytes; line += 64) {
+    [[maybe_unused]] const char* const at = reinterpret_cast<const char*>(address + line);
+#if defined(__GNUC__)
+    __builtin_prefetch(at);
+#elif FASTNOISE_X86
+    _mm_prefetch(at, _MM_HINT_T0);
+#endif
+  }
+}
+
 template <class Isa>
-void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count, u32* __restrict out) {
-  for (int b = 0; b < count; b += Isa::kGroup * Isa::kLanes) {
+FASTNOISE_INLINE void counters(typename Isa::Word (&x)[4], u32 low, u32 high, u64 stream) {
+  x[0] = Isa::count(low);
+  x[1] = Isa::splat(high);
+  x[2] = Isa::splat(u32(stream));
+  x[3] = Isa::splat(u32(stream >> 32));
+}
+
+// At least `count` blocks, from counter (low, high, stream) on. Philox needs no memory, so unless
+// `soon` is 0, the output is fetched from there meanwhile: `bytes` of it for each word.
+template <class Isa, u64 bytes>
+void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count, u32* __restrict out,
+            u64 soon) {
+  constexpr int kStep = Isa::kGroup * Isa::kLanes;
+  for (int b = 0; b < count; b += kStep) {
+    if (soon) prefetch(soon + 4 * bytes * u64(b), 4 * bytes * kStep);
     typename Isa::Word x[Isa::kGroup][4];
     FASTNOISE_UNROLL
     for (int g = 0; g < Isa::kGroup; ++g) {
-      x[g][0] = Isa::count(low + u32(b + g * Isa::kLanes));
-      x[g][1] = Isa::splat(high);
-      x[g][2] = Isa::splat(u32(stream));
-      x[g][3] = Isa::splat(u32(stream >> 32));
+      counters<Isa>(x[g], low + u32(b + g * Isa::kLanes), high, stream);
     }
     philox<Isa>(x, keys);
     FASTNOISE_UNROLL
@@ -65,6 +90,10 @@ template <class Isa, class = void>
 constexpr bool kWholeBatch = false;
 template <class Isa>
 constexpr bool kWholeBatch<Isa, std::enable_if_t<Isa::kWholeBatch>> = true;
+template <class Isa, class = void>
+constexpr bool kWholeWideBatch = false;
+template <class Isa>
+constexpr bool kWholeWideBatch<Isa, std::enable_if_t<Isa::kWholeWideBatch>> = true;
 
 template <class Isa, class Op, Dtype dtype>
 class Writer {
@@ -94,25 +123,49 @@ class Writer {
     at.out = 0;
     step.out = kTileWidth;
     for (u64 j = 0; j < width; ++j, advance(at, pieces.across.steps, 1)) {
-      run(view, at, step, count, false);
+      run(view, at, step, count, 0);
     }
     for (u64 i = 0; i < count; ++i) copy(out + i * pitch, buffer[i]);
   }
 
   // `count` elements at consecutive positions. `at` locates the first, and `step` the next.
-  void run(const View& view, Steps at, const Steps& step, u64 count, bool read_ahead) {
+  // `read_ahead` is as in Pieces.
+  void run(const View& view, Steps at, const Steps& step, u64 count, u64 read_ahead) {
     if (at.key != key_index_) use(load<Key>(draw_.keys, key_index_ = at.key));
     while (count) {
       const u64 position = key_.offset + view.start + at.position;
       u64 n = read_ahead ? 0 : write_directly(position, count, view, at, step);
       if (!n) {
-        if (position - first_ >= held_) generate(position, read_ahead ? kBatch : count);
+        if (position - first_ >= held_) {
+          const u64 out = view.address + at.out * sizeof(Stored);
+          generate(position, read_ahead ? read_ahead - at.position : count,
+                   step.out == 1 && count >= kBatch ? out : 0);
+        }
         n = least(count, first_ + held_ - position);
         write(z_ + (position - first_), int(n), view, at, step);
       }
       advance(at, step, n);
       count -= n;
     }
+  }
+
+  // Up to `rows` short runs, `down` apart, of which it returns how many it wrote. If many are in z_
+  // already it goes down their columns, since starting a line costs as much as several elements.
+  u64 short_runs(const Pieces& pieces, Steps at, const Steps& down, u64 rows) {
+    const u64 width = pieces.run.size;
+    const u64 skip = key_.offset + pieces.view.start + at.position - first_;
+    if (rows < 2 * width || down.key || at.key != key_index_ || skip >= held_ ||
+        held_ - skip < 2 * width * down.position || down.position < width) {
+      run(pieces.view, at, pieces.run.steps, width, pieces.read_ahead);
+      return 1;
+    }
+    rows = least(rows, (held_ - skip - width) / down.position + 1);
+    alignas(64) Real column[kBatch];
+    for (u64 j = 0; j < width; ++j, advance(at, pieces.run.steps, 1)) {
+      for (u64 i = 0; i < rows; ++i) column[i] = z_[skip + j + i * down.position];
+      write(column, int(rows), pieces.view, at, down);
+    }
+    return rows;
   }
 
  private:
@@ -123,34 +176,56 @@ class Writer {
   }
 
   // A batch starts with a block, and ends where counter word 0 wraps, so word 1 is constant in it.
-  static u64 batch_length(u64 first, u64 wanted) {
-    return least(least(wanted, kBatch), (1ull << 34) - first % (1ull << 34));
+  static u64 batch_length(u64 first, u64 wanted, u64 most = kBatch) {
+    return least(least(wanted, most), (1ull << 34) - first % (1ull << 34));
+  }
+
+  void words(u64 block, bool second, int n, u32* to, u64 soon) const {
+    blocks<Isa, sizeof(Stored) == 2 ? 2 : 4>(keys_, u32(block), counter_high<Op>(block, second),
+                                             key_.stream, n / 4, to, soon);
   }
 
   // Writes a batch without going through z_ if it can, and returns how many elements that was.
   u64 write_directly(u64 position, u64 count, const View& view, const Steps& at,
                      const Steps& step) {
+    if (position % 4 || step.out != 1 || view.scales || view.shifts) return 0;
+    [[maybe_unused]] const u64 block = position / 4, out = view.address + at.out * sizeof(Stored);
     if constexpr (kWholeBatch<Isa> && sizeof(Real) == 4 && std::is_base_of_v<Normal, Op>) {
-      const u64 block = position / 4, n = batch_length(position, count);
-      if (position % 4 || n % 16 || step.out != 1 || view.scales || view.shifts) return 0;
+      const u64 n = batch_length(position, count);
+      if (n % 16) return 0;
       alignas(64) u32 w[kBatch + kSlack];
-      blocks<Isa>(keys_, u32(block), counter_high<Op>(block, false), key_.stream, int(n / 4), w);
-      Isa::template batch<Op, dtype, true>(w, int(n), c_, view.address + at.out * sizeof(Stored));
+      words(block, false, int(n), w, 0);
+      Isa::template batch<Op, dtype, true>(w, int(n), c_, out);
+      return n;
+    } else if constexpr (kWholeWideBatch<Isa> && sizeof(Real) == 8 &&
+                         std::is_base_of_v<Normal, Op>) {
+      const u64 n = batch_length(position, count, count) / 4 * 4;
+      Isa::template wide_batch<Isa, Op, true>(keys_, block, key_.stream, n, c_, out);
       return n;
     }
     return 0;
   }
 
-  // Fills z_ with the unscaled values of up to `wanted` positions.
-  void generate(u64 position, u64 wanted) {
+  // Fills z_ with the unscaled values of up to `wanted` positions. `out` is 0, or where a whole
+  // batch of them will go.
+  void generate(u64 position, u64 wanted, u64 out) {
     const u64 block = position / 4;
     first_ = block * 4;
     held_ = batch_length(first_, position % 4 + wanted);
     const int n = int(held_ + 15) & ~15;
+    if constexpr (sizeof(Real) == 8 && Op::kTable && kWholeWideBatch<Isa>) {
+      Isa::template wide_batch<Isa, Op, false>(keys_, block, key_.stream, u64(n), c_,
+                                               reinterpret_cast<u64>(z_));
+    } else {
+      in_stages(block, n, out);
+    }
+  }
+
+  void in_stages(u64 block, int n, u64 out) {
     alignas(64) u32 w[kBatch + kSlack];
     alignas(64) Real t[kBatch];
     Real* const first = Op::kTable ? t : z_;
-    blocks<Isa>(keys_, u32(block), counter_high<Op>(block, false), key_.stream, n / 4, w);
+    words(block, false, n, w, out);
     if constexpr (sizeof(Real) == 4 && Op::kTable && kWholeBatch<Isa>) {
       Isa::template batch<Op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
     } else if constexpr (sizeof(Real) == 4) {
@@ -158,7 +233,7 @@ class Writer {
       if constexpr (Op::kTable) Isa::quantiles(t, z_, n);
     } else {
       alignas(64) u32 v[kBatch + kSlack];
-      blocks<Isa>(keys_, u32(block), counter_high<Op>(block, true), key_.stream, n / 4, v);
+      words(block, true, n, v, out ? out + 4 * kBatch : 0);
       for (int i = 0; i < n; ++i) first[i] = Op::from_words(w[i], v[i], c_);
       if constexpr (Op::kTable) Isa::quantiles(t, z_, n);
     }
@@ -242,7 +317,7 @@ void fill_span(const Draw& draw, const Span& span) {
   view.address = span.address;
   view.start = span.start;
   view.scales = view.shifts = 0;
-  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, 0, 0}, span.count, false);
+  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, 0, 0}, span.count, 0);
 }
 
 template <class Isa, class Op, Dtype dtype>
@@ -261,8 +336,15 @@ void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
     const u64 count = least(pieces.run.size - done, pieces.length);
     if (const u64 size = pieces.across.size) {
       writer.tile(pieces, first, least(size - index[0] * kTileWidth, kTileWidth), count);
+    } else if (pieces.read_ahead) {
+      const Dim& down = view.dims[0];
+      const u64 rows = least(down.size - index[0], end - piece);
+      const u64 more = writer.short_runs(pieces, at, down.steps, rows) - 1;
+      advance(at, down.steps, more);
+      index[0] += more;
+      piece += more;
     } else {
-      writer.run(view, first, pieces.run.steps, count, pieces.read_ahead);
+      writer.run(view, first, pieces.run.steps, count, 0);
     }
     for (int d = 0; d < view.ndim; ++d) {
       advance(at, view.dims[d].steps, 1);

@@ -22,28 +22,79 @@ struct X86 {
     }
   }
 
-  // Row loads and transposes: gather instructions are slower on most chips.
-  static void quantiles(const double* t, double* z, int n) {
-    const __m256d mantissa = _mm256_castsi256_pd(_mm256_set1_epi64x((1ll << 49) - 1));
-    for (int i = 0; i < n; i += 4) {
-      const double* row[4];
-      for (int j = 0; j < 4; ++j) row[j] = tables.f64[table_row(t[i + j])];
-      const auto pair = [&](int j, int k) {
-        const __m256d low = _mm256_castpd128_pd256(_mm_loadu_pd(row[j] + k));
-        return _mm256_insertf128_pd(low, _mm_loadu_pd(row[j + 2] + k), 1);
-      };
-      const __m256d signed_t = _mm256_load_pd(t + i);
-      const __m256d from_one = _mm256_or_pd(_mm256_and_pd(signed_t, mantissa), _mm256_set1_pd(1));
-      const __m256d x = _mm256_sub_pd(from_one, _mm256_set1_pd(1.0625));
-      __m256d sum = _mm256_unpackhi_pd(pair(0, 7), pair(1, 7));
+  // From the counters of n positions to z, or if `finished` to the results of a Normal. n is a
+  // multiple of 4. Philox waits for the multipliers and the table for loads, so the rounds of each
+  // 32 positions alternate with the look-ups of earlier ones, whose t waits in a ring.
+  static constexpr bool kWholeWideBatch = true;
+  template <class Isa, class Op, bool finished>
+  static void wide_batch(const RoundKeys& keys, u64 block, u64 stream, u64 n,
+                         const double* constants, u64 address) {
+    static_assert(Isa::kLanes == 8);
+    constexpr u64 kLag = 64, kRing = 128;
+    alignas(64) double t[kRing];
+    alignas(64) u32 rows[kRing];
+    const __m256d scale = _mm256_set1_pd(constants[kScale]);
+    const __m256d shift = _mm256_set1_pd(constants[kShift]);
+    const auto four = [&](u64 place, u64 i) {
+      double* const out = reinterpret_cast<double*>(address + i * sizeof(double));
+      __m256d z = four_quantiles(t + place, rows + place);
+      if (finished) z = _mm256_fmadd_pd(scale, z, Op::kReadsOutput ? _mm256_loadu_pd(out) : shift);
+      _mm256_storeu_pd(out, z);
+    };
+    const auto thirty_two = [&](u64 i, auto meanwhile) {
+      typename Isa::Word x[2][4];
+      counters<Isa>(x[0], u32(block) + u32(i / 4), counter_high<Op>(block, false), stream);
+      counters<Isa>(x[1], u32(block) + u32(i / 4), counter_high<Op>(block, true), stream);
       FASTNOISE_UNROLL
-      for (int k = 6; k >= 0; k -= 2) {
-        const __m256d even = pair(0, k), odd = pair(1, k);
-        sum = _mm256_fmadd_pd(sum, x, _mm256_unpackhi_pd(even, odd));
-        sum = _mm256_fmadd_pd(sum, x, _mm256_unpacklo_pd(even, odd));
+      for (u64 round = 0; round < 10; ++round) {
+        philox_round<Isa>(x, keys.k[round]);
+        if (round >= 2) meanwhile(4 * (round - 2));
       }
-      _mm256_store_pd(z + i, _mm256_xor_pd(sum, _mm256_and_pd(signed_t, _mm256_set1_pd(-0.0))));
+      double* const fresh = t + i % kRing;
+      Isa::template from_blocks<Isa, Op>(x, constants, fresh);
+      u32* const fresh_rows = rows + i % kRing;
+      for (int j = 0; j < 32; ++j) fresh_rows[j] = table_row(fresh[j]) * u32(sizeof *tables.f64);
+    };
+    u64 i = 0;
+    for (; i < n && i < kLag; i += 32) thirty_two(i, [](u64) {});
+    for (; i < n; i += 32) {
+      thirty_two(i, [&](u64 j) { four((i - kLag) % kRing + j, i - kLag + j); });
     }
+    for (i = i < kLag ? 0 : i - kLag; i < n; i += 4) four(i % kRing, i);
+  }
+
+  // From eight blocks of w and eight of v to 32 values of t.
+  template <class Isa, class Op>
+  FASTNOISE_INLINE void from_blocks(const Lanes::Word (&x)[2][4], const double* constants,
+                                    double* __restrict t) {
+    alignas(64) u32 w[32], v[32];
+    Isa::store(x[0], w);
+    Isa::store(x[1], v);
+    for (int j = 0; j < 32; ++j) t[j] = Op::from_words(w[j], v[j], constants);
+  }
+
+  // Row loads and transposes: gather instructions are slower on most chips. `rows` are in bytes.
+  FASTNOISE_INLINE __m256d four_quantiles(const double* t, const u32* rows) {
+    const __m256d mantissa = _mm256_castsi256_pd(_mm256_set1_epi64x((1ll << 49) - 1));
+    const double* row[4];
+    for (int j = 0; j < 4; ++j) {
+      row[j] = reinterpret_cast<const double*>(reinterpret_cast<char*>(tables.f64) + rows[j]);
+    }
+    const auto pair = [&](int j, int k) {
+      const __m256d low = _mm256_castpd128_pd256(_mm_loadu_pd(row[j] + k));
+      return _mm256_insertf128_pd(low, _mm_loadu_pd(row[j + 2] + k), 1);
+    };
+    const __m256d signed_t = _mm256_load_pd(t);
+    const __m256d from_one = _mm256_or_pd(_mm256_and_pd(signed_t, mantissa), _mm256_set1_pd(1));
+    const __m256d x = _mm256_sub_pd(from_one, _mm256_set1_pd(1.0625));
+    __m256d sum = _mm256_unpackhi_pd(pair(0, 7), pair(1, 7));
+    FASTNOISE_UNROLL
+    for (int k = 6; k >= 0; k -= 2) {
+      const __m256d even = pair(0, k), odd = pair(1, k);
+      sum = _mm256_fmadd_pd(sum, x, _mm256_unpackhi_pd(even, odd));
+      sum = _mm256_fmadd_pd(sum, x, _mm256_unpacklo_pd(even, odd));
+    }
+    return _mm256_xor_pd(sum, _mm256_and_pd(signed_t, _mm256_set1_pd(-0.0)));
   }
 };
 

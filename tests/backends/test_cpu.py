@@ -54,6 +54,36 @@ def test_bfloat16_has_one_nan(backend, count):
     assert x.tolist() == [0x7FC0] * count
 
 
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+def test_float64_at_every_stage_of_its_pipeline(backend):
+    for offset in (0, 2**34 - 100):
+        want = expected("add", (2, 1), (1, 0, offset), torch.ones(200, dtype=torch.float64))
+        for n in range(200):
+            x = torch.ones(200, dtype=torch.float64)
+            fastnoise.add_normal_(x[:n], 2, seed=1, offset=offset)
+            assert_same_bits(x, torch.cat([want[:n], torch.ones(200 - n)]))
+
+
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_many_short_runs(backend, threads, dtype):
+    """They are written by columns, across batches, a counter's wrap, rows' keys and threads."""
+    threads(2)
+    for shape in ((1, 1, 6), (1, 256, 6), (3, 301, 2), (2, 40, 15), (5, 3001, 3)):
+        sigma = torch.arange(1, shape[2] + 1, dtype=dtype)
+        mean = torch.arange(shape[1], dtype=dtype)[:, None]
+        whole = [p.expand(shape).contiguous() for p in (sigma, mean)]  # These make long runs.
+        padded = torch.zeros(*shape[:2], shape[2] + 1, dtype=dtype)
+        for key in (
+            lambda: {"seed": 1, "offset": 2**34 - 101},
+            lambda rows=shape[0]: {"generator": [fastnoise.Generator(k) for k in range(rows)]},
+        ):
+            want = fastnoise.normal_(torch.empty_like(whole[0]), whole[0], mean=whole[1], **key())
+            for x in (torch.empty_like(want), padded[..., 1:]):
+                assert_same_bits(fastnoise.normal_(x, sigma, mean=mean, **key()), want)
+        assert not padded[..., 0].any()
+
+
 def test_more_than_2_to_the_32_elements(device):
     count = 2**32 + 1001
     free = (

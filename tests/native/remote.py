@@ -11,6 +11,7 @@ from pathlib import Path
 import filelock
 import torch
 
+from fastnoise._backends.job import Job
 from fastnoise._stream import table32, table64
 from tests.extents import extents
 
@@ -69,6 +70,7 @@ def load(name, path):
         process.stdin.write(struct.pack(f"<{len(words)}{kind}", *words))
 
     def kernel(job, seed, stream, offset, keys):
+        job = Job._make(job)  # The shortcut passes plain tuples.
         ranges = extents(job, keys)
         send(len(ranges))
         for address, nbytes in ranges:

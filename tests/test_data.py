@@ -5,16 +5,16 @@ import io
 import itertools
 import multiprocessing
 import pickle
-import tracemalloc
+import sys
 import warnings
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import fastnoise
-from fastnoise.data import RandomSampler, _order
+from fastnoise.data import RandomSampler
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
@@ -75,31 +75,19 @@ def test_the_order_is_randperms_at_the_edges_of_the_sort(length):
     assert list(RandomSampler(range(length), seed=SEED)) == order(0, length)
 
 
-@pytest.mark.parametrize("length", [20, 64, 65, 5000, 40000])
-@pytest.mark.parametrize("mask", [-1, 0, 3, -(2**63) + 3, -(2**50) + 1], ids=hex)
-def test_equal_and_nearly_equal_keys_keep_their_order(length, mask, monkeypatch):
-    """Small chunks bring the many buckets of a huge dataset within reach."""
-    monkeypatch.setattr(_order, "_CHUNK_BITS", 6)
-    monkeypatch.setattr(_order, "_CHUNK", 64)
-    keys = np.random.default_rng(length).integers(-(2**63), 2**63, length) & mask
-    found = _order.argsort(lambda start, count: keys[start : start + count].copy(), length)
-    assert np.array_equal(found, keys.argsort(kind="stable"))
-
-
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_memory_for_each_item(replicas):
-    """tracemalloc sees NumPy's arrays. The lower bounds fail if the work moves to torch's."""
-    length = 3_000_000
-    s = RandomSampler(range(length), seed=SEED, num_replicas=replicas)
-    tracemalloc.start()
-    try:
-        unfinished = iter(s)
-        next(unfinished)
-        held, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert 12 < peak / length < 13
-    assert 4 <= held * replicas / length < 4.5
+    def resident(field):
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+    length = 20_000_000  # Its arrays are too large for malloc to keep when they are freed.
+    unfinished = iter(RandomSampler(range(length), seed=SEED, num_replicas=replicas))
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident("VmRSS")
+    next(unfinished)
+    assert 8 < (resident("VmHWM") - before) / length < 16
+    assert (resident("VmRSS") - before) * replicas / length < 5
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
@@ -112,7 +100,7 @@ def test_an_interrupt_or_error_takes_no_epoch(error, position, monkeypatch):
     s.load_state_dict(state := {**STATE, "position": position})
     iterator = iter(s)
     with monkeypatch.context() as broken:
-        broken.setattr(_order, "argsort", fail)
+        broken.setattr(fastnoise.data, "randperm", fail)
         for attempt in (iterator, iter(s)):
             with pytest.raises(error):
                 next(attempt)

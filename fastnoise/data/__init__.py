@@ -10,13 +10,16 @@ import torch
 from torch.utils.data import DistributedSampler, Sampler
 
 from .. import _checks
+from .._backends import use_backend
+from .._keys.generator import Generator
+from .._operations.permutation import randperm
 from .._torch import loaders
 from ._bookmark import Bookmark, Place, world_size
-from ._order import order
 
 __all__ = ["RandomSampler"]
 
 _VERSION = 1
+_LABEL = "fastnoise.data.RandomSampler"  # Part of the order's definition, so it never changes.
 _LARGEST = 2**63 - 1
 _AHEAD = "read_ahead"  # Only a state that cannot resume exactly has this key.
 
@@ -152,7 +155,10 @@ class RandomSampler(Sampler[int]):
     def _indices(self, epoch: int) -> Any:
         """This rank's share of an epoch, as a NumPy array."""
         length, step = len(self.data_source), self.num_replicas
-        whole = order(self.seed, epoch, length)
+        with use_backend("cpu"):
+            generator = Generator(self.seed).child(_LABEL, epoch)
+            whole = randperm(length, generator=generator, device="cpu").numpy()
+        whole = whole.astype(np.uint32 if length <= 2**32 else np.int64, copy=False)
         if step == 1 or not length:
             return whole
         share = whole[self.rank :: step][: len(self)]

@@ -71,7 +71,7 @@ def test_the_order_is_frozen():
 
 
 @pytest.mark.parametrize("length", [1, 2**15, 2**15 + 1, 2**17 + 5])
-def test_the_order_is_randperms_at_the_edges_of_the_sort(length):
+def test_the_order_is_randperms(length):
     assert list(RandomSampler(range(length), seed=SEED)) == order(0, length)
 
 
@@ -93,7 +93,7 @@ def test_memory_for_each_item(replicas):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("position", [0, 4])
 def test_an_interrupt_or_error_takes_no_epoch(error, position, monkeypatch):
-    def fail(*_):
+    def fail(*args, **kwargs):
         raise error
 
     s = sampler()

@@ -40,6 +40,8 @@ def audit_ptx(text: str) -> list[str]:
 _AMD_RULES = {
     "approximate": r"v_(s_)?(rcp|rsq|sqrt|exp|log|sin|cos|tanh)_",
     "unfused or legacy": r"v_(pk_)?(ma[dc](ak|mk)?_f\d|mad_mix|\w*(legacy|dx9_zero)_f\d)",
+    # v_fma_mix_f32 only widens its inputs, which is exact.
+    "fused with a conversion": r"v_fma_mix(lo|hi)_",
     "not rounded to nearest even": (
         r"v_cvt_pk_?rtz|s_round_mode|\.amdhsa_float_round_mode_\w+ (?!0$)"
     ),

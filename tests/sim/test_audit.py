@@ -56,6 +56,8 @@ def sample(out, x, n, m, CASE: tl.constexpr):
     a = tl.load(x + i)
     if CASE == "exact":
         a = tl.fma(a, a, tl.load(x + i // n + i % m)) * a + a
+    elif CASE == "narrow":
+        a = tl.fma(a, a, tl.load(x + i + n))
     elif CASE == "exp":
         a = tl.exp2(a)
     elif CASE == "divide":
@@ -81,6 +83,11 @@ def test_triton(arch, case, expected):
     code = compiled(case, arch)
     found = reasons(audit_ptx(code["ptx"]) if arch == 90 else audit_amdgcn(code["amdgcn"]))
     assert expected in found if expected else not found
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
+def test_amd_folds_an_fma_into_the_conversion_after_it(arch):
+    assert reasons(audit_amdgcn(compiled("narrow", arch)["amdgcn"])) == {"fused with a conversion"}
 
 
 @pytest.mark.parametrize(

@@ -184,4 +184,10 @@ def _by_item(x):
 def _result(out, mask, z, scale, shift, c, OP: tl.constexpr):
     if OP.reads_output:
         shift = tl.load(out, mask).to(z.dtype)
-    return OP.finish(z, scale, shift, c).to(out.dtype.element_ty)
+    result = OP.finish(z, scale, shift, c)
+    if out.dtype.element_ty.is_fp16():
+        # For AMD, the compiler would fold an fma and this conversion into one instruction that
+        # rounds once. The grid has one dimension, so this is an xor with a 0 that it cannot see.
+        bits = result.to(tl.int32, bitcast=True) ^ tl.program_id(1)
+        result = bits.to(tl.float32, bitcast=True)
+    return result.to(out.dtype.element_ty)

@@ -19,14 +19,27 @@ from fastnoise._backends import triton
 from fastnoise._backends.cuda import nvrtc
 from fastnoise._backends.job import CODES, DTYPE_CODES, Variant
 
-DTYPES = (torch.float32, torch.bfloat16)
+# Instructions for each element: at an offset in phase with the memory, and then at any other.
+BUDGETS = {
+    torch.float32: {
+        "CUDA fill": (21.6, 23.5),
+        "CUDA fill, channels_last": (24,),
+        "CUDA add": (22.5, 24),
+        "CUDA uniform": (19,),
+        "CUDA truncated": (36,),
+        "Triton fill": (26,),
+    },
+    torch.bfloat16: {"CUDA fill": (21.6, 23.5), "CUDA add": (23.5, 24.5), "Triton fill": (26,)},
+    torch.float64: {"CUDA fill": (50, 56)},
+}
+TORCHS = {torch.float32: b"Iff", torch.bfloat16: b"IN3c108BFloat16Ef"}  # As in mangled names.
 
 
 class Count(NamedTuple):
     kernel: str
     dtype: torch.dtype
     per_element: float
-    budget: int | None
+    budget: float | None
     registers: int
     spilled_bytes: int
 
@@ -42,15 +55,21 @@ def count(kernel, dtype, code, budget, bodies):
 
 def ours(dtype):
     """Only loops whose every store is 16 bytes wide are counted; a kernel with none is an error."""
-    fill, add = (Variant(op, DTYPE_CODES[dtype], False) for op in (CODES["normal"], CODES["add"]))
-    for name, variant, aligned, odd in (("fill", fill, 24, 29), ("add", add, 28, 29)):
-        code = sass.disassemble(nvrtc.installed().compile(variant, 90).cubin)
+    for name, budgets in BUDGETS[dtype].items():
+        backend, _, draw = name.partition(" ")
+        transposing = draw.endswith("channels_last")
+        operation = draw.removesuffix(", channels_last").replace("fill", "normal")
+        variant = Variant(CODES[operation], DTYPE_CODES[dtype], transposing)
+        if backend == "CUDA":
+            cubin = nvrtc.installed().compile(variant, 90).cubin
+        else:
+            cubin = triton.compile(variant, GPUTarget("cuda", 90, 32)).asm["cubin"]
+        code = sass.disassemble(cubin, "fastnoise_transposing" * transposing)
         wide = list(filter(sass.is_wide, sass.loops(code)))
         shuffling = [body for body in wide if any("SHFL" in line for line in body)]
-        yield count(f"CUDA {name}", dtype, code, aligned, [b for b in wide if b not in shuffling])
-        yield count(f"CUDA {name}, odd offset", dtype, code, odd, shuffling)
-    code = sass.disassemble(triton.compile(fill, GPUTarget("cuda", 90, 32)).asm["cubin"])
-    yield count("Triton fill", dtype, code, 29, filter(sass.is_wide, sass.loops(code)))
+        yield count(name, dtype, code, budgets[0], [b for b in wide if b not in shuffling])
+        if budgets[1:]:
+            yield count(f"{name}, odd offset", dtype, code, budgets[1], shuffling)
 
 
 def torchs():
@@ -63,7 +82,7 @@ def torchs():
                 if data.find(b"normal_and_transform") < 0:
                     continue
                 names = set(re.findall(rb"\.text\.(\w*normal_and_transform\w*)", data))
-            for dtype, mangled in zip(DTYPES, (b"Iff", b"IN3c108BFloat16Ef"), strict=True):
+            for dtype, mangled in TORCHS.items():
                 codes = [
                     sass.disassemble(path.read_bytes(), name.decode())
                     for name in sorted(names)
@@ -80,7 +99,7 @@ def torchs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ours", action="store_true", help="leave out torch's kernels")
-    counts = [each for dtype in DTYPES for each in ours(dtype)]
+    counts = [each for dtype in BUDGETS for each in ours(dtype)]
     counts += [] if parser.parse_args().ours else torchs()
     print("| Kernel | dtype | Instructions per element | Budget | Registers | Spilled bytes |")
     print("| --- " * 6 + "|")

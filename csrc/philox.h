@@ -5,6 +5,8 @@
 
 namespace fastnoise {
 
+constexpr u32 kPhilox0 = 0xD2511F53u, kPhilox2 = 0xCD9E8D57u;  // They multiply words 0 and 2.
+
 struct RoundKeys {
   u32 k[10][2];
 };
@@ -26,8 +28,8 @@ FASTNOISE_INLINE void philox_round(typename Lanes::Word (&x)[N][4], const u32 (&
   FASTNOISE_UNROLL
   for (int n = 0; n < N; ++n) {
     typename Lanes::Word high0, low0, high2, low2;
-    Lanes::multiply(x[n][0], 0xD2511F53u, high0, low0);
-    Lanes::multiply(x[n][2], 0xCD9E8D57u, high2, low2);
+    Lanes::multiply(x[n][0], kPhilox0, high0, low0);
+    Lanes::multiply(x[n][2], kPhilox2, high2, low2);
     x[n][0] = Lanes::mix(high2, x[n][1], key[0]);
     x[n][1] = low2;
     x[n][2] = Lanes::mix(high0, x[n][3], key[1]);

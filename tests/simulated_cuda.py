@@ -3,20 +3,20 @@
 import ctypes
 import functools
 import hashlib
-import pickle
 from pathlib import Path
-from unittest import mock
 
 import filelock
 import pytest
 
 from fastnoise._backends import cuda
-from fastnoise._backends.cuda import driver, nvrtc
+from fastnoise._backends.cuda import cache, driver, nvrtc
+from fastnoise._backends.cuda.tuning import default_tuning
 from tests.extents import extents
 from tests.sim import StandInDriver
 
 BUILD = Path(__file__).parent.parent / "build"
 NVRTC_12 = BUILD / "nvrtc12/nvidia/cuda_nvrtc/lib"  # `make test` unpacks it.
+cache.FOLDER = BUILD / "programs"  # Hundreds of kernels, which do not belong in the home folder.
 
 
 @functools.cache
@@ -32,16 +32,11 @@ def compiler(arch):
     return nvrtc.Nvrtc(str(NVRTC_12 / "libnvrtc.so.12"))
 
 
-def program(variant, arch):
-    """Kept on disk under a hash of all its inputs, so that test processes share the work."""
-    inputs = nvrtc.source(variant), nvrtc.headers(), arch, compiler(arch)._library._name
-    stamp = hashlib.sha256(repr(inputs).encode() + Path(nvrtc.__file__).read_bytes())
-    path = BUILD / "programs" / stamp.hexdigest()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            path.write_bytes(pickle.dumps(compiler(arch).compile(variant, arch)))
-    return pickle.loads(path.read_bytes())
+def program(variant, arch, tuning=None):
+    """Test processes wait for one another, so that all but the first find it in the cache."""
+    name = hashlib.sha256(repr((variant, arch)).encode()).hexdigest()
+    with filelock.FileLock(BUILD / "locks" / name):
+        return compiler(arch).compile(variant, arch, tuning)
 
 
 class Machine:
@@ -52,15 +47,15 @@ class Machine:
         self.api = driver.Driver(str(self.driver.path))
         self.streams = [0] * len(gpus)  # Each device's current one.
 
-    def compile(self, variant, arch):
-        compiled = program(variant, arch)
+    def load_bare(self, variant, index=0, compiled=None, **changes):
+        """`changes` replaces fields of the back end's Tuning."""
+        major, minor = self.driver.devices[index].capability
+        arch = 10 * major + minor
+        tuning = default_tuning(variant, arch)._replace(**changes)
+        compiled = compiled or program(variant, arch, tuning)
         self.driver.register(compiled.cubin, compiled.ptx.decode())
-        return compiled
-
-    def load_bare(self, variant, index=0, **tuning):
-        """`tuning` replaces the back end's launch constants."""
-        with mock.patch.dict(vars(cuda), tuning):
-            return cuda.load_with(self.api, self, self.streams.__getitem__, index, variant)
+        stream = self.streams.__getitem__
+        return cuda.load_with(self.api, lambda *_: compiled, stream, index, variant, tuning)
 
     def load(self, variant, index=0, **tuning):
         """A kernel that may touch its job's memory and nothing else."""

@@ -76,12 +76,10 @@ def remote_loader(build, path):
 # Name: (the back end that it stands for, a function that makes its loader).
 SIMULATED = {
     "cuda-sm90": ("cuda", lambda: cuda_loader(90)),
-    # One warp that loops over long chunks, and blocks of an odd number of warps.
+    # One multiprocessor, and blocks of an odd number of warps.
     "cuda-sm90-narrow": (
         "cuda",
-        lambda: cuda_loader(
-            90, 1, DENSE_THREADS=32, STRIDED_THREADS=96, WAVES=1 / 8, CHUNK_TILES=3
-        ),
+        lambda: cuda_loader(90, 1, view_threads=96, view_chunk=3, chunk=3),
     ),
     "triton-sm90": ("triton", lambda: triton_loader(90)),
 }

@@ -1,48 +1,13 @@
 // Large contiguous tensors, and lists of contiguous tensors.
-#include "device.cuh"
+#include "shared_table.cuh"
 
 namespace fastnoise {
 
+// A tile is what a warp computes at once. A team of warps takes neighbouring tiles in turn.
+constexpr u32 kTile = FASTNOISE_TILE, kTeam = FASTNOISE_TEAM;
 constexpr int kPerVector = sizeof(Stored) == 2 ? 8 : 4;  // Neighbouring elements of one thread.
-constexpr int kVectors = kTileBlocks<sizeof(Stored)> * 4 / kPerVector;
-constexpr u32 kTile = 32 * kVectors * kPerVector;
-
-// Eight interleaved copies, one for each of the lanes that share a pass of a 16-byte load, so
-// that no two ever meet in a bank. Of the float64 table only the top eight octaves fit, and one
-// value in 256 reads global memory instead.
-constexpr int kCopies = 8;
-constexpr int kSharedRows = !Op::kTable ? 0 : sizeof(Real) == 4 ? kRows32 : 65;
-constexpr int kFirstShared = sizeof(Real) == 4 ? 0 : kRows64 - kSharedRows;
-__shared__ Row shared_table[kSharedRows ? kSharedRows * kCopies : 1];
-
-struct SharedTable {
-  const Row* const copy = shared_table + threadIdx.x % kCopies;
-
-  __device__ SharedTable() {
-    if constexpr (kSharedRows) {
-#pragma unroll 6
-      for (u32 i = threadIdx.x; i < kSharedRows * kCopies; i += blockDim.x) {
-        shared_table[i] = table[kFirstShared + i / kCopies];
-      }
-      __syncthreads();
-    }
-  }
-
-  __device__ Row operator()(Real t) const {
-    if constexpr (sizeof(Real) == 4) {
-      // In this order, the shift and the addition are one instruction.
-      constexpr u32 kRowBytes = kCopies * sizeof(Row);
-      u32 row;
-      asm("and.b32 %0, %1, 0x7FF00000;" : "=r"(row) : "r"(bit_cast<u32>(float(t))));
-      const u32 origin = u32(__cvta_generic_to_shared(copy)) - kFirstRow32 * kRowBytes;
-      return *static_cast<const Row*>(
-          __cvta_shared_to_generic(origin + row / (0x100000 / kRowBytes)));
-    } else {
-      const int row = table_row(t);
-      return *(row >= kFirstShared ? copy + (row - kFirstShared) * kCopies : table + row);
-    }
-  }
-};
+constexpr int kVectors = kTile / 32 / kPerVector;
+constexpr u64 kCarry = 1ull << 34;  // Counter word 1 is constant for this many positions.
 
 // One warp's view of a span: element j lies at out[j] and has position origin + j.
 struct Writer {
@@ -51,13 +16,15 @@ struct Writer {
   const Real* c;
   u64 stream, origin;
   Stored* out;
-  u32 lane;
+  u32 member, lane;  // Its place in the team, and the thread's in the warp.
 
   // Any elements, one at a time.
   __device__ __forceinline__ void edge(u64 begin, u64 end) const {
-    for (u64 block = (origin + begin) / 4 + lane; block * 4 < origin + end; block += 32) {
+    const u64 first = (origin + begin) / 4 + 32 * member + lane;
+#pragma unroll 1
+    for (u64 block = first; block * 4 < origin + end; block += 32 * kTeam) {
       Real z[4];
-      block_values(keys, stream, u32(block), u32(block >> 32), c, rows, z);
+      block_values(keys, stream, block, c, rows, z);
       FASTNOISE_UNROLL
       for (int k = 0; k < 4; ++k) {
         const u64 j = block * 4 + k - origin;
@@ -72,11 +39,14 @@ struct Writer {
   // the last that the lane before computed, so stores stay wide at any offset.
   template <int lag>
   __device__ __forceinline__ void tiles(u64 begin, u32 count) const {
+    constexpr u32 kStep = kTeam * kTile / 4;
+    begin += member * kTile;
     const u64 first = (origin + begin + lag) / 4;
-    Real before[4];  // What lane 31 owes lane 0.
-    if (lag) block_values(keys, stream, u32(first - 1), u32((first - 1) >> 32), c, rows, before);
-    u32 low = u32(first) + lane * (kPerVector / 4);
-    const u32 end = low + count * (kTile / 4);
+    Real before[4];  // Lane n holds the block before the warp's nth tile, so it may take 32.
+    if (lag) block_values(keys, stream, first + lane * kStep - 1, c, rows, before);
+    const Blocks blocks(keys, stream, first);
+    u32 low = u32(first) + lane * (kPerVector / 4), turn = 0;
+    const u32 end = low + (count - member + kTeam - 1) / kTeam * kStep;
     auto* vectors = reinterpret_cast<Elements<kPerVector>*>(out + begin) + lane;
     __builtin_assume(__isGlobal(vectors));
 #pragma unroll 1
@@ -86,75 +56,76 @@ struct Writer {
       for (int v = 0; v < kVectors; ++v) {
         if (Op::kReadsOutput) old[v] = vectors[32 * v];
       }
+      Real owed[4];  // What lane 31 passes to lane 0.
+      FASTNOISE_UNROLL
+      for (int k = 0; k < lag; ++k) owed[k] = __shfl_sync(~0u, before[4 - lag + k], turn);
       FASTNOISE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         Real z[lag + kPerVector];
         FASTNOISE_UNROLL
         for (int b = 0; b < kPerVector / 4; ++b) {
-          const u32 counter = low + 32 * v * (kPerVector / 4) + b;
-          block_values(keys, stream, counter, u32(first >> 32), c, rows, z + lag + 4 * b);
+          blocks.values(low + 32 * v * (kPerVector / 4) + b, c, rows, z + lag + 4 * b);
         }
         FASTNOISE_UNROLL
         for (int k = 0; k < lag; ++k) {
-          Real& owed = before[4 - lag + k];
-          z[k] = __shfl_sync(~0u, lane == 31 ? owed : z[kPerVector + k], (lane + 31) % 32);
-          owed = z[kPerVector + k];
+          z[k] = __shfl_sync(~0u, lane == 31 ? owed[k] : z[kPerVector + k], (lane + 31) % 32);
+          owed[k] = z[kPerVector + k];
         }
-        FASTNOISE_UNROLL
-        for (int k = 0; k < kPerVector; ++k) {
-          z[k] = Op::finish(z[k], c[kScale], Op::kReadsOutput ? old[v].get(k) : c[kShift], c);
-        }
-        Elements<kPerVector> result;
-        result.set(z);
-        vectors[32 * v] = result;
+        vectors[32 * v] = finished(z, c[kScale], c[kShift], old[v], c);
       }
-      vectors += 32 * kVectors;
-    } while ((low += kTile / 4) != end);
+      vectors += 32 * kVectors * kTeam;
+      ++turn;
+    } while ((low += kStep) != end);
   }
 
-  __device__ __forceinline__ void chunk(u64 begin, u64 end) const {
-    u64 body = (begin + kTile - 1) / kTile * kTile, tail = end / kTile * kTile;
+  __device__ __forceinline__ void write(u64 at, u64 end) const {
     const int lag = int(0 - origin) & 3;
-    if (body < tail && (origin + body + lag) >> 34 == (origin + tail + lag - 1) >> 34) {
-      const u32 count = u32((tail - body) / kTile);
-      if (lag == 0) tiles<0>(body, count);
-      else if (lag == 1) tiles<1>(body, count);
-      else if (lag == 2) tiles<2>(body, count);
-      else tiles<3>(body, count);
-    } else {
-      body = tail = end;
-    }
-#pragma unroll 1
-    for (int side = 0; side < 2; ++side) {
-      const u64 from = side ? tail : begin, to = side ? end : body;
-      if (from < to) edge(from, to);
+    while (at < end) {
+      const u64 whole = min(end - at, kCarry - (origin + at + lag) % kCarry) / kTile;
+      if (at % kTile || !whole) {
+        const u64 next = min(end, (at / kTile + 1) * kTile);
+        edge(at, next);
+        at = next;
+        continue;
+      }
+      const u32 count = min(u32(whole), lag ? 32 * kTeam : 1 << 20);
+      if (member < count) {
+        if (lag == 0) tiles<0>(at, count);
+        else if (lag == 1) tiles<1>(at, count);
+        else if (lag == 2) tiles<2>(at, count);
+        else tiles<3>(at, count);
+      }
+      at += count * kTile;
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(512, 1) fastnoise_dense(const DenseParams p) {
+extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
+    fastnoise_dense(const DenseParams p) {
   const SharedTable rows;
   const Key key = read_key(p.draw, 0);
-  const RoundKeys keys = round_keys(key.seed);
-  const u32 warps = blockDim.x / 32, chunks = p.chunks_until[p.span_count - 1];
+  const RoundKeys keys = lasting_keys(key.seed);
   // The shuffle tells the compiler that a warp's lanes agree, which frees many registers.
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  u32 s = 0;
-  // Neighbouring chunks go to different blocks, so that a short job spreads over the whole chip.
-  for (u32 chunk = warp * gridDim.x + blockIdx.x; chunk < chunks; chunk += gridDim.x * warps) {
-    for (u32 last = p.span_count - 1; s < last;) {
-      const u32 middle = (s + last) / 2;
-      if (chunk < p.chunks_until[middle]) last = middle;
-      else s = middle + 1;
-    }
+  // Neighbouring shares go to different blocks, so that a short job spreads over the whole chip.
+  const u32 team = warp / kTeam * gridDim.x + blockIdx.x, teams = kThreads / 32 / kTeam * gridDim.x;
+  const u32 all = p.tiles_until[p.span_count - 1], each = all / teams, spare = all % teams;
+  u32 tile = team * each + min(team, spare), s = 0;
+  const u32 end = tile + each + (team < spare);
+  for (u32 last = p.span_count - 1; s < last;) {
+    const u32 middle = (s + last) / 2;
+    if (tile < p.tiles_until[middle]) last = middle;
+    else s = middle + 1;
+  }
+  for (; tile < end; tile = p.tiles_until[s++]) {
     const Span span = p.spans[s];
-    const u64 lead = span.address % kLine / sizeof(Stored), length = u64(p.chunk_tiles) * kTile;
-    const u64 begin = (chunk - (s ? p.chunks_until[s - 1] : 0)) * length;
+    const u64 lead = span.address % kLine / sizeof(Stored), first = s ? p.tiles_until[s - 1] : 0;
     Stored* out = reinterpret_cast<Stored*>(span.address / kLine * kLine);
     __builtin_assume(__isGlobal(out));
+    const u32 member = (warp + kTeam - tile % kTeam) % kTeam;  // So that short spans go round.
     const Writer writer{keys, rows, constants(p.draw, Real()), key.stream,
-                        key.offset + span.start - lead, out, threadIdx.x % 32};
-    writer.chunk(max(begin, lead), min(begin + length, lead + span.count));
+                        key.offset + span.start - lead, out, member, threadIdx.x % 32};
+    writer.write(max((tile - first) * kTile, lead), min((end - first) * kTile, lead + span.count));
   }
 }
 

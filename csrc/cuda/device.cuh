@@ -1,9 +1,20 @@
-// What both CUDA kernels are made of. NVRTC compiles one kernel at a time, after a prelude that
-// defines FASTNOISE_OP, FASTNOISE_DTYPE and FASTNOISE_TABLE (the working type's coefficients).
+// What the CUDA kernels are made of. NVRTC compiles one variant at a time, after a prelude that
+// defines FASTNOISE_OP, FASTNOISE_DTYPE, FASTNOISE_TABLE (the working type's coefficients) and the
+// choices in fastnoise/_backends/cuda/tuning.py.
 #pragma once
 
-#include "../ops/all.h"
 #include "params.h"
+
+namespace fastnoise {
+
+// For signed_uniform. With the constant second, the assembler loads the selector at every use.
+FASTNOISE_INLINE u32 __byte_perm(u32 x, u32 constant, u32 selector) {
+  return ::__byte_perm(constant, x, selector ^ 0x4444);
+}
+
+}  // namespace fastnoise
+
+#include "../ops/all.h"
 
 namespace fastnoise {
 
@@ -11,6 +22,7 @@ using Op = decltype(operation_at<FASTNOISE_OP>(Operations()));
 constexpr Dtype dtype = Dtype(FASTNOISE_DTYPE);
 using Real = Types<dtype>::Real;
 using Stored = Types<dtype>::Stored;
+constexpr u32 kThreads = FASTNOISE_THREADS;
 
 // Moves in as few instructions as its size allows.
 template <class T, int N>
@@ -39,25 +51,63 @@ FASTNOISE_INLINE Key read_key(const Draw& draw, u64 index) {
   return draw.keys ? reinterpret_cast<const Key*>(draw.keys)[index] : draw.key;
 }
 
-// The four unscaled values of the block whose counter starts (low, high).
+// For a whole warp. The shuffles keep the assembler from adding the keys up again in every loop.
+FASTNOISE_INLINE RoundKeys lasting_keys(u64 seed) {
+  RoundKeys keys = round_keys(seed);
+  FASTNOISE_UNROLL
+  for (int n = 0; n < 20; ++n) keys.k[n / 2][n % 2] = __shfl_sync(~0u, keys.k[n / 2][n % 2], 0);
+  return keys;
+}
+
+// The blocks whose counters differ only in word 0. Half of their first two rounds is the same for
+// all of them, and is done once.
+class Blocks {
+ public:
+  __device__ Blocks(const RoundKeys& keys, u64 stream, u64 any_block) : keys_(keys) {
+    FASTNOISE_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      u32 high, low;
+      Thread::multiply(u32(stream), kPhilox2, high, low);
+      common_[n][0] = u32(stream >> 32) ^ keys.k[0][1];
+      common_[n][1] = low ^ keys.k[1][0];
+      Thread::multiply(high ^ counter_high<Op>(any_block, n) ^ keys.k[0][0], kPhilox0, high, low);
+      common_[n][2] = high ^ keys.k[1][1];
+      common_[n][3] = low;
+    }
+  }
+
+  // The four unscaled values of the block whose word 0 is `low`.
+  template <class Table>
+  __device__ __forceinline__ void values(u32 low, const Real* c, const Table& rows, Real* z) const {
+    u32 x[kCount][4], high0, low0, high2, low2;
+    Thread::multiply(low, kPhilox0, high0, low0);
+    Thread::multiply(high0 ^ common_[0][0], kPhilox2, high2, low2);
+    FASTNOISE_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      x[n][0] = high2 ^ common_[0][1];
+      x[n][1] = low2;
+      x[n][2] = low0 ^ common_[n][2];
+      x[n][3] = common_[n][3];
+    }
+    FASTNOISE_UNROLL
+    for (int round = 2; round < 10; ++round) philox_round<Thread>(x, keys_.k[round]);
+    FASTNOISE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      z[j] = Op::from_words(x[0][j], x[kCount - 1][kCount == 1 ? j ^ 1 : j], c);
+      if constexpr (Op::kTable) z[j] = quantile(z[j], rows(z[j]).at);
+    }
+  }
+
+ private:
+  static constexpr int kCount = sizeof(Real) / 4;  // A 64-bit value takes a second block.
+  const RoundKeys& keys_;
+  u32 common_[kCount][4];
+};
+
 template <class Table>
-FASTNOISE_INLINE void block_values(const RoundKeys& keys, u64 stream, u32 low, u32 high,
-                                   const Real* c, const Table& rows, Real* z) {
-  constexpr int kBlocks = sizeof(Real) / 4;
-  u32 x[kBlocks][4];
-  FASTNOISE_UNROLL
-  for (int n = 0; n < kBlocks; ++n) {
-    x[n][0] = low;
-    x[n][1] = counter_high<Op>(u64(high) << 32, n);
-    x[n][2] = u32(stream);
-    x[n][3] = u32(stream >> 32);
-  }
-  philox<Thread>(x, keys);
-  FASTNOISE_UNROLL
-  for (int j = 0; j < 4; ++j) {
-    z[j] = Op::from_words(x[0][j], x[kBlocks - 1][kBlocks == 1 ? j ^ 1 : j], c);
-    if constexpr (Op::kTable) z[j] = quantile(z[j], rows(z[j]).at);
-  }
+FASTNOISE_INLINE void block_values(const RoundKeys& keys, u64 stream, u64 block, const Real* c,
+                                   const Table& rows, Real* z) {
+  Blocks(keys, stream, block).values(u32(block), c, rows, z);
 }
 
 template <class T>
@@ -123,5 +173,19 @@ struct Elements {
 #endif
   }
 };
+
+// `old` matters only to an operation that reads its output.
+template <int N>
+FASTNOISE_INLINE Elements<N> finished(const Real* z, Real scale, Real shift, const Elements<N>& old,
+                                      const Real* c) {
+  Real y[N];
+  FASTNOISE_UNROLL
+  for (int k = 0; k < N; ++k) {
+    y[k] = Op::finish(z[k], scale, Op::kReadsOutput ? old.get(k) : shift, c);
+  }
+  Elements<N> result;
+  result.set(y);
+  return result;
+}
 
 }  // namespace fastnoise

@@ -7,16 +7,27 @@
 namespace fastnoise {
 namespace {
 
+// Fewer elements would not repay copying the table. The guard's window must reach this.
+constexpr u64 kLeastTransposed = 4096;
+
 u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
 
-// A fresh thread has no context, and the tensor's device need not be the current one.
-int launch_in_context(const CudaKernel& kernel, void* stream, u64 blocks, void* params) {
+// The default stream means that of the current context, so one that the caller has chosen on this
+// device, such as a green context, must stay. But a fresh thread has none, and the tensor's device
+// need not be the current one.
+int launch_in_context(const CudaKernel& kernel, const CudaKernel::Entry& entry, void* stream,
+                      u64 blocks, void* params) {
   void* current = nullptr;
   if (const int error = kernel.get_context(&current)) return error;
-  const bool foreign = current != kernel.context;
+  bool foreign = current != kernel.context;
+  if (foreign && current) {
+    int device = 0;
+    if (const int error = kernel.get_device(&device)) return error;
+    foreign = device != kernel.device;
+  }
   if (const int error = foreign ? kernel.push_context(kernel.context) : 0) return error;
-  const int error = kernel.launch(kernel.function, u32(blocks), 1, 1, u32(kernel.threads), 1, 1, 0,
-                                  stream, &params, nullptr);
+  const int error = kernel.launch(entry.kernel, u32(blocks), 1, 1, u32(entry.threads), 1, 1,
+                                  u32(entry.shared_bytes), stream, &params, nullptr);
   const int pop_error = foreign ? kernel.pop_context(&current) : 0;
   return error ? error : pop_error;
 }
@@ -34,47 +45,64 @@ bool in_phase(const Draw& draw, const View& view) {
   return !draw.keys && bits % 4 == 0;
 }
 
+// Whether neighbours in memory lie in different runs, all in one phase, and make aligned vectors.
+bool transposes(const View& view, u64 bytes) {
+  const Dim& inner = view.dims[0];
+  if (view.run == 0 || inner.steps.out != 1 || inner.steps.position % 4) return false;
+  u64 bits = view.address / bytes | inner.size, elements = 1, keys = 0;
+  for (int d = 0; d < view.ndim; ++d) {
+    bits |= d ? view.dims[d].steps.out : 0;
+    keys |= view.dims[d].steps.key;
+    elements *= view.dims[d].size;
+  }
+  return bits % columns(bytes) == 0 && !(keys | view.scales | view.shifts) &&
+         elements >= kLeastTransposed;
+}
+
 }  // namespace
 
 int launch(const CudaKernel& kernel, void* stream, Dtype dtype, const Draw& draw, const Span* spans,
            size_t count) {
-  const u64 bytes = element_bytes(dtype);
-  const u64 tile = 32 * 4 * (bytes == 8 ? kTileBlocks<8> : kTileBlocks<4>);
-  const auto tiles = [&](const Span& span) {
-    return divide_up(span.address % kLine / bytes + span.count, tile);
-  };
+  const CudaKernel::Entry& entry = kernel.main;
   for (size_t done = 0; done < count; done += kMaxSpans) {
-    DenseParams params{draw, u32(std::min<size_t>(count - done, kMaxSpans)), 0, {}, {}};
-    u64 total = 0, chunks = 0;
-    for (u32 s = 0; s < params.span_count; ++s) total += tiles(params.spans[s] = spans[done + s]);
-    // Give every warp the same number of chunks, each as long as it may be.
-    const u64 warps = kernel.blocks * kernel.threads / 32;
-    params.chunk_tiles = u32(divide_up(total, warps * divide_up(total, warps * kernel.chunk)));
+    DenseParams params{draw, u32(std::min<size_t>(count - done, kMaxSpans)), {}, {}};
+    u64 tiles = 0;
     for (u32 s = 0; s < params.span_count; ++s) {
-      params.chunks_until[s] = u32(chunks += divide_up(tiles(params.spans[s]), params.chunk_tiles));
+      const Span& span = params.spans[s] = spans[done + s];
+      tiles += divide_up(span.address % kLine / element_bytes(dtype) + span.count, kernel.tile);
+      params.tiles_until[s] = u32(tiles);
     }
-    const u64 blocks = std::min(divide_up(chunks, 4), kernel.blocks);
-    if (const int error = launch_in_context(kernel, stream, blocks, &params)) return error;
+    // Whole waves of blocks, each with as much as it may take, and a tile for four warps at least.
+    const u64 waves = divide_up(tiles, entry.blocks * entry.threads / 32 * entry.chunk);
+    const u64 blocks = std::min(divide_up(tiles, 4), waves * entry.blocks);
+    if (const int error = launch_in_context(kernel, entry, stream, blocks, &params)) return error;
   }
   return 0;
 }
 
 int launch(const CudaKernel& kernel, void* stream, const Draw& draw, const View& view) {
+  const bool transposing = kernel.transposing.kernel && transposes(view, kernel.element_bytes);
+  const CudaKernel::Entry& entry = transposing ? kernel.transposing : kernel.main;
   StridedParams params{draw, view, view.dims[view.run], {}, 1, 0};
+  Dim* const dims = params.view.dims;
+  if (transposing) dims[0].size /= columns(kernel.element_bytes);
   const u64 run_blocks = divide_up(params.run.size + (in_phase(draw, view) ? 0 : 3), 4);
   u64 runs = 1;
-  for (int d = 0; d < view.ndim; ++d) runs *= d == view.run ? 1 : view.dims[d].size;
-  // Once the GPU is full, a thread takes several blocks and spreads its set-up over them.
-  const u64 each = runs * run_blocks / (kernel.blocks * kernel.threads);
-  u64 sharers = divide_up(run_blocks, std::clamp<u64>(each, 1, kernel.chunk));
+  for (int d = 0; d < view.ndim; ++d) runs *= d == view.run ? 1 : dims[d].size;
+  // Once the GPU is full, an item has several blocks and spreads its set-up over them. The
+  // transposing kernel's threads stay, and each takes several items so that they finish together.
+  const u64 each = runs * run_blocks / (entry.blocks * entry.threads * (transposing ? 8 : 1));
+  u64 sharers = divide_up(run_blocks, std::clamp<u64>(each, 1, entry.chunk));
   // A warp that writes along the run needs whole lines of it.
   if (view.run == 0) sharers = std::min(divide_up(sharers, 32) * 32, run_blocks);
   params.run_step = u32(4 * sharers);
   for (int d = 0; d < view.ndim; ++d) {
-    params.divisors[d] = divisor(d == view.run ? sharers : view.dims[d].size);
+    params.divisors[d] = divisor(d == view.run ? sharers : dims[d].size);
     params.items *= params.divisors[d].value;
   }
-  return launch_in_context(kernel, stream, divide_up(params.items, kernel.threads), &params);
+  u64 blocks = divide_up(params.items, entry.threads);
+  if (transposing) blocks = std::min(blocks, entry.blocks);
+  return launch_in_context(kernel, entry, stream, blocks, &params);
 }
 
 }  // namespace fastnoise

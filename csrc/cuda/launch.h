@@ -8,19 +8,28 @@
 
 namespace fastnoise {
 
-// Packed by fastnoise/_backends/cuda.py as nine 64-bit words.
+// Packed by fastnoise/_backends/cuda/__init__.py as 64-bit words.
 struct CudaKernel {
+  struct Entry {
+    void* kernel;  // A CUkernel, which runs in whichever context its stream belongs to.
+    u64 threads, shared_bytes;  // Of a block.
+    u64 blocks;                 // As many as the GPU holds at once.
+    u64 chunk;                  // The most turns that a thread takes on one set-up.
+  };
+
   int (*get_context)(void** context);   // cuCtxGetCurrent
+  int (*get_device)(int* device);       // cuCtxGetDevice
   int (*push_context)(void* context);   // cuCtxPushCurrent_v2
   int (*pop_context)(void** context);   // cuCtxPopCurrent_v2
-  int (*launch)(void* function, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y,
+  int (*launch)(void* kernel, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y,
                 u32 block_z, u32 shared_bytes, void* stream, void** params,
                 void** extra);          // cuLaunchKernel
-  void* context;
-  void* function;
-  u64 threads;  // In a block.
-  u64 blocks;   // As many as the GPU holds at once.
-  u64 chunk;    // The most tiles (dense) or Philox blocks (strided) that share one set-up.
+  i64 device;
+  void* context;  // The device's primary one.
+  u64 element_bytes;
+  u64 tile;  // In elements.
+  Entry main;
+  Entry transposing;  // All 0 if there is none.
 };
 
 // Both return a CUresult.

@@ -1,4 +1,4 @@
-// The parameters of the two CUDA kernels, shared with the host code that fills them in.
+// The parameters of the CUDA kernels, shared with the host code that fills them in.
 #pragma once
 
 #include "../job.h"
@@ -8,15 +8,11 @@ namespace fastnoise {
 constexpr int kMaxSpans = 120;  // As many as fit in 4 KB of parameters.
 constexpr u64 kLine = 128;      // Tiles start on a cache line, in bytes.
 
-// The blocks that a thread computes at once, by the element's size in bytes. A warp's make a tile.
-template <int bytes>
-constexpr int kTileBlocks = bytes == 8 ? 1 : 4;
-
-// Each span is cut into chunks of `chunk_tiles` tiles. A warp takes one chunk at a time.
+// Each span is cut into tiles, and the grid shares all the tiles out evenly.
 struct DenseParams {
   Draw draw;
-  u32 span_count, chunk_tiles;
-  u32 chunks_until[kMaxSpans];  // The chunks in this span and all before it.
+  u32 span_count;
+  u32 tiles_until[kMaxSpans];  // The tiles in this span and all before it.
   Span spans[kMaxSpans];
 };
 
@@ -25,8 +21,8 @@ struct Divisor {
   u32 value, multiplier, shift;
 };
 
-// A thread takes one Philox block from every `run_step` elements of one run. The run's divisor
-// counts the threads that share it; the others count elements.
+// An item is one Philox block from every `run_step` elements of one run. The run's divisor counts
+// the items that share it; the others count runs.
 struct StridedParams {
   Draw draw;
   View view;
@@ -34,6 +30,10 @@ struct StridedParams {
   Divisor divisors[kMaxDims];
   u32 items, run_step;
 };
+
+// The runs in an item of the transposing kernel, by the element's size in bytes. They are
+// neighbours in memory, so that one store takes an element of each.
+FASTNOISE_INLINE constexpr u32 columns(u64 bytes) { return bytes == 8 ? 2 : 4; }
 
 static_assert(sizeof(DenseParams) <= 4096, "too many parameters for CUDA");
 

@@ -1,27 +1,35 @@
-// Any view, per-element parameters and a key for each row. Small tensors too: it starts at once,
-// with no table to copy.
-#include "device.cuh"
+// Views. launch.cpp chooses between the two kernels.
+#include "shared_table.cuh"
 
 namespace fastnoise {
 
 FASTNOISE_INLINE float product(float a, float b) { return __fmul_rn(a, b); }
 FASTNOISE_INLINE double product(double a, double b) { return __dmul_rn(a, b); }
 
-extern "C" __global__ void fastnoise_strided(const StridedParams p) {
-  u32 rest = blockIdx.x * blockDim.x + threadIdx.x, along = 0;
-  if (rest >= p.items) return;
-  Steps at{};
+// Moves `at` to the start of an item's run, and returns the item's first block along it. An item
+// covers `width` runs, side by side in dimension 0.
+FASTNOISE_INLINE u32 locate(const StridedParams& p, u32 item, u32 width, Steps& at) {
+  u32 along = 0;
   FASTNOISE_UNROLL
   for (int d = 0; d < kMaxDims; ++d) {
     if (d == p.view.ndim) break;
     const Divisor divisor = p.divisors[d];
-    const u32 quotient = (__umulhi(rest, divisor.multiplier) + rest) >> divisor.shift;
-    const u32 index = rest - quotient * divisor.value;
-    rest = quotient;
+    const u32 quotient = (__umulhi(item, divisor.multiplier) + item) >> divisor.shift;
+    const u32 index = item - quotient * divisor.value;
+    item = quotient;
     if (d == p.view.run) along = index;
-    else advance(at, p.view.dims[d].steps, index);
+    else advance(at, p.view.dims[d].steps, d ? index : index * width);
   }
+  return along;
+}
 
+// Any view, per-element parameters and a key for each row. Small tensors too: it starts at once,
+// with no table to copy.
+extern "C" __global__ void fastnoise_strided(const StridedParams p) {
+  const u32 item = blockIdx.x * blockDim.x + threadIdx.x;
+  if (item >= p.items) return;
+  Steps at{};
+  const u32 along = locate(p, item, 1, at);
   const Key key = read_key(p.draw, at.key);
   const RoundKeys keys = round_keys(key.seed);
   const Real* c = constants(p.draw, Real());
@@ -43,19 +51,13 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   for (i32 first = 4 * along - start % 4; first < size; first += p.run_step) {
     const u64 block = (start + first) / 4;
     Real z[4];
-    block_values(keys, key.stream, u32(block), u32(block >> 32), c, GlobalTable(), z);
+    block_values(keys, key.stream, block, c, GlobalTable(), z);
     Stored* const out = run + first * step.out;
     const bool whole = first >= 0 && first + 4 <= size;
     if (whole && !(step.scale | step.shift)) {
       if (step.out == 1 && u64(out) % alignof(Elements<4>) == 0) {
-        Elements<4> vector{};
-        if (Op::kReadsOutput) vector = *reinterpret_cast<Elements<4>*>(out);
-        FASTNOISE_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          z[k] = Op::finish(z[k], scale, Op::kReadsOutput ? vector.get(k) : shift, c);
-        }
-        vector.set(z);
-        *reinterpret_cast<Elements<4>*>(out) = vector;
+        Elements<4>& vector = *reinterpret_cast<Elements<4>*>(out);
+        vector = finished(z, scale, shift, Op::kReadsOutput ? vector : Elements<4>(), c);
       } else {
         Real old[4];
         FASTNOISE_UNROLL
@@ -73,6 +75,61 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
       const Real b = has_shifts ? __ldg(shifts + j * step.shift) : shift;
       Stored& element = out[k * step.out];
       element = narrow(Op::finish(z[k], a, Op::kReadsOutput ? widen(element) : b, c));
+    }
+  }
+}
+
+// Calls `body` for those of a block's four elements that are in the run, which is most often all.
+template <class Body>
+FASTNOISE_INLINE void each_inside(i32 first, i32 size, Body body) {
+  if (first >= 0 && first + 4 <= size) {
+    FASTNOISE_UNROLL
+    for (int k = 0; k < 4; ++k) body(k);
+  } else {
+    FASTNOISE_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      if (u32(first + k) < u32(size)) body(k);
+    }
+  }
+}
+
+// Views such as channels_last, whose neighbours in memory lie in different runs. A thread computes
+// a block of each of a few runs, and stores them crosswise.
+extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
+    fastnoise_transposing(const StridedParams p) {
+  constexpr int kColumns = columns(sizeof(Stored));
+  using Across = Elements<kColumns>;
+  const SharedTable rows;
+  const Key key = read_key(p.draw, 0);
+  const RoundKeys keys = lasting_keys(key.seed);
+  const Real* c = constants(p.draw, Real());
+  const i32 size = i32(p.run.size);
+  const u64 pitch = p.run.steps.out / kColumns, apart = p.view.dims[0].steps.position / 4;
+  const u32 threads = gridDim.x * kThreads;
+  for (u32 item = blockIdx.x * kThreads + threadIdx.x; item < p.items; item += threads) {
+    Steps at{};
+    const u32 along = locate(p, item, kColumns, at);
+    const u64 start = key.offset + p.view.start + at.position;
+    i32 first = 4 * along - start % 4;
+    u64 block = start / 4 + along;
+    Across* out = reinterpret_cast<Across*>(p.view.address) + at.out / kColumns + first * pitch;
+    __builtin_assume(__isGlobal(out));
+#pragma unroll 1
+    for (; first < size; first += p.run_step, block += p.run_step / 4, out += p.run_step * pitch) {
+      Across old[4];
+      if (Op::kReadsOutput) each_inside(first, size, [&](int k) { old[k] = out[k * pitch]; });
+      Real z[4][kColumns];
+      FASTNOISE_UNROLL
+      for (int column = 0; column < kColumns; ++column) {
+        Real down[4];
+        block_values(keys, key.stream, block + column * apart, c, rows, down);
+        FASTNOISE_UNROLL
+        for (int k = 0; k < 4; ++k) z[k][column] = down[k];
+      }
+      Across result[4];
+      FASTNOISE_UNROLL
+      for (int k = 0; k < 4; ++k) result[k] = finished(z[k], c[kScale], c[kShift], old[k], c);
+      each_inside(first, size, [&](int k) { out[k * pitch] = result[k]; });
     }
   }
 }

@@ -5,17 +5,22 @@ A back end is a function `load(device, variant)` that returns a Kernel (see job.
 
 import contextlib
 import contextvars
+import functools
 import os
+import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from . import cpu, cuda, guard
 from .capture import outside_capture
-from .job import Kernel, Variant
+from .cuda import order
+from .job import CODES, DTYPE_CODES, Kernel, Variant
 
+T = TypeVar("T")
 NAMES = ("auto", "cuda", "triton", "cpu", "cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-portable")
 
 
@@ -37,12 +42,18 @@ def _valid(name: str, what: str) -> str:
 _DEFAULT = _valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACKEND")
 forced = contextvars.ContextVar("forced", default=_DEFAULT)
 failures: dict[tuple[str, torch.device], str] = {}
-_kernels: dict[tuple[str, torch.device, Variant], Kernel] = {}
+_kernels: dict[tuple[str, torch.device, object], Any] = {}
 # What `choose` has said, for the shortcut in csrc/python, which takes nothing else. A GPU back
 # end's kernel goes by (forced name, device index, *variant), and a CPU path's number by that name.
 chosen: dict[tuple[object, ...], Kernel] = {}
 cpu_paths: dict[str, int] = {}
 _loading = threading.RLock()
+_SORT_KEYS = Variant(CODES["permutation"], DTYPE_CODES[torch.int64], False)
+# Below this torch sorts in one launch. Above it, scattered reads would no longer hit the cache.
+_OWN_SORT = range(2**12 + 1, 2**21 + 1)
+# No fault of a back end's: memory is short, or another thread is capturing a graph. The driver,
+# NVRTC, Triton and torch each raise these as plain RuntimeErrors, so only the words tell.
+_PASSING = re.compile("out.of.memory|stream.(is.)?captur", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -87,7 +98,7 @@ def choose(device: torch.device, variant: Variant) -> tuple[str, Kernel]:
         if kernel := _checked(name, device, variant):
             return name, kernel
         raise RuntimeError(f"{_refusal(name, device)}. It was forced, so there is no fallback.")
-    elif name in LOADERS and not torch.accelerator.is_available():
+    elif name in LOADERS and not _any_gpu():
         raise RuntimeError(f"the {name} back end was forced, but torch sees no GPU")
     path = name[4:] if name.startswith("cpu-") else cpu.PATHS[0]
     kernel = cpu.load(path)
@@ -96,27 +107,69 @@ def choose(device: torch.device, variant: Variant) -> tuple[str, Kernel]:
     return f"cpu-{path}", kernel
 
 
+@functools.cache
+def _any_gpu() -> bool:
+    """Unlike `is_available`, counting leaves CUDA uninitialised, so the process can still fork."""
+    return torch.accelerator.device_count() > 0
+
+
+@contextlib.contextmanager
+def _waiting_allowed(device: torch.device) -> Iterator[None]:
+    """A first use waits for the GPU on purpose, which torch's sync-debug mode would refuse."""
+    if mode := device.type == "cuda" and torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
 def _refusal(name: str, device: torch.device) -> str:
     return f"fastnoise cannot use its {name} back end on {device}: {failures[name, device]}"
 
 
 def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None:
-    """One failure disqualifies all of a back end's kernels on that device."""
-    key = name, device, variant
+    def load() -> Kernel:
+        kernel = LOADERS[name](device, variant)
+        guard.check(kernel, device, variant)
+        return kernel
+
+    kernel = _once(name, device, variant, load)
+    if kernel and device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
+        chosen[(forced.get(), device.index, *variant)] = kernel
+    return kernel
+
+
+def _once(name: str, device: torch.device, what: object, load: Callable[[], T]) -> T | None:
+    """One lasting failure disqualifies all that goes by `name` on that device."""
+    key = name, device, what
     if key not in _kernels and (name, device) not in failures:
-        with _loading, outside_capture(device):
+        with _loading, _waiting_allowed(device), outside_capture(device):
             try:
                 if key not in _kernels:
-                    kernel = LOADERS[name](device, variant)
-                    guard.check(kernel, device, variant)
-                    _kernels[key] = kernel
-            except torch.OutOfMemoryError:  # No fault of the back end's, and it may pass.
+                    _kernels[key] = load()
+            except (torch.OutOfMemoryError, MemoryError, RecursionError):
                 raise
             except Exception as error:
+                if _PASSING.search(str(error)):
+                    message = f"fastnoise could not load a kernel on {device} just now: {error}"
+                    raise RuntimeError(f"{message}. The next draw will try again.") from error
                 failures[name, device] = f"{type(error).__name__}: {error}"
                 chosen.clear()
-    if (name, device) in failures:
-        return None
-    if device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
-        chosen[(forced.get(), device.index, *variant)] = _kernels[key]
-    return _kernels[key]
+    return None if (name, device) in failures else _kernels[key]
+
+
+def sorter(device: torch.device, size: int) -> order.Sort:
+    """A function for the stable argsort of a permutation's keys, in a plain contiguous tensor.
+
+    Call this before the keys are drawn, since a first use may raise.
+    """
+    if size in _OWN_SORT and choose(device, _SORT_KEYS)[0] == "cuda":
+        warned = ("cuda sorting", device) in failures
+        if sort := _once("cuda sorting", device, None, lambda: guard.sort(order.load, device)):
+            return sort
+        if not warned:
+            message = f"{_refusal('cuda sorting', device)}. torch's sort gives the same values."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return functools.partial(torch.argsort, stable=True)

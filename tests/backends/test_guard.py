@@ -1,6 +1,10 @@
 """A back end that is wrong, broken or missing is never used in silence."""
 
+import contextlib
+import ctypes
 import re
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -10,11 +14,12 @@ import fastnoise
 from fastnoise import Generator, _backends
 from fastnoise._backends import cpu, guard
 from fastnoise._backends.cuda import driver, nvrtc
-from fastnoise._backends.job import CODES, VARIANTS, Variant
+from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Variant
 from fastnoise._engine import plan
 from tests import simulated_cuda, targets
+from tests.extents import extents
 from tests.oracle import assert_same_bits
-from tests.sim import Module
+from tests.sim import Module, Result
 
 WANT = fastnoise.rand(9, seed=1)
 
@@ -90,6 +95,68 @@ def test_forcing_a_gpu_back_end_with_no_gpu(name):
         fastnoise.randn(3)
 
 
+def test_a_forced_back_end_does_not_start_cuda_for_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.delattr(torch.accelerator, "is_available")  # It starts CUDA.
+    monkeypatch.setattr(_backends, "_any_gpu", _backends._any_gpu.__wrapped__)
+    monkeypatch.setattr(_backends, "cpu_paths", {})
+    with fastnoise.use_backend("cuda"):
+        assert_same_bits(fastnoise.rand(9, seed=1), WANT)
+
+
+@pytest.mark.gpu
+def test_a_child_can_use_cuda_after_a_forced_cpu_draw():
+    script = """if True:
+        import os, torch, fastnoise
+        with fastnoise.use_backend("cuda"):
+            want = fastnoise.randn(9, seed=1)
+            if not os.fork():
+                os._exit(not fastnoise.randn(9, seed=1, device="cuda").cpu().equal(want))
+        assert os.wait()[1] == 0"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("entry", ["cuLibraryLoadData", "cuKernelGetFunction", "cuLaunchKernel"])
+@pytest.mark.parametrize("code", [Result.OUT_OF_MEMORY, Result.STREAM_CAPTURE_UNSUPPORTED])
+def test_a_passing_failure_raises_and_the_next_draw_tries_again(entry, code):
+    machine, g = simulated_cuda.Machine((90, 2)), Generator(1)
+    machine.driver.fail_next(entry, code)
+    with targets.serving_cpu({"cuda": lambda _, variant: machine.load(variant)}):
+        with pytest.raises(RuntimeError, match=f"fastnoise.*{code.name}.*try again"):
+            fastnoise.rand(9, generator=g)
+        assert (g.offset, _backends.failures) == (0, {})
+        if code == Result.OUT_OF_MEMORY and entry == "cuLaunchKernel":  # Once is enough.
+            assert_same_bits(fastnoise.rand(9, generator=g), WANT)
+            assert machine.driver.launches
+
+
+def test_sync_debug_mode_is_lifted_for_a_first_use_alone(monkeypatch):
+    modes = [2]
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+    monkeypatch.setattr(_backends, "outside_capture", contextlib.nullcontext)
+    with targets.serving_cpu({"cuda": lambda *_: 1 / modes[-1]}):
+        with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+            _backends.choose(torch.device("cuda", 0), VARIANTS[0])
+    assert modes == [2, 0, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_a_first_use_in_real_sync_debug_mode(name, monkeypatch):
+    monkeypatch.setattr(_backends, "_kernels", {})
+    _backends.chosen.clear()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with fastnoise.use_backend(name):
+            got = fastnoise.rand(9, seed=1, device="cuda")
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            got.cpu()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(got, WANT)
+
+
 def test_forcing_instructions_that_the_cpu_lacks():
     absent = "avx2" if "neon" in cpu.PATHS else "neon"
     with fastnoise.use_backend(f"cpu-{absent}"), pytest.raises(RuntimeError, match="cannot run"):
@@ -109,6 +176,43 @@ def test_the_guard_sees_faults_in_every_variant(variant):
     for fault in faults:
         with pytest.raises(RuntimeError, match="differ"):
             guard.check(fault, targets.CPU, variant)
+
+
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant.dtype < 2], ids=str)
+def test_the_guard_sees_a_result_that_is_rounded_once(variant):
+    """As it would be if a compiler folded the last fma into the conversion to 16 bits."""
+    kernel, dtype = cpu.load(), DTYPES[variant.dtype]
+    changed = []
+
+    def rounding_once(job, *key):
+        ends = [at + size for at, size in extents(job, 0)[: len(job.spans) // 3]]
+        start = job.spans[0]
+        memory = (ctypes.c_char * (max(ends) - start)).from_address(start)
+        out = torch.frombuffer(memory, dtype=dtype)
+        old = out.float()
+        kernel(job, *key)
+        if job.scales:
+            return
+
+        def wide(buffer, *constants):
+            spans = list(job.spans)
+            spans[::3] = [buffer.data_ptr() + 2 * (at - start) for at in spans[::3]]
+            kernel(job._replace(dtype=2, spans=tuple(spans), constants=constants), *key)
+            return buffer.double()
+
+        twice = wide(old.clone(), *job.constants)
+        z = wide(torch.zeros_like(old), 1.0, 0.0, -9.0, 9.0, *job.constants[4:])
+        shift = old.double() if TRAITS[variant.op].reads_output else job.constants[1]
+        exact = float(torch.tensor(job.constants[0])) * z + shift
+        other = 2 * twice - out.double()  # At a tie, the neighbour that was not chosen.
+        tie = (other.to(dtype) == other) & (exact.float() == twice)
+        closer = tie & ((exact - other).abs() < (exact - out.double()).abs())
+        out[closer] = other[closer].to(dtype)
+        changed.append(int(closer.sum()))
+
+    with pytest.raises(RuntimeError, match="differ"):
+        guard.check(rounding_once, targets.CPU, variant)
+    assert sum(changed) >= (20 if dtype == torch.float16 else 3)  # More than luck would give.
 
 
 def test_the_order_of_preference(monkeypatch):

@@ -29,7 +29,7 @@ def test_every_variant(target):
     arch = int(name[2:]) if name.startswith("sm") else name
     for variant in VARIANTS:
         if backend == "cuda":
-            _, ptx, binary = simulated_cuda.program(variant, arch)
+            ptx, binary = simulated_cuda.program(variant, arch)
             problems = audit_ptx(ptx.decode())
         elif isinstance(arch, int):
             code = triton_code(variant, arch)

@@ -8,10 +8,10 @@ pytest.importorskip("triton")
 from benchmarks import instructions, sass
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", instructions.BUDGETS, ids=str)
 def test_budgets(dtype):
     counts = list(instructions.ours(dtype))
-    assert [count.budget for count in counts] == [24, 29, 28, 29, 29]
+    assert len(counts) == sum(map(len, instructions.BUDGETS[dtype].values()))
     assert [count for count in counts if not count.within_budget] == []
     # Philox alone takes nine, so less would mean that the wrong loop was read.
     assert min(count.per_element for count in counts) > 15

@@ -19,19 +19,19 @@ from .memory import Memory, round_up
 from .module import MAX_THREADS, Kernel, Module
 from .shim import Result
 
-# Without cuFuncSetAttribute, no block gets more than this, static and dynamic together.
+# Without cuKernelSetAttribute, no block gets more than this, static and dynamic together.
 MAX_SHARED_BYTES = 48 * 1024
 # NULL, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD mean a stream of the current context.
 DEFAULT_STREAMS = (0, 1, 2)
-# Threads, blocks and KiB of shared memory on one multiprocessor, from this capability up.
+# The fields of Limits, from this capability up.
 _MULTIPROCESSORS = {
-    (5, 0): (2048, 32, 64),
-    (6, 1): (2048, 32, 96),
-    (7, 5): (1024, 16, 64),
-    (8, 0): (2048, 32, 164),
-    (8, 6): (1536, 16, 100),
-    (9, 0): (2048, 32, 228),
-    (12, 0): (1536, 24, 100),
+    (5, 0): (2048, 32, 64, 48),
+    (6, 1): (2048, 32, 96, 48),
+    (7, 5): (1024, 16, 64, 64),
+    (8, 0): (2048, 32, 164, 163),
+    (8, 6): (1536, 16, 100, 99),
+    (9, 0): (2048, 32, 228, 227),
+    (12, 0): (1536, 24, 100, 99),
 }
 _FAULTS = {MisalignedError: Result.MISALIGNED_ADDRESS, AccessError: Result.ILLEGAL_ADDRESS}
 _ERROR_NAMES = {code: ctypes.create_string_buffer(code.full_name.encode()) for code in Result}
@@ -56,16 +56,55 @@ def _give(out, value) -> None:
     out[0] = value
 
 
+class Limits(NamedTuple):
+    """What one multiprocessor holds, and the most shared memory that one block may ask for."""
+
+    threads: int
+    blocks: int
+    kib: int
+    block_kib: int
+
+
 @dataclass(eq=False)
 class Device:
-    """A device, which also stands for its primary context."""
-
     index: int
     capability: tuple[int, int]
     sm_count: int
     memory: Memory = field(default_factory=Memory)
-    context: int = field(default_factory=_handles.__next__)
-    retained: bool = False
+    context: int = field(default_factory=_handles.__next__)  # The primary one.
+    resident_blocks: int = 32  # Lower it to stand for a kernel that needs many registers.
+
+    @property
+    def limits(self) -> Limits:
+        generation = max(cc for cc in _MULTIPROCESSORS if cc <= self.capability)
+        return Limits(*_MULTIPROCESSORS[generation])
+
+
+class Context(NamedTuple):
+    handle: int
+    device: Device
+
+
+@dataclass
+class _Entry:
+    """A kernel of a library, which belongs to no context."""
+
+    kernel: Kernel
+    target: str
+    is_cubin: bool
+    shared_limits: dict[Device, int] = field(default_factory=dict)
+
+    def check(self, device: Device) -> None:
+        _require(
+            _suits(self.target, self.is_cubin, device.capability),
+            Result.NO_BINARY_FOR_GPU if self.is_cubin else Result.INVALID_PTX,
+            f"{self.target} code does not run on capability {device.capability}",
+        )
+        _check_resources(self.kernel, device.capability)
+
+    def fits(self, device: Device, dynamic_bytes: int) -> bool:
+        total = self.kernel.static_shared_bytes + dynamic_bytes
+        return total <= self.shared_limits.get(device, MAX_SHARED_BYTES)
 
 
 class Launch(NamedTuple):
@@ -74,6 +113,7 @@ class Launch(NamedTuple):
     kernel: str
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
+    context: int
 
 
 @dataclass
@@ -89,7 +129,7 @@ class Graph:
 
 class _PerThread(threading.local):
     def __init__(self):
-        self.contexts: list[Device] = []
+        self.contexts: list[Context] = []
 
 
 class StandInDriver:
@@ -101,7 +141,8 @@ class StandInDriver:
         self.errors: list[BaseException] = []  # Why each call failed, injected failures aside.
         self._initialised = False
         self._thread = _PerThread()
-        self._objects: dict[int, tuple[str, Device, object]] = {}
+        self._objects: dict[int, tuple[str, Context | None, object]] = {}
+        self._contexts: dict[int, Context] = {}  # Those that may be pushed.
         self._cubins: dict[bytes, str] = {}
         self._failures: dict[str, int] = {}
         self._captures: dict[int, Graph] = {}
@@ -111,18 +152,23 @@ class StandInDriver:
         """Say which PTX to run in place of a cubin."""
         self._cubins[bytes(cubin)] = ptx_text
 
-    def create_stream(self, device: int) -> int:
-        return self._create("stream", self.devices[device], None)
+    def create_context(self, device: int) -> int:
+        """A context beside the primary one, as a green context is."""
+        return self._retain(next(_handles), self.devices[device]).handle
+
+    def create_stream(self, device: int, context: int = 0) -> int:
+        owner = self.devices[device]
+        return self._create("stream", None, Context(context or owner.context, owner))
 
     def set_device(self, device: int) -> None:
         """Do what cudaSetDevice does: initialise, and replace this thread's current context."""
-        self._initialised = self.devices[device].retained = True
-        self._thread.contexts[-1:] = [self.devices[device]]
+        self._initialised, chosen = True, self.devices[device]
+        self._thread.contexts[-1:] = [self._retain(chosen.context, chosen)]
 
     @property
     def context_stack(self) -> list[int]:
         """The devices whose contexts this thread has pushed, with the current one last."""
-        return [device.index for device in self._thread.contexts]
+        return [context.device.index for context in self._thread.contexts]
 
     def fail_next(self, entry_point: str, code: int) -> None:
         if entry_point not in shim.SIGNATURES:
@@ -164,19 +210,22 @@ class StandInDriver:
         _require(0 <= ordinal < len(self.devices), Result.INVALID_DEVICE, f"no device {ordinal}")
         return self.devices[ordinal]
 
-    def _current(self) -> Device:
+    def _retain(self, handle: int, device: Device) -> Context:
+        return self._contexts.setdefault(handle, Context(handle, device))
+
+    def _current(self) -> Context:
         _require(self._thread.contexts, Result.INVALID_CONTEXT, "this thread has no context")
         return self._thread.contexts[-1]
 
-    def _create(self, kind: str, device: Device, value) -> int:
+    def _create(self, kind: str, owner: Context | None, value) -> int:
         handle = next(_handles)
-        self._objects[handle] = (kind, device, value)
+        self._objects[handle] = (kind, owner, value)
         return handle
 
-    def _find(self, kind: str, handle: int, device: Device | None = None):
+    def _find(self, kind: str, handle: int, context: Context | None = None):
         found, owner, value = self._objects.get(handle, (None, None, None))
         _require(found == kind, Result.INVALID_HANDLE, f"{handle} is not a {kind}")
-        _require(device in (None, owner), Result.INVALID_HANDLE, f"another context's {kind}")
+        _require(context in (None, owner), Result.INVALID_HANDLE, f"another context's {kind}")
         return value
 
     def _cuInit(self, flags):
@@ -200,20 +249,21 @@ class StandInDriver:
 
     def _cuDevicePrimaryCtxRetain(self, out, ordinal):
         device = self._device(ordinal)
-        _give(out, device.context)
-        device.retained = True
+        _give(out, self._retain(device.context, device).handle)
 
     def _cuCtxGetCurrent(self, out):
-        _give(out, self._current().context if self._thread.contexts else None)
+        _give(out, self._current().handle if self._thread.contexts else None)
+
+    def _cuCtxGetDevice(self, out):
+        _give(out, self._current().device.index)
 
     def _cuCtxPushCurrent_v2(self, context):
         _require(context, Result.INVALID_VALUE, "the context is NULL")
-        matches = [d for d in self.devices if d.context == context and d.retained]
-        _require(matches, Result.INVALID_CONTEXT, f"{context:#x} is not a retained context")
-        self._thread.contexts.extend(matches)
+        _require(context in self._contexts, Result.INVALID_CONTEXT, f"{context:#x} is not retained")
+        self._thread.contexts.append(self._contexts[context])
 
     def _cuCtxPopCurrent_v2(self, out):
-        context = self._current().context
+        context = self._current().handle
         self._thread.contexts.pop()
         if out:
             out[0] = context
@@ -226,9 +276,10 @@ class StandInDriver:
                 return ptx
         raise DriverError(Result.INVALID_IMAGE, "this cubin was not registered")
 
-    def _cuModuleLoadData(self, out, image):
-        device = self._current()
+    def _cuLibraryLoadData(self, out, image, *options):
+        """As in CUDA's lazy mode, the code meets a device only when a context first needs it."""
         _require(image, Result.INVALID_VALUE, "the image is NULL")
+        _require(not any(options), Result.INVALID_VALUE, "no option is modelled")
         text = ctypes.string_at(image)
         is_cubin = text.startswith(b"\x7fELF")
         _require(is_cubin or b".version" in text, Result.INVALID_IMAGE, "neither cubin nor PTX")
@@ -236,54 +287,58 @@ class StandInDriver:
             module = Module(self._ptx_of_cubin(image) if is_cubin else text.decode())
         except PtxError as error:
             raise DriverError(Result.INVALID_PTX, str(error)) from error
-        _require(
-            _suits(module.target, is_cubin, device.capability),
-            Result.NO_BINARY_FOR_GPU if is_cubin else Result.INVALID_PTX,
-            f"{module.target} code does not run on capability {device.capability}",
-        )
-        for kernel in module.kernels.values():
-            _check_resources(kernel, device.capability)
-        _give(out, self._create("module", device, module))
+        _give(out, self._create("library", None, (module, is_cubin)))
 
-    def _cuModuleGetFunction(self, out, module, name):
-        device = self._current()
-        kernels = self._find("module", module, device).kernels
+    def _cuLibraryGetKernel(self, out, library, name):
+        module, is_cubin = self._find("library", library)
+        kernels = module.kernels
         _require(name, Result.INVALID_VALUE, "the name is NULL")
         _require(name.decode() in kernels, Result.NOT_FOUND, f"{name} is not in {list(kernels)}")
-        _give(out, self._create("function", device, kernels[name.decode()]))
+        entry = _Entry(kernels[name.decode()], module.target, is_cubin)
+        _give(out, self._create("kernel", None, entry))
+
+    def _cuKernelGetFunction(self, out, kernel):
+        context, entry = self._current(), self._find("kernel", kernel)
+        entry.check(context.device)
+        _give(out, self._create("function", context, entry))
+
+    def _cuKernelSetAttribute(self, attribute, value, kernel, ordinal):
+        device, entry = self._device(ordinal), self._find("kernel", kernel)
+        _require(attribute == 8, Result.INVALID_VALUE, f"attribute {attribute} is unknown")
+        total = entry.kernel.static_shared_bytes + value
+        _require(total <= device.limits.block_kib * 1024, Result.INVALID_VALUE, f"{total} bytes")
+        entry.shared_limits[device] = total
 
     def _cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, shared):
         """Registers are not counted: only the assembler knows how many a kernel uses."""
-        device = self._current()
-        shared += self._find("function", function, device).static_shared_bytes
+        context = self._current()
+        entry, limits = self._find("function", function, context), context.device.limits
         _require(threads > 0, Result.INVALID_VALUE, "the block size must be positive")
-        generation = max(cc for cc in _MULTIPROCESSORS if cc <= device.capability)
-        most_threads, most_blocks, kib = _MULTIPROCESSORS[generation]
-        fits = threads <= MAX_THREADS and shared <= MAX_SHARED_BYTES
-        blocks = min(
-            most_blocks, most_threads // round_up(threads, 32), kib * 1024 // (shared or 1)
-        )
-        _give(out, blocks if fits else 0)
+        fits = threads <= MAX_THREADS and entry.fits(context.device, shared)
+        by_memory = limits.kib * 1024 // (shared + entry.kernel.static_shared_bytes or 1)
+        blocks = min(limits.blocks, limits.threads // round_up(threads, 32), by_memory)
+        _give(out, min(blocks, context.device.resident_blocks) if fits else 0)
 
-    def _cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, params, extra):
-        device, stream = self._current(), stream or 0
-        kernel = self._find("function", function, device)
-        if stream not in DEFAULT_STREAMS:
-            self._find("stream", stream, device)
+    def _cuLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, params, extra):
+        """Takes a CUkernel, which runs in its stream's context."""
+        entry, stream = self._find("kernel", handle), stream or 0
+        context = self._current() if stream in DEFAULT_STREAMS else self._find("stream", stream)
+        kernel, device = entry.kernel, context.device
+        entry.check(device)
         _require(not extra, Result.INVALID_VALUE, "only the kernelParams form is modelled")
         try:
             grid, block = kernel.check_shape((gx, gy, gz), (bx, by, bz))
         except LaunchError as error:
             raise DriverError(Result.INVALID_VALUE, str(error)) from error
-        total = kernel.static_shared_bytes + shared
-        _require(total <= MAX_SHARED_BYTES, Result.INVALID_VALUE, f"{total} bytes of shared memory")
+        _require(entry.fits(device, shared), Result.INVALID_VALUE, f"{shared} shared bytes")
         args = []
         for i, param in enumerate(kernel.params):
             _require(params and params[i], Result.INVALID_VALUE, f"parameter {i} is missing")
             args.append(ctypes.string_at(params[i], param.size))
 
         def run():
-            self.launches.append(Launch(device.index, stream, kernel.name, grid, block))
+            where = device.index, stream, kernel.name, grid, block, context.handle
+            self.launches.append(Launch(*where))
             kernel.launch(device.memory, grid, block, args, shared)
 
         if stream in self._captures:

@@ -16,6 +16,8 @@ from .harness import handwritten
 
 SOURCE = """extern "C" __global__ void __launch_bounds__(256) add(int* out, int amount) {
     out[blockIdx.x * blockDim.x + threadIdx.x] += amount; }"""
+OCCUPANCY = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+NO_OPTIONS = (None, None, 0) * 2
 HEADER = Path("/usr/local/cuda/include/cuda.h")
 
 
@@ -38,8 +40,20 @@ class Client:
 
     def load(self, device: int) -> int:
         self.driver.set_device(device)
-        module = self.get("cuModuleLoadData", compile_cuda(SOURCE, "compute_80")[0].encode())
-        return self.get("cuModuleGetFunction", module, b"add")
+        return self.kernel(compile_cuda(SOURCE, "compute_80")[0].encode())
+
+    def kernel(self, image: bytes, name=b"add") -> int:
+        library = self.get("cuLibraryLoadData", image, *NO_OPTIONS)
+        return self.get("cuLibraryGetKernel", library, name)
+
+    def try_image(self, image: bytes, name=b"add") -> Result:
+        """The first failure on the way from an image to a function in the current context."""
+        out = c_void_p()
+        return (
+            self.call("cuLibraryLoadData", byref(out), image, *NO_OPTIONS)
+            or self.call("cuLibraryGetKernel", byref(out), out.value, name)
+            or self.call("cuKernelGetFunction", byref(c_void_p()), out)
+        )
 
     def launch(self, function, grid=(2, 1, 1), block=(32, 1, 1), shared=0, stream=0, skip=0):
         values = c_void_p(self.out.ctypes.data + skip), c_int(5)
@@ -65,12 +79,13 @@ def test_a_launch_from_start_to_finish(client):
     context = client.get("cuDevicePrimaryCtxRetain", device)
     assert client.get("cuCtxGetCurrent") is None
     assert client.call("cuCtxPushCurrent_v2", context) == Result.SUCCESS
-    function = client.get("cuModuleGetFunction", client.get("cuModuleLoadData", cubin), b"add")
+    function = client.kernel(cubin)
+    assert client.get("cuCtxGetDevice") == device
     stream = client.driver.create_stream(1)
     assert client.launch(function, stream=stream) == Result.SUCCESS
     assert client.get("cuCtxPopCurrent_v2") == context
     assert client.driver.context_stack == []
-    assert client.driver.launches == [(1, stream, "add", (2, 1, 1), (32, 1, 1))]
+    assert client.driver.launches == [(1, stream, "add", (2, 1, 1), (32, 1, 1), context)]
     assert (client.out == 5).all()
 
 
@@ -98,21 +113,18 @@ def test_contexts_are_per_thread(client):
 
 
 def test_handles_and_memory_belong_to_one_device(client):
-    foreign = client.load(1)
-    module = client.get("cuModuleLoadData", handwritten("").encode())
-    assert client.call("cuModuleGetFunction", byref(c_void_p()), module, b"x") == Result.NOT_FOUND
+    foreign = client.get("cuKernelGetFunction", client.load(1))
+    assert client.try_image(handwritten("").encode(), b"x") == Result.NOT_FOUND
     function = client.load(0)
-    found = client.call("cuModuleGetFunction", byref(c_void_p()), module, b"k")
-    assert found == Result.INVALID_HANDLE
-    assert client.launch(foreign) == Result.INVALID_HANDLE
+    assert client.call(OCCUPANCY, byref(c_int()), foreign, 32, 0) == Result.INVALID_HANDLE
     assert client.launch(function % 2**32) == Result.INVALID_HANDLE
-    assert client.launch(function, stream=client.driver.create_stream(1)) == Result.INVALID_HANDLE
     with pytest.raises(DriverError, match="NOT_FOUND"):
         client.driver.check()
     assert client.launch(function) == Result.ILLEGAL_ADDRESS
     with pytest.raises(AccessError, match="out of bounds"):
         client.driver.check()
     assert not client.out.any()
+    assert client.launch(function, stream=client.driver.create_stream(1)) == Result.SUCCESS
 
 
 @pytest.mark.parametrize(
@@ -152,7 +164,7 @@ def test_an_image_must_suit_the_device(client, arch, device, expected):
     ptx, cubin = compile_cuda(SOURCE, arch)
     client.driver.register(cubin, ptx)
     client.driver.set_device(device)
-    assert client.call("cuModuleLoadData", byref(c_void_p()), cubin or ptx.encode()) == expected
+    assert client.try_image(cubin or ptx.encode()) == expected
 
 
 def test_bad_images():
@@ -161,22 +173,30 @@ def test_bad_images():
 
     def load(body="", params=""):
         ptx = handwritten(body).replace("sm_90", "sm_61").replace("pointer)", f"pointer{params})")
-        return client.call("cuModuleLoadData", byref(c_void_p()), ptx.encode())
+        return client.try_image(ptx.encode(), b"k")
 
     assert load(params=", .param .b8 rest[4088]") == Result.SUCCESS
     assert load(params=", .param .b8 rest[4089]") == Result.INVALID_PTX
     assert load(".shared .b8 tile[49153];") == Result.INVALID_PTX
     assert load("frobnicate;") == Result.INVALID_PTX
     for image in (b"garbage", compile_cuda(SOURCE, "sm_90")[1]):
-        assert client.call("cuModuleLoadData", byref(c_void_p()), image) == Result.INVALID_IMAGE
+        assert client.try_image(image) == Result.INVALID_IMAGE
 
 
 @pytest.mark.parametrize(
     ("threads", "shared", "blocks"), [(256, 0, 8), (32, 0, 32), (256, 41000, 5), (256, 50000, 0)]
 )
 def test_occupancy(client, threads, shared, blocks):
-    name = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-    assert client.get(name, client.load(1), threads, shared) == blocks
+    function = client.get("cuKernelGetFunction", client.load(1))
+    assert client.get(OCCUPANCY, function, threads, shared) == blocks
+
+
+def test_more_shared_memory_must_be_asked_for_on_each_device(client):
+    kernel, size = client.load(1), 100 * 1024
+    assert client.call("cuKernelSetAttribute", 8, size, kernel, 0) == Result.INVALID_VALUE
+    assert client.launch(kernel, shared=size) == Result.INVALID_VALUE
+    assert client.call("cuKernelSetAttribute", 8, size, kernel, 1) == Result.SUCCESS
+    assert client.launch(kernel, shared=size) == Result.SUCCESS
 
 
 def test_an_injected_failure_happens_once(client):

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76  # CUdevice_attribute
+MULTIPROCESSOR_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 
 
 class Driver:
@@ -29,6 +30,23 @@ class Driver:
             text = ctypes.c_char_p()
             self._library.cuGetErrorName(result, ctypes.byref(text))
             raise RuntimeError(f"{name}: {text.value.decode() if text.value else result}")
+
+    def arch(self, device: int) -> int:
+        """Ten times the compute capability."""
+        return 10 * self.attribute(device, _MAJOR) + self.attribute(device, _MINOR)
+
+    def attribute(self, device: int, which: int) -> int:
+        return self.get(ctypes.c_int, "cuDeviceGetAttribute", which, device)
+
+    def library(self, image: bytes) -> ctypes.c_void_p:
+        """It is never unloaded, since a CUDA graph may hold its kernels."""
+        no_options = (None, None, 0) * 2
+        return ctypes.c_void_p(self.get(ctypes.c_void_p, "cuLibraryLoadData", image, *no_options))
+
+    def kernel(self, library: ctypes.c_void_p, name: str) -> ctypes.c_void_p:
+        """It belongs to no context, and runs in that of its stream."""
+        handle = self.get(ctypes.c_void_p, "cuLibraryGetKernel", library, name.encode())
+        return ctypes.c_void_p(handle)
 
     def address(self, name: str) -> int:
         return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value or 0

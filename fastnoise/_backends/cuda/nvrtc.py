@@ -11,6 +11,8 @@ import torch
 
 from ..._stream import table32, table64
 from ..job import DTYPES, Variant
+from . import cache
+from .tuning import Tuning, default_tuning
 
 _PACKAGE = Path(__file__).parents[2]
 # Inside an installed package, beside a checkout's.
@@ -19,28 +21,32 @@ OPTIONS = ["--std=c++17", "--fmad=false", "--ftz=false", "--device-as-default-ex
 
 
 class Program(NamedTuple):
-    name: str
     ptx: bytes
     cubin: bytes  # Empty if the GPU is newer than NVRTC. The driver then compiles the PTX.
+
+    @property
+    def image(self) -> bytes:
+        return self.cubin or self.ptx
 
 
 def headers() -> dict[str, str]:
     """By the names they are included by. Paths would fail in a folder with an unusual name."""
-    paths = [path for pattern in ("*.h", "ops/*.h", "cuda/*.*h") for path in SOURCES.glob(pattern)]
+    patterns = "*.h", "ops/*.h", "cuda/*.h", "cuda/*.cu*"
+    paths = [path for pattern in patterns for path in SOURCES.glob(pattern)]
     return {
         path.name: re.sub(r'(?<=#include ")\S*/', "", path.read_text("utf-8"))
         for path in sorted(paths)
     }
 
 
-def source(variant: Variant) -> tuple[str, str]:
-    """The kernel's name and its translation unit."""
-    form = "strided" if variant.strided else "dense"
+def source(variant: Variant, tuning: Tuning | None = None) -> str:
+    """The translation unit. The rest is in the headers."""
     table = table64() if DTYPES[variant.dtype] == torch.float64 else table32()
     rows = ",".join("{{" + ",".join(map(float.hex, row)) + "}}" for row in table.tolist())
-    prelude = {"OP": variant.op, "DTYPE": variant.dtype, "TABLE": rows}
-    text = "".join(f"#define FASTNOISE_{name} {value}\n" for name, value in prelude.items())
-    return f"fastnoise_{form}", text + (SOURCES / "cuda" / f"{form}.cu").read_text("utf-8")
+    tuning = tuning or default_tuning(variant, 90)
+    macros = {"op": variant.op, "dtype": variant.dtype, "table": rows, **tuning.compiled()}
+    prelude = "".join(f"#define FASTNOISE_{name.upper()} {text}\n" for name, text in macros.items())
+    return prelude + f'#include "{"strided" if variant.strided else "dense"}.cu"\n'
 
 
 class Nvrtc:
@@ -52,33 +58,41 @@ class Nvrtc:
         archs = (ctypes.c_int * count.value)()
         self._call("nvrtcGetSupportedArchs", archs)
         self.archs: list[int] = list(archs)
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+        self.version = major.value, minor.value
 
-    def compile(self, variant: Variant, arch: int) -> Program:
+    def compile(self, variant: Variant, arch: int, tuning: Tuning | None = None) -> Program:
         """`arch` is ten times the compute capability."""
+        return self.build(source(variant, tuning or default_tuning(variant, arch)), headers(), arch)
+
+    def build(self, text: str, included: dict[str, str], arch: int) -> Program:
         older = [known for known in self.archs if known <= arch]
         if not older:
             raise RuntimeError(
                 f"NVRTC starts at sm_{min(self.archs)}; sm_{arch} needs a CUDA 12 build of torch"
             )
         target = f"sm_{arch}" if arch in older else f"compute_{max(older)}"
-        (name, text), included = source(variant), headers()
+        inputs = text, included, [*OPTIONS, f"--gpu-architecture={target}"]
+        return Program(*cache.remember(repr((self.version, inputs)), lambda: self._run(*inputs)))
+
+    def _run(self, text: str, included: dict[str, str], options: list[str]) -> tuple[bytes, bytes]:
         program = ctypes.c_void_p()
         self._call(
             "nvrtcCreateProgram",
             ctypes.byref(program),
             text.encode(),
-            f"{name}.cu".encode(),
+            b"fastnoise.cu",
             len(included),
             _strings(list(included.values())),
             _strings(list(included)),
         )
         try:
-            options = [*OPTIONS, f"--gpu-architecture={target}"]
-            if self._library.nvrtcCompileProgram(program, len(options), _strings(options)):
+            if code := self._library.nvrtcCompileProgram(program, len(options), _strings(options)):
                 log = self._output("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
-                raise RuntimeError(f"NVRTC could not compile {name} for {target}:\n{log}")
-            cubin = self._output("CUBIN", program) if arch in older else b""
-            return Program(name, self._output("PTX", program).rstrip(b"\0"), cubin)
+                why = self._library.nvrtcGetErrorString(code).decode()
+                raise RuntimeError(f"NVRTC could not compile with {options[-1]}: {why}\n{log}")
+            return self._output("PTX", program).rstrip(b"\0"), self._output("CUBIN", program)
         finally:
             self._call("nvrtcDestroyProgram", ctypes.byref(program))
 

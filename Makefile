@@ -1,4 +1,4 @@
-# Every target but gpu-check and package-check sets up .venv first.
+# Every target but gpu-check, gpu-tune and package-check sets up .venv first.
 PYTHON ?= python3
 TORCH ?= torch==2.14.1
 CPU_TORCH ?= torch==2.13.0
@@ -12,7 +12,8 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist work
 unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
-.PHONY: demo test lint cpu-check package-check torch-check gpu-check bench instructions quality
+.PHONY: demo test lint cpu-check package-check torch-check gpu-check gpu-tune
+.PHONY: bench instructions quality
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
@@ -49,10 +50,14 @@ $(subst $(VENV),$(VENV)-$1,$(PYTEST)) --ignore tests/sim --ignore tests/benchmar
   -k "not (every_variant and not sm90) and not (test_backends and sm90 and not known_answers)"
 endef
 
-# Uses the torch that $(PYTHON) has, and no network.
+# These two use the torch that $(PYTHON) has, and no network.
 gpu-check:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m tests.gpu_check build/gpu-check
+
+gpu-tune:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m benchmarks.tune
 
 bench: $(EXTENSION) $(VENV)/test $(VENV)/peers
 	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json build/bench.json

@@ -1,0 +1,66 @@
+"""The draws that are timed."""
+
+from typing import NamedTuple
+
+import torch
+
+from fastnoise._backends.job import CODES, DTYPE_CODES, Dim, Job, Variant, views
+
+# Those of a standard normal cut to [-2, 2]. The other operations use the first few.
+CONSTANTS = (1.0, 0.0, -2.0, 2.0, 0.9545, 9.771e7, 4.197e9, 4.197e9, 9.771e7)
+
+
+class Case(NamedTuple):
+    operation: str
+    dtype: torch.dtype
+    power: int  # Of two: the number of elements.
+    layout: str = "contiguous"
+
+    def __str__(self):
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.operation} {dtype} 2^{self.power}, {self.layout}"
+
+    @property
+    def variant(self):
+        strided = self.layout in ("channels_last", "transposed")
+        return Variant(CODES[self.operation], DTYPE_CODES[self.dtype], strided)
+
+    def job(self, out):
+        """Fills the flat tensor `out`."""
+        count, address = len(out), out.data_ptr()
+        job = Job(*self.variant[:2], CONSTANTS, (address, self.layout == "odd offset", count))
+        if self.layout == "list":
+            size = count // 64
+            parts = [(address + at * out.itemsize, at, size) for at in range(0, count, size)]
+            return job._replace(spans=sum(parts, ()))
+        if not self.variant.strided:
+            return job
+        inner = 64 if self.layout == "channels_last" else 2 ** (count.bit_length() // 2)
+        run = min(4096, count // inner)
+        dims = (
+            Dim(inner, 1, run),
+            Dim(run, inner, 1),
+            Dim(count // inner // run, *[inner * run] * 2),
+        )
+        return next(views(job, dims))
+
+
+CASES = [
+    *(Case("normal", torch.float32, power) for power in (20, 22, 24, 28)),
+    *(Case("normal", torch.bfloat16, power) for power in (24, 28)),
+    *(Case("normal", torch.float64, power) for power in (22, 26)),
+    *(
+        Case(operation, dtype, 26, layout)
+        for operation, layout in [
+            ("normal", "odd offset"),
+            ("add", "contiguous"),
+            ("uniform", "contiguous"),
+            ("normal", "channels_last"),
+        ]
+        for dtype in (torch.float32, torch.bfloat16)
+    ),
+    Case("truncated", torch.float32, 26),
+    Case("add", torch.float32, 22, "list"),
+    Case("normal", torch.float32, 26, "transposed"),
+    Case("normal", torch.float32, 18, "channels_last"),
+]

@@ -28,6 +28,9 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     if not callable(function):
         raise TypeError(f"function must be callable; got {type(function).__name__}")
     first: list[Any] = []
+    # Default keys come from torch's CPU generator, and are repeated whatever torch is told.
+    unsaved = not (kwargs.get("preserve_rng_state", True) or is_dynamo_compiling())
+    state = torch.get_rng_state() if unsaved else None
 
     def run(*args: Any, **kwargs: Any) -> T:
         # Asked here, since a checkpoint that Dynamo fails to trace is run eagerly instead.
@@ -38,11 +41,16 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         # Backward may run after a patch has ended, or on another thread.
         entries, default, patched = first
         outer, per_thread.generator = per_thread.generator, default
+        now = torch.get_rng_state() if replay and state is not None else None
         try:
+            if now is not None and state is not None:
+                torch.set_rng_state(state)
             result: T = tape.call(lambda: patched(*args, **kwargs), entries, replay)
             return result
         finally:
             per_thread.generator = outer
+            if now is not None:
+                torch.set_rng_state(now)
 
     result: T = torch.utils.checkpoint.checkpoint(run, *args, **{"use_reentrant": False, **kwargs})
     return result

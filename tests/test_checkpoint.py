@@ -89,6 +89,23 @@ def moved_by_hand(checkpoint, x, g, h):
     return checkpoint(function, x)
 
 
+def moved_last(checkpoint, x, g, h):  # The recomputation stops before the move.
+    def function(x):
+        y = x * fastnoise.randn_like(x, seed=g.seed, offset=g.state_dict()["offset"])
+        g.offset += 10
+        return y
+
+    return checkpoint(function, checkpoint(function, x))
+
+
+def reloaded(checkpoint, x, g, h):
+    def function(x, seed):
+        h.load_state_dict(Generator(seed).state_dict())
+        return noisy(x, h.child("layer")) * fastnoise.randn_like(x, seed=h.seed)
+
+    return checkpoint(function, checkpoint(function, x, 5), 6)
+
+
 def drawn_last(checkpoint, x, g, h):  # The recomputation stops before this draw.
     return checkpoint(lambda x: noisy(x, g) + fastnoise.rand(3, generator=h, device=x.device), x)
 
@@ -102,7 +119,7 @@ REPLAYED = [two_generators, by_row, in_sequence, nested, without_grad, copied_in
 
 @either
 @pytest.mark.parametrize(
-    "program", [*REPLAYED, default_key, made_inside, moved_by_hand, drawn_last]
+    "program", [*REPLAYED, default_key, made_inside, moved_by_hand, reloaded, drawn_last]
 )
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_equals_an_unchecked_run(program, reentrant, device):
@@ -111,8 +128,8 @@ def test_equals_an_unchecked_run(program, reentrant, device):
 
 
 @either
-@pytest.mark.parametrize("program", [default_key, made_inside])
-def test_plain_checkpoint_serves_where_no_generator_has_moved(program, reentrant, device):
+@pytest.mark.parametrize("program", [default_key, made_inside, moved_by_hand, moved_last, reloaded])
+def test_plain_checkpoint_serves_where_no_generator_draws(program, reentrant, device):
     got = outcome(program, plain.checkpoint, device, use_reentrant=reentrant)
     same(got, outcome(program, unchecked, device))
 
@@ -237,6 +254,13 @@ def test_a_hook_inside_a_checkpoint_may_draw(checkpoint, reentrant):
     backward(checkpoint(lambda x: x * weight, x, use_reentrant=reentrant))
     same(weight.grad, fastnoise.randn(3, seed=0))
     assert g.offset == 3
+
+
+@either
+def test_default_keys_repeat_without_preserve_rng_state(reentrant, device):
+    options = {"use_reentrant": reentrant, "preserve_rng_state": False}
+    got = outcome(default_key, fastnoise.checkpoint, device, **options)
+    same(got, outcome(default_key, unchecked, device))
 
 
 def test_second_derivatives():

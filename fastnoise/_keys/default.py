@@ -4,8 +4,10 @@ import functools
 import struct
 import threading
 from collections.abc import Callable
+from typing import Any
 
-from .._torch import checkpoints
+from torch import Tensor
+
 from .._torch.tensors import over
 from .generator import Generator
 
@@ -13,8 +15,7 @@ from .generator import Generator
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.generator: Generator | None = None  # Inside fastnoise.patch(generator).
-        # For each open block, the checkpoints round it, which will enter it again.
-        self.checkpoints: list[int] = []
+        self.blocks: list[Any] = []  # patch's open modes, innermost last.
         self.words = bytearray(16)  # The last key from torch.
         self.redraw: Callable[[], object] = self._first_draw
 
@@ -32,10 +33,12 @@ def from_torch() -> tuple[int, int, int]:
     return seed, stream, 0
 
 
+def is_key(tensor: Tensor) -> bool:
+    """Whether this is the tensor through which the thread draws its default keys."""
+    return tensor is getattr(getattr(per_thread.redraw, "func", None), "__self__", None)
+
+
 def check_block_is_recomputed() -> None:
     """A recomputation could not tell: to it, this would be a draw with torch's key."""
-    if per_thread.checkpoints and checkpoints.unfinished() > per_thread.checkpoints[-1]:
-        raise RuntimeError(
-            "activation checkpointing would recompute this draw without the generator of"
-            " fastnoise.patch, so the gradients would be wrong; use fastnoise.checkpoint"
-        )
+    if per_thread.blocks:
+        per_thread.blocks[-1].before_own_draw()

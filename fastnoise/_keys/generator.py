@@ -6,25 +6,26 @@ import multiprocessing
 import os
 import struct
 import threading
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from .. import _C, _checks
 from .._stream import END, VERSION
-from .._torch.checkpoints import recomputation
+from .._torch.checkpoints import place, unfinished
 from .._torch.tensors import over
 from .._torch.tracing import outside_graph
-from . import tape
+from . import copies, tape
 from .cursor import Cursor
 
 # Seed, stream, offset, and whether the shortcut may take positions without `Generator._take`.
 _WORDS = struct.Struct("QQQ?")
+_OWN = {"_seed", "_stream", "_words", "_cursor", "_number", "_handle", "_home", "_set_to"}
+_OWN |= {"_trusted_in", "_reloaded", "_read_in"}
+_INSTEAD = "generator.child(epoch, index)"
 
 # One lock for all, for changes that take several steps. A fork must not copy it held.
 lock = threading.RLock()
@@ -54,33 +55,39 @@ class Generator:
 
     __module__ = "fastnoise"  # Pickles name the public path.
 
-    _made_in: tuple[int, int] | None = None  # A recomputation, which may draw from it.
+    _trusted_in: tuple[int, int] | None = None  # A place in backward that may draw from it.
+    _reloaded = False  # Whether a checkpointed function has loaded a state, and so a seed.
+    _read_in: int | None = None  # The last process to read `offset`.
 
     @_on_host
     def __init__(
         self, seed: SupportsIndex, *, stream: SupportsIndex = 0, offset: SupportsIndex = 0
     ) -> None:
         self._start(_checked(seed, stream, offset))
-        self._made_in = recomputation()
+        self._trusted_in = place()
 
     @property
     def seed(self) -> int:
-        return self._seed
+        return self._name()[0] if self._reloaded else self._seed
 
     @property
     def stream(self) -> int:
-        return self._stream
+        return self._name()[1] if self._reloaded else self._stream
 
     @property
     @_on_host
     def offset(self) -> int:
         """The next position to be read."""
-        return tape.taped("an offset", self._position) if tape.running else self._position()
+        self._read_in = copies.home()
+        return tape.noted(self, "an offset", self._position)
 
     @offset.setter
     @_on_host
     def offset(self, offset: SupportsIndex) -> None:
-        self._move(_checked(self._seed, self._stream, offset))
+        key = _checked(self._seed, self._stream, offset)
+        if self._home != copies.home() == self._read_in:  # A window, taken by hand.
+            copies.warn_inherited(_INSTEAD)
+        self._move(key)
 
     @_on_host
     def child(self, *labels: SupportsIndex | str) -> "Generator":
@@ -91,7 +98,8 @@ class Generator:
         """
         if not labels:
             raise TypeError('child needs at least one label, such as child("init") or child(epoch)')
-        message = b"fastnoise child 1" + struct.pack("<QQ", self._seed, self._stream)
+        seed, stream = self._name() if self._reloaded else (self._seed, self._stream)
+        message = b"fastnoise child 1" + struct.pack("<QQ", seed, stream)
         for label in labels:
             if isinstance(label, str):
                 tag, text = b"s", label.encode("utf-8", "surrogatepass")
@@ -107,21 +115,23 @@ class Generator:
     def state_dict(self) -> dict[str, int]:
         """Plain integers, which every later release reads."""
         with lock:
-            key = {"seed": self._seed, "stream": self._stream, "offset": self.offset}
-            return {"version": VERSION, **key}
+            seed, stream, offset = tape.noted(self, "a state", self._key)
+            return {"version": VERSION, "seed": seed, "stream": stream, "offset": offset}
 
     @_on_host
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._move(_stored(state))
+        if tape.running or any(each.is_checkpoint for each in unfinished()):
+            self._reloaded = True
 
-    def __getstate__(self) -> dict[str, int]:
-        return self.state_dict()
+    def __getstate__(self) -> dict[str, Any]:
+        return copies.with_attributes(self, Generator, _OWN)
 
-    def __setstate__(self, state: Mapping[str, int]) -> None:
-        self._start(_stored(state))
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._start(_stored(copies.restore_attributes(self, state)))
 
     def __repr__(self) -> str:
-        return f"fastnoise.Generator({self._seed}, stream={self._stream}, offset={self.offset})"
+        return "fastnoise.Generator({}, stream={}, offset={})".format(*self._key())
 
     def _start(self, key: tuple[int, int, int]) -> None:
         self._cursor: Cursor | None = None  # Holds the offset once a CUDA graph has a draw.
@@ -135,21 +145,38 @@ class Generator:
     def _position(self) -> int:
         return _WORDS.unpack(self._words)[2] if self._cursor is None else self._cursor.read()
 
+    def _key(self) -> tuple[int, int, int]:
+        return self._seed, self._stream, self._position()
+
+    def _name(self) -> tuple[int, int]:
+        return tape.noted(self, "a seed", lambda: (self._seed, self._stream))
+
+    def _has_drawn(self) -> bool:
+        """Since it was made or set. Asking a GPU would make the host wait."""
+        return self._cursor is not None or self._position() != self._set_to
+
     def _move(self, key: tuple[int, int, int]) -> None:
-        tape.taped("a new state", lambda: self._set(key))
+        def move() -> None:
+            now = _WORDS.unpack(self._words)
+            tape.moved(self, forwards=key[:2] == now[:2] and key[2] > now[2])
+            self._set(key)
+
+        tape.noted(self, "a new state", move)
 
     def _set(self, key: tuple[int, int, int]) -> None:
         with lock:
             if self._cursor is not None:
                 self._cursor.write(key)
-            # Workers are handed the parent's objects before they know that they are workers.
-            self._from_parent = get_worker_info() is None
+            self._home, self._set_to = copies.home(), key[2]
             direct = self._cursor is None and not _starting()
             self._words[:], self._seed, self._stream = _WORDS.pack(*key, direct), *key[:2]
 
     def _take(self, count: int) -> tuple[int, int, int]:
         """Reserves `count` positions, and returns their (seed, stream, offset)."""
         return take_each((self,), count)[0]
+
+
+torch.serialization.add_safe_globals([Generator])
 
 
 def _starting() -> bool:
@@ -165,15 +192,6 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def warn_inherited(instead: str) -> None:
-    warnings.warn(
-        "a DataLoader worker drew from its copy of the parent's Generator, so workers and epochs"
-        f" will repeat each other's noise; draw from {instead} instead",
-        RuntimeWarning,
-        stacklevel=3,
-    )
 
 
 def _checked(seed: Any, stream: Any, offset: Any) -> tuple[int, int, int]:
@@ -195,9 +213,9 @@ def take_each(generators: Sequence[Generator], count: int) -> list[tuple[int, in
             for g in generators:
                 if g._words[-1]:
                     continue
-                if g._from_parent and get_worker_info() is not None:
-                    warn_inherited("generator.child(epoch, index)")
-                    g._from_parent = False
+                if g._home != (home := copies.home()):
+                    copies.warn_inherited(_INSTEAD)
+                    g._home = home
                 if g._cursor is None:
                     g._words[-1] = not _starting()
                 else:

@@ -4,9 +4,11 @@ Results are kept, rather than Generators rewound, because other threads may be d
 """
 
 import threading
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
+from .._torch import checkpoints
 from .._torch.checkpoints import backward_pass, recomputation, replayed
 
 T = TypeVar("T")
@@ -51,23 +53,77 @@ def taped(request: Hashable, action: Callable[[], T], moves: Any = None) -> T:
         recording.append(run)
         run = run.outer
     # Inside a replay, only a backward pass that began there can be recomputing something else.
-    found = moves and not (run and run.backward_pass == backward_pass()) and recomputation()
-    if found and any(generator._made_in != found for generator in moves):
+    if moves and backward_pass() not in (-1, run and run.backward_pass):
+        _check_draw(moves)
+    result: T = action() if run is None or run.rest is None else _next(run.rest, request)
+    for run in recording:
+        run.entries.append((request, result))
+    return result
+
+
+def _next(entries: Iterator[tuple[Hashable, Any]], request: Hashable) -> Any:
+    first, result = next(entries, ("nothing more", None))
+    if first != request:
+        raise RuntimeError(
+            f"a checkpointed function asked its Generators for {first} at first, but for {request}"
+            " when recomputed; fastnoise needs it to make the same draws each time"
+        )
+    return result
+
+
+def noted(generator: object, request: Hashable, action: Callable[[], T]) -> T:
+    """Like `taped`, but under anyone's checkpoint. That is too slow to look for in a plain draw.
+
+    A generator that the function makes for itself is a new one each time, and so has no notes.
+    """
+
+    def replay() -> T:
+        found = recomputation()
+        if found is None or (kept := checkpoints.notes(found.owner).get(id(generator))) is None:
+            return action()
+        _, entries, readers = kept
+        result: T = _next(readers.setdefault(found.name, iter(entries)), request)
+        return result
+
+    result = taped(request, replay) if running or backward_pass() != -1 else action()
+    for owner, is_checkpoint in checkpoints.unfinished():
+        if is_checkpoint:
+            kept = checkpoints.notes(owner).setdefault(id(generator), (generator, [], {}))
+            kept[1].append((request, result))
+    return result
+
+
+def moved(generator: Any, forwards: bool) -> None:
+    """Call it when a Generator is set by hand. Code that rewinds one knows that it must."""
+    if (here := checkpoints.place()) is None or generator._trusted_in == here or recomputation():
+        return
+    if forwards and checkpoints.seems_recomputed():
+        _warn()
+    generator._trusted_in = here
+
+
+def _check_draw(generators: Any) -> None:
+    here = checkpoints.place()
+    if not (doubtful := [g for g in generators if g._trusted_in != here]):
+        return
+    if recomputation():
         raise RuntimeError(
             "activation checkpointing is recomputing a draw from a fastnoise.Generator, which has"
             " moved on, so the gradients would be wrong; use fastnoise.checkpoint, or draw from a"
             " generator.child(...) made inside the function"
         )
-    result: T
-    if run is None or run.rest is None:
-        result = action()
-    else:
-        first, result = next(run.rest, ("nothing more", None))  # type: ignore[assignment]
-        if first != request:
-            raise RuntimeError(
-                f"a checkpointed function asked its Generators for {first} at first, but for"
-                f" {request} when recomputed; it must make the same draws each time"
-            )
-    for run in recording:
-        run.entries.append((request, result))
-    return result
+    # One that has not drawn since it was made or set may be a copy that forward kept for this.
+    if any(g._has_drawn() for g in doubtful) and checkpoints.seems_recomputed():
+        _warn()
+    for g in doubtful:
+        g._trusted_in = here
+
+
+def _warn() -> None:
+    warnings.warn(
+        "this backward pass seems to recompute a draw from a fastnoise.Generator, which has moved"
+        " on, so the gradients may be wrong; draw with no generator, or from a"
+        " generator.child(...) made inside the recomputed function, or rewind the Generator first",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import init
 
-from .. import replay
+from .. import _checks, replay
 from .._engine.fill import fresh
-from .._engine.tensors import writable
+from .._engine.tensors import is_dense, writable
 from .._keys.generator import Generator
 from .._operations.bounds import NoValueError
 from .._operations.normal import normal_
@@ -23,21 +23,33 @@ from .._operations.permutation import randperm
 from .._operations.uniform import uniform_
 from .._torch import modes
 from .._torch.devices import capturing
-from .._torch.tensors import in_memory
+from .._torch.tensors import in_memory, is_tracked
 from .._torch.tracing import traced
 from .keys import next_call
 
 Source = Generator | replay.Generator | torch.Generator | None
 
 
+class UnsupportedError(RuntimeError):
+    """fastnoise cannot do this call, and has moved nothing. torch may, or else will say why not."""
+
+
 def handler(func: Any, kwargs: dict[str, Any]) -> Callable[..., Tensor] | None:
+    if "tensor" not in kwargs:
+        return HANDLERS.get(func)
     # nn.init reports whatever is bound to its name, which may be another library's wrapper.
-    return _INIT.get(tuple(kwargs)) if "tensor" in kwargs else HANDLERS.get(func)
+    for name, handle in _INIT.items():
+        if func is getattr(init, name):
+            return handle
+    return None
 
 
 def call(func: Any, args: Any, kwargs: dict[str, Any], default: Source) -> Tensor:
     handle, kwargs = handler(func, kwargs), dict(kwargs)
     assert handle is not None
+    given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    if not all(map(is_dense, given)) or kwargs.get("layout") not in (None, torch.strided):
+        raise UnsupportedError("fastnoise fills only dense tensors")
     source = kwargs.pop("generator", None) or default
     requires_grad = kwargs.pop("requires_grad", False)
     out = handle(source, *args, **kwargs)
@@ -68,18 +80,28 @@ def _draw(source: Source, out: Tensor, draw: Callable[..., Any], *args: Any, **k
                 " fastnoise.patch(fastnoise.Generator(seed))"
             )
     except (TypeError, ValueError) as error:  # Callers expect what torch raises for bad values.
-        raise RuntimeError(f"under fastnoise.patch, {error}") from error
+        kind = RuntimeError if _is_possible(out, draw, args, kw) else UnsupportedError
+        raise kind(f"under fastnoise.patch, {error}") from error
     return out
 
 
+def _is_possible(out: Tensor, draw: Callable[..., Any], args: Any, kw: dict[str, Any]) -> bool:
+    """Whether the draw works with another generator and other memory."""
+    try:
+        draw(torch.empty_like(out), *args, generator=Generator(0), **kw)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _require_floating(tensor: Tensor) -> None:
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        raise NotImplementedError(f"noise needs a floating-point dtype; got {tensor.dtype}")
+    if tensor.dtype not in _checks.FLOATING:
+        raise UnsupportedError(f"fastnoise cannot fill a tensor of {tensor.dtype}")
 
 
 def _std(value: Any) -> float:
     if not 0 <= (std := float(value)) < math.inf:
-        raise RuntimeError(f"normal expects std >= 0.0, and finite; got {std}")
+        raise UnsupportedError(f"fastnoise needs std >= 0.0, and finite; got {std}")
     return std
 
 
@@ -92,7 +114,7 @@ def _uniform_(source: Source, tensor: Tensor, low: Any = 0.0, to: Any = 1.0, **k
     _require_floating(tensor)
     low, to = float(kw.get("from", low)), float(to)
     if not -math.inf < low <= to < math.inf:
-        raise RuntimeError(f"uniform_ expects finite bounds, from <= to; got from={low}, to={to}")
+        raise UnsupportedError(f"fastnoise needs finite bounds, in order; got {low} and {to}")
     if low < to:
         try:
             return _draw(source, tensor, uniform_, low, to)
@@ -121,7 +143,7 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
         )
 
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
-    tracked = [value for value in tensors if value.requires_grad and torch.is_grad_enabled()]
+    tracked = [value for value in tensors if is_tracked(value)]
     shape, first = torch.broadcast_shapes(*(value.shape for value in tensors)), tensors[0]
     mean = mean.detach() if isinstance(mean, Tensor) else float(mean)
     std = _stds(std.detach()) if isinstance(std, Tensor) else _std(std)
@@ -186,10 +208,10 @@ def _init_kaiming_uniform_(
     return _init_uniform_(source, tensor, -math.sqrt(3.0) * std, math.sqrt(3.0) * std)
 
 
-_INIT: dict[tuple[str, ...], Callable[..., Tensor]] = {
-    ("tensor", "a", "b", "generator"): _init_uniform_,
-    ("tensor", "mean", "std", "generator"): torch.no_grad()(_normal_),
-    ("tensor", "a", "mode", "nonlinearity", "generator"): _init_kaiming_uniform_,
+_INIT: dict[str, Callable[..., Tensor]] = {
+    "uniform_": _init_uniform_,
+    "normal_": torch.no_grad()(_normal_),
+    "kaiming_uniform_": _init_kaiming_uniform_,
 }
 HANDLERS: dict[Any, Callable[..., Tensor]] = {
     torch.randn: functools.partial(_new, torch.empty, _normal_),

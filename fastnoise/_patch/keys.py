@@ -23,7 +23,7 @@ def next_call(generator: torch.Generator) -> Iterator[Generator]:
     """The stream of the generator's next call. If the body raises, the generator has not moved."""
     with lock, unwatched():
         before = generator.get_state()
-        first, key = tape.taped("a torch.Generator's key", lambda: (before, _take(generator)))
+        first, key = tape.noted(generator, "a key", lambda: (before, _take(generator)))
         if first is not before and torch.equal(first, before):
             _take(generator)  # Rewound for a recomputation, whose later draws must find it moved.
     try:

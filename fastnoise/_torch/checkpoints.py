@@ -1,17 +1,20 @@
-"""Is this code being recomputed by activation checkpointing, or will it be?
+"""Is this code being recomputed in a backward pass, or may it be?
 
 Autograd's own state cannot tell: a hook may have grad enabled, and a recomputation may not. So the
 answers come from the call stack, where they depend on the names of functions inside torch.
 """
 
 import functools
+import itertools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
 
 from .names import needs, private
@@ -20,9 +23,33 @@ T = TypeVar("T")
 _TESTED = torch.__version__ < "2.17"  # Where `make torch-check` has seen the names hold.
 _BACKWARD = torch.autograd.backward.__code__
 _HOOKS = "torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_is_fwd_grad_enabled"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KEEPS_GRAPH = "torch._C._autograd:_get_current_graph_task_keep_graph"
+# Code that runs a forward pass again turns autograd back on, or restores torch's generator.
+_REWINDS = frozenset(("fork_rng", "set_rng_state", "manual_seed"))
+_SIGNS = _REWINDS | {"enable_grad", "set_grad_enabled"}
 
 # The number of the backward pass that is running on this thread, or -1.
 backward_pass = private("torch._C:_current_graph_task_id", "Generators")
+current_node = private("torch._C:_current_autograd_node", "draws in a backward pass")
+
+
+class Pending(NamedTuple):
+    """A forward pass that is running now, and that backward may run again."""
+
+    owner: Any  # An autograd.Function's ctx, or torch's record of a non-reentrant checkpoint.
+    is_checkpoint: bool  # Otherwise nobody knows what its backward does.
+
+
+class Recomputation(NamedTuple):
+    name: tuple[int, int]
+    owner: Any
+
+
+def notes(owner: Any) -> dict[Any, Any]:
+    """A dictionary that lives as long as the owner does."""
+    found: dict[Any, Any] = getattr(owner, "__dict__", {}).setdefault("_fastnoise", {})
+    return found
 
 
 def replayed(function: Callable[[], T]) -> T:
@@ -35,22 +62,57 @@ def carried(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return function(*args, **kwargs)
 
 
-def recomputation() -> tuple[int, int] | None:
-    """Names the innermost recomputation on this thread's stack, if there is one."""
+def recomputation() -> Recomputation | None:
+    """The innermost recomputation of a checkpoint on this thread's stack, if there is one."""
     if backward_pass() == -1:
         return None
     _require_recognised()
     return _recomputation()
 
 
-@needs("patch", *_HOOKS)
-def unfinished() -> int:
-    """How many checkpoints are running their forward now, and will recompute it."""
+def place() -> tuple[int, int] | None:
+    """Names the recomputation that is running, or else the autograd node. None outside backward."""
+    if backward_pass() == -1:
+        return None
+    if found := recomputation():
+        return found.name
+    node = current_node()
+    return backward_pass(), -1 if node is None else node._sequence_nr()
+
+
+@needs("draws in a backward pass", _KEEPS_GRAPH)
+def seems_recomputed() -> bool:
+    """In a backward pass: whether this looks like a reversible layer, say, and not like a hook."""
+    # A parameter's hook may step an optimizer, whose code turns autograd on for its closure.
+    signs = _REWINDS if type(current_node()).__name__ == "AccumulateGrad" else _SIGNS
+    for frame in _frames():
+        if (code := frame.f_code) is replayed.__code__:
+            return False
+        if code.co_name == "_engine_run_backward":
+            break
+        if not (_is_ours(frame) or signs.isdisjoint(code.co_names)):
+            return True
+    # create_graph=True turns autograd on too.
+    return torch.is_grad_enabled() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@needs("patch and Generators", *_HOOKS)
+def unfinished() -> list[Pending]:
+    """The checkpoints and autograd.Functions round this call."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None and torch._C._is_fwd_grad_enabled():  # Off inside an autograd.Function.
-        return 0
+    if hooks is None and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        return []
     _require_recognised()
     return _unfinished(hooks)
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames on this thread's stack that are not fastnoise's, innermost first."""
+    return itertools.filterfalse(_is_ours, _frames())
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -60,37 +122,52 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _recomputation() -> tuple[int, int] | None:
-    called = None
+def _recomputation() -> Recomputation | None:
+    called, name = None, None
     for frame in _frames():
-        if (code := frame.f_code) is replayed.__code__:
+        code = frame.f_code
+        if name:
+            if code.co_name == "unpack_hook":
+                return Recomputation(name, frame.f_locals.get("frame"))
+        elif code is replayed.__code__:
             break
-        if code.co_name == "backward":  # Reentrant: torch's, and the libraries' that follow it.
-            found = "run_function" in code.co_names and called is not _BACKWARD
-        else:
-            found = code.co_name == "recompute_fn" and code.co_filename.endswith("checkpoint.py")
-        if found:
-            return backward_pass(), id(frame)
+        elif code.co_name == "backward":  # Reentrant: torch's, and the libraries' that follow it.
+            if "run_function" in code.co_names and called is not _BACKWARD:
+                return Recomputation((backward_pass(), id(frame)), _first_argument(frame))
+        elif code.co_name == "recompute_fn" and code.co_filename.endswith("checkpoint.py"):
+            name = backward_pass(), id(frame)
         called = code
-    return None
+    return Recomputation(name, None) if name else None
 
 
-def _unfinished(hooks: Any) -> int:
-    count, seen, hidden = 0, False, False
+def _first_argument(frame: FrameType) -> Any:
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def _unfinished(hooks: Any) -> list[Pending]:
+    found: dict[int, Pending | None] = {}
+    hidden = False
     for frame in _frames():
-        code, recomputes = frame.f_code, None
+        code, owner, is_checkpoint, needed = frame.f_code, None, True, False
         if code is carried.__code__:
             hidden = True
-        elif code.co_name == "forward" and "run_function" in code.co_varnames[:3]:  # Reentrant.
-            context = frame.f_locals[code.co_varnames[0]]
-            recomputes = any(getattr(context, "needs_input_grad", ()))
+        elif code.co_name == "forward":
+            is_checkpoint = "run_function" in code.co_varnames[:3]  # Reentrant.
+            if is_checkpoint or code.co_varnames[:1] != ("self",):  # Leaves modules' locals alone.
+                context = _first_argument(frame)
+                owner = context if isinstance(context, FunctionCtx) else None
+                needed = any(getattr(owner, "needs_input_grad", ()))
         elif code.co_name in ("checkpoint", "_checkpoint_impl") and "gen" in frame.f_locals:
-            recomputes, seen = hooks is not None, True  # Non-reentrant. No hooks under no_grad.
-        if recomputes is not None:
-            count, hidden = count + (recomputes and not hidden), False
+            state = getattr(frame.f_locals["gen"], "gi_frame", None)  # Non-reentrant.
+            owner, needed = state and state.f_locals.get("new_frame"), hooks is not None
+        if owner is not None and id(owner) not in found:
+            found[id(owner)] = Pending(owner, is_checkpoint) if needed and not hidden else None
+            hidden = False
     # One that works through module hooks leaves no frame.
-    name = getattr(hooks[0], "__qualname__", "") if hooks else ""
-    return count + (not seen and name.startswith("_checkpoint_hook"))
+    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook"):
+        owner = hooks[0].__closure__[hooks[0].__code__.co_freevars.index("frame")].cell_contents
+        found.setdefault(id(owner), Pending(owner, True))
+    return [each for each in found.values() if each]
 
 
 def _require_recognised() -> None:
@@ -107,16 +184,18 @@ def _recognised() -> bool:
     """Tries both of torch's kinds, on a new thread, which has no modes, hooks or stack."""
 
     def experiment(reentrant: bool) -> bool:
-        seen = []
+        seen: list[list[Any]] = []
 
         def function(x: torch.Tensor) -> torch.Tensor:
             # With these hooks only the frames count, as they must where checkpoints nest.
-            seen.append((_unfinished([None]), _recomputation() is not None))
+            again = _recomputation()
+            seen.append([each.owner for each in _unfinished([None]) if each.is_checkpoint])
+            seen.append([again.owner] if again else [])
             return x * x
 
         x = torch.ones((), device="cpu", requires_grad=True)
         checkpoint(function, x, use_reentrant=reentrant, preserve_rng_state=False).backward()
-        return seen == [(1, False), (0, True)]
+        return [len(each) for each in seen] == [1, 0, 0, 1] and seen[0] == seen[3]
 
     with ThreadPoolExecutor(1) as pool:
         return all(pool.map(experiment, (False, True)))

@@ -1,21 +1,20 @@
 """What `torch.randn(..., device="cuda")` gave on a named GPU, on any device. See docs/replay.md."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from .. import _C, _checks
 from .._engine import tensors
 from .._engine.fill import fresh
 from .._engine.plan import address_of
-from .._keys import tape
-from .._keys.generator import lock, warn_inherited
+from .._keys import copies, tape
+from .._keys.generator import lock
 from .._operations.arguments import Device, Size, allocate
-from .._torch.checkpoints import backward_pass, recomputation
+from .._torch.checkpoints import backward_pass, place
 from .._torch.devices import capturing
 from .._torch.tracing import eager, outside_graph, traced, transformed
 from . import _gpus
@@ -27,6 +26,7 @@ _BLOCK = 256  # Threads in one of torch's CUDA blocks.
 _LAUNCH_BYTES = 2**31  # torch halves a larger tensor until each part can be indexed in 32 bits.
 _STAGED = 2**21  # About this many elements at a time are converted, or sent to another device.
 _DIRECT = (torch.float32, torch.float64)  # What the kernel writes.
+_OWN = {"_seed", "_gpu", "_offset", "_home", "_set_to", "_trusted_in"}
 _on_host = outside_graph("replay draws on the host; draw outside the compiled function")
 
 
@@ -41,11 +41,12 @@ class Generator:
     """
 
     _offset: int
-    _made_in: tuple[int, int] | None  # A checkpoint's recomputation that may draw from it.
+    _set_to: int
+    _trusted_in: tuple[int, int] | None = None  # A place in backward that may draw from it.
 
     @_on_host
     def __init__(self, seed: SupportsIndex, gpu: str | tuple[int, int]) -> None:
-        self._made_in = recomputation()
+        self._trusted_in = place()
         self._set(seed, gpu, 0)
 
     @property
@@ -60,11 +61,11 @@ class Generator:
     @property
     def offset(self) -> int:
         """What `get_offset()` of torch's CUDA generator would return. It can be set."""
-        return tape.taped("an offset", lambda: self._offset)
+        return tape.noted(self, "an offset", lambda: self._offset)
 
     @offset.setter
     def offset(self, offset: SupportsIndex) -> None:
-        tape.taped("a new state", lambda: self._set(self._seed, self._gpu, offset))
+        self._move(lambda: self._set(self._seed, self._gpu, offset))
 
     @_on_host
     def randn(
@@ -94,17 +95,27 @@ class Generator:
             return dict(version=_VERSION, seed=self._seed, offset=self.offset, **card)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        tape.taped("a new state", lambda: self._load(state))
+        self._move(lambda: self._load(state))
 
-    def __getstate__(self) -> dict[str, int]:
-        return self.state_dict()
+    def __getstate__(self) -> dict[str, Any]:
+        return copies.with_attributes(self, Generator, _OWN)
 
-    def __setstate__(self, state: Mapping[str, int]) -> None:
-        self._made_in = None
-        self._load(state)
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._load(copies.restore_attributes(self, state))
 
     def __repr__(self) -> str:
-        return f"<fastnoise.replay.Generator seed={self.seed} gpu={self.gpu} offset={self.offset}>"
+        return f"<fastnoise.replay.Generator seed={self.seed} gpu={self.gpu} offset={self._offset}>"
+
+    def _has_drawn(self) -> bool:
+        return self._offset != self._set_to
+
+    def _move(self, action: Callable[[], None]) -> None:
+        def move() -> None:
+            seed, offset = self._seed, self._offset
+            action()
+            tape.moved(self, forwards=self._seed == seed and self._offset > offset)
+
+        tape.noted(self, "a new state", move)
 
     def _load(self, state: Mapping[str, int]) -> None:
         names = "version", "seed", "offset", "sm_count", "max_threads_per_sm"
@@ -118,13 +129,13 @@ class Generator:
         state = _checks.word("seed", seed), _gpus.figures(gpu), offset
         with lock:
             self._seed, self._gpu, self._offset = state
-            self._from_parent = get_worker_info() is None
+            self._home, self._set_to = copies.home(), offset
 
     def _take(self, blocks: int) -> tuple[int, int]:
         """Reserves Philox blocks, and returns the seed and the first of them."""
-        if self._from_parent and get_worker_info() is not None:
-            warn_inherited("a Generator made in the worker")
-            self._from_parent = False
+        if self._home != (home := copies.home()):
+            copies.warn_inherited("a Generator made in the worker")
+            self._home = home
         if tape.running or backward_pass() != -1:
             return tape.taped(f"{blocks} replayed blocks", lambda: self._advance(blocks), [self])
         return self._advance(blocks)
@@ -194,6 +205,9 @@ class Generator:
         grid = _BLOCK * min(-(-count // _BLOCK), self._gpu[0] * (self._gpu[1] // _BLOCK))
         per_round = grid * (2 if wide else 4)
         return grid, per_round, -(-count // per_round)
+
+
+torch.serialization.add_safe_globals([Generator])
 
 
 def _halves(start: int, count: int, most: int) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """Generators, and the rules by which a draw gets its key."""
 
 import copy
+import io
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -137,3 +138,35 @@ def test_a_list_of_generators_moves_whole_or_not_at_all():
     with pytest.raises(ValueError, match="past 2"):
         fastnoise.randn(2, 3, generator=generators)
     assert [g.offset for g in generators] == [0, 2**63 - 2]
+
+
+def saved_and_loaded(g):
+    torch.save(g, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("g", [Generator(5, offset=3), fastnoise.replay.Generator(5, "T4")])
+def test_torch_load_reads_a_generator(g):
+    assert saved_and_loaded(g).state_dict() == g.state_dict()
+
+
+class Named(Generator):
+    __slots__ = ("slot", "unset")
+
+
+class NamedReplay(fastnoise.replay.Generator):
+    __slots__ = ("slot", "unset")
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g))]
+)
+@pytest.mark.parametrize("make", [lambda: Named(1), lambda: NamedReplay(1, "T4")])
+def test_copies_keep_a_subclasss_attributes(make, duplicate):
+    g = make()
+    g.offset += 4
+    assert g.__getstate__() == g.state_dict()
+    g.name, g._hidden, g.slot = "a", "b", "c"
+    twin = duplicate(g)
+    g.offset += 4
+    assert (twin.name, twin._hidden, twin.slot, twin.offset) == ("a", "b", "c", 4)

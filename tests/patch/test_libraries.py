@@ -1,5 +1,7 @@
 """patch against the real libraries, with tiny models that are initialised at random."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -118,6 +120,21 @@ def test_weights_do_not_depend_on_earlier_draws(build, device):
     assert torch.equal(weights(0, 1000, "cpu"), first)
     assert not torch.equal(weights(1, 1, "cpu"), first)
     torch.testing.assert_close(weights(0, 10, device), first)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_drop_path_under_a_librarys_own_checkpointing(reentrant, device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = transformers.Dinov2Config(num_hidden_layers=3, drop_path_rate=0.5, **sizes)
+    plain = transformers.Dinov2Model(config).to(device).train()
+    checkpointed, images = copy.deepcopy(plain), torch.randn(8, 3, 8, 8, device=device)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in (plain, checkpointed):
+        torch.manual_seed(0)
+        patch()(lambda model=model: model(images).last_hidden_state)()[..., 0].sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (plain, checkpointed)))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -540,46 +540,59 @@ def test_fastnoise_checkpoint_repeats_the_noise(source, reentrant, backward_insi
     )
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("backward_inside", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("source", SOURCES)
-def test_plain_checkpoint_is_refused(source, reentrant):
+def test_plain_checkpoint_is_right_unless_the_block_has_a_generator(
+    source, reentrant, backward_inside, device
+):
     def plain(function, x):
         return plain_checkpoint(function, x, use_reentrant=reentrant)
 
+    want = train(lambda function, x: function(x), source, device)
     for wrap in (
         plain,
+        lambda f, x: plain(lambda y: plain(f, y), x),
         lambda f, x: plain(lambda y: fastnoise.checkpoint(f, y), x),
         lambda f, x: fastnoise.checkpoint(lambda y: plain(f, y), x),
     ):
-        with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
-            train(wrap, source, "cpu")
+        if source in ("Generator", "replay"):
+            with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+                train(wrap, source, device)
+        else:
+            assert train(wrap, source, device, backward_inside) == want
 
 
 def test_compiled_checkpoints():
-    def run(checkpoint):
+    def run(checkpoint, generator):
         def function(x):
             return checkpoint(lambda x: x * torch.randn_like(x), x + 0, use_reentrant=False)
 
         torch.compiler.reset()
         x = torch.ones(4, requires_grad=True)
-        with patch(Generator(7)):
+        with patch(generator):
             y = torch.compile(function, backend="aot_eager")(x)
         return y, *torch.autograd.grad(y.sum(), x)
 
-    assert [torch.equal(each, z(4)) for each in run(fastnoise.checkpoint)] == [True, True]
+    assert all(torch.equal(each, z(4)) for each in run(fastnoise.checkpoint, Generator(7)))
+    assert torch.equal(*run(plain_checkpoint, None))
     with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
-        run(plain_checkpoint)
+        run(plain_checkpoint, Generator(7))
 
 
-def test_checkpoint_by_module_hooks_is_refused():
+def test_checkpoint_by_module_hooks():
     composable = pytest.importorskip("torch.distributed._composable")
 
     class Noisy(nn.Module):
         def forward(self, x):
             return x * torch.randn_like(x)
 
-    with patch(), pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
-        composable.checkpoint(Noisy())(torch.ones(2, requires_grad=True))
+    x = torch.ones(2, requires_grad=True)
+    y = patch()(composable.checkpoint(Noisy()).__call__)(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    with patch(Generator(7)), pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+        composable.checkpoint(Noisy())(x)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -1,0 +1,61 @@
+"""Copies of Generators: those that pickle makes, and those that another process inherits."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Collection, Mapping
+from types import MemberDescriptorType
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)
+
+
+def home() -> int:
+    """A number that is different in a process that has inherited this one's objects.
+
+    A spawned DataLoader worker is handed them before it knows that it is a worker.
+    """
+    return _forks if get_worker_info() is None else ~_forks
+
+
+def warn_inherited(instead: str) -> None:
+    who = "a forked process" if get_worker_info() is None else "a DataLoader worker"
+    warnings.warn(
+        f"{who} drew from its copy of the parent's Generator, so workers and epochs will repeat"
+        f" each other's noise; fastnoise advises drawing from {instead} instead",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def with_attributes(generator: Any, base: type, own: Collection[str]) -> dict[str, Any]:
+    """Its state, and under "attributes" any that a subclass has added to `own`."""
+    state: dict[str, Any] = generator.state_dict()
+    if type(generator) is base:
+        return state
+    added = {name: value for name, value in vars(generator).items() if name not in own}
+    for cls in type(generator).__mro__:
+        for name, slot in vars(cls).items():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    added[name] = slot.__get__(generator)
+    return state | {"attributes": added} if added else state
+
+
+def restore_attributes(generator: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `with_attributes`, and returns the rest of the state."""
+    rest = dict(state)
+    for name, value in rest.pop("attributes", {}).items():
+        object.__setattr__(generator, name, value)
+    return rest

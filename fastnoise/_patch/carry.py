@@ -1,0 +1,75 @@
+"""Keeps a block's mode on in the parts of a backward pass that may draw its noise again.
+
+The mode goes on torch's own stack, which autograd hands to its threads and restores after each
+node, even on an error.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from .._torch import checkpoints, modes
+
+BACKWARDS = frozenset((Tensor.backward, torch.autograd.backward, torch.autograd.grad))
+
+
+def through_backward(mode: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls one of BACKWARDS. Other modes and tensor subclasses still see the call first."""
+    if modes.function_modes():
+        with modes.beneath(mode):
+            return func(*args, **kwargs)
+    if any(kind is not Tensor for kind in types) and modes.subclasses_dispatch():
+        return NotImplemented  # The subclass makes the call again.
+    return under(mode, modes.undispatched(func))(*args, **kwargs)
+
+
+def under(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        modes.push(mode)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            modes.remove(mode)
+
+    return wrapper
+
+
+def to_owner(mode: Any, owner: Any) -> None:
+    """To an autograd.Function's backward, or a checkpoint's recomputation."""
+    if mode in (notes := checkpoints.notes(owner)):
+        return
+    notes[mode] = None
+    if isinstance(owner, FunctionCtx):
+        node: Any = owner
+        node.register_prehook(lambda _: modes.push(mode))
+    else:
+        owner.recompute_fn = under(mode, owner.recompute_fn)
+
+
+class Results(weakref.WeakValueDictionary[int, Tensor]):
+    """Tensors made inside autograd.Functions. Those that are returned lead to the nodes.
+
+    This finds the Functions that have no ctx in forward, and those that were handed their noise.
+    """
+
+    def add(self, result: Any) -> None:
+        for each in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(each, Tensor):
+                self[id(each)] = each
+
+    def to_nodes(self, mode: Any) -> None:
+        nodes: list[Any] = [tensor.grad_fn for tensor in list(self.values())]
+        self.clear()
+        while nodes:  # One Function's result may have gone straight into the next, and be freed.
+            if not isinstance(node := nodes.pop(), FunctionCtx):
+                continue
+            if (Results, mode) not in (notes := checkpoints.notes(node)):
+                notes[Results, mode] = None
+                to_owner(mode, node)
+                nodes += [earlier for earlier, _ in node.next_functions]  # type: ignore[attr-defined]

@@ -1,0 +1,215 @@
+"""The TorchFunctionMode of one block."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import get_worker_info
+
+from .. import replay
+from .._keys.default import is_key, per_thread
+from .._keys.generator import Generator
+from .._torch import checkpoints, modes, rewinds
+from .._torch.tracing import end_graph, outside_graph
+from . import calls, carry, redraws
+
+Default = Generator | replay.Generator | None
+on_host = outside_graph("fastnoise.patch works outside the graph; call fastnoise's own draws")
+_NOTICED = carry.BACKWARDS | {Tensor.register_hook, Tensor.random_}
+
+
+class Mode(TorchFunctionMode):
+    """It patches every covered draw, but in a backward pass that began later only redraws."""
+
+    def __init__(self, generator: Default, drawn: redraws.Drawn, watcher: "Mode | None") -> None:
+        self.generator, self.drawn = generator, drawn
+        self.watcher = watcher or self  # Stands in for the block in backward, and outlives it.
+        self.backward_pass: int | None = None  # The one in which the block was entered.
+        self.outside: set[int] = set()  # Owners round the block, which will enter it again.
+        self.seeding: object = None  # torch's, until a warning about it has been given.
+        self.stack: rewinds.Stack = {}
+        self.default: Generator | None = None  # Of fastnoise's own draws.
+        self.forked = self.closed = False
+        self.results: carry.Results | None = None
+
+    @classmethod
+    def within(cls, outer: "Mode | None", generator: Default) -> "Mode":
+        watcher = outer.watcher if outer else cls(None, redraws.Drawn(), None)
+        mode = cls(generator, watcher.drawn, watcher)
+        mode.backward_pass = checkpoints.backward_pass()
+        if generator is None and outer and outer.generator and not outer.watching():
+            mode.generator, mode.outside = outer.generator, outer.outside
+            mode.seeding, mode.stack = outer.seeding, outer.stack
+        else:
+            mode.outside = {id(each.owner) for each in checkpoints.unfinished()}
+            if generator is not None:
+                mode.seeding, mode.stack = rewinds.seeding(), rewinds.stack()
+        own = generator if isinstance(generator, Generator) else None
+        mode.default = per_thread.generator if generator is None else own
+        return mode
+
+    def open(self) -> None:
+        self.thread, self.before = vars(per_thread), per_thread.generator
+        per_thread.generator = self.default
+        per_thread.blocks.append(self)
+        modes.push(self)
+
+    def close(self) -> None:
+        """On another thread the mode cannot be taken off the stack, so it only stops working."""
+        self.closed, blocks = True, self.thread["blocks"]
+        if later := blocks[blocks.index(self) + 1 :]:
+            later[0].before = self.before
+        else:
+            self.thread["generator"] = self.before
+        blocks.remove(self)
+        modes.remove(self)
+        self._carry_to_results()
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function` under this block, or under one like it if that is not in force."""
+        if self.watcher is self:
+            return carry.under(self, function)(*args, **kwargs)
+        if innermost() is self and not self.watching():
+            return function(*args, **kwargs)
+        again = Mode.within(self.watcher, self.generator)
+        again.default, again.seeding = per_thread.generator, None  # The first run has been told.
+        again.open()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            again.close()
+
+    def watching(self) -> bool:
+        return checkpoints.backward_pass() not in (-1, self.backward_pass)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        covered = calls.handler(func, kwargs) is not None
+        if is_dynamo_compiling():
+            if covered:
+                return _covered(self, func, args, kwargs)
+            if func is torch.ops.higher_order.tag_activation_checkpoint:
+                # Its body would be traced with this mode off, and get torch's noise.
+                end_graph("fastnoise.patch runs a checkpoint eagerly")
+            return func(*args, **kwargs)
+        if self.closed:
+            return func(*args, **kwargs)
+        outside = modes.outside_function()
+        if outside and self.results is not None:
+            self._carry_to_results()
+        if covered:
+            result = _covered(self, func, args, kwargs)
+        elif func in _NOTICED and (self.drawn.any or self.forked):
+            result = self._noticed(func, types, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if not outside and self.drawn.any and not torch.is_inference_mode_enabled():
+            if self.results is None:
+                self.results = carry.Results()
+            self.results.add(result)
+        return result
+
+    def _noticed(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.random_:
+            if is_key(args[0]) and self.watching():
+                redraws.check_default(self.drawn)
+            elif is_key(args[0]) and self.forked:
+                self._check_seeding()
+        elif func is Tensor.register_hook:
+            args = args[0], carry.under(self.watcher, args[1])
+        elif not any(isinstance(m, Mode) and m.drawn is self.drawn for m in _modes()):
+            return carry.through_backward(self.watcher, func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _carry_to_results(self) -> None:
+        if (results := self.results) is not None:
+            self.results = None
+            results.to_nodes(self.watcher)
+
+    def before_draw(self, generator: torch.Generator | None) -> None:
+        """None stands for the block's generator."""
+        inside = [each for each in checkpoints.unfinished() if id(each.owner) not in self.outside]
+        if generator is None and any(each.is_checkpoint for each in inside):
+            raise RuntimeError(
+                "activation checkpointing would recompute this draw without the generator of"
+                " fastnoise.patch, so the gradients would be wrong; use fastnoise.checkpoint, or"
+                " give patch no generator"
+            )
+        redraws.remember(self.drawn, (each.owner for each in inside), generator)
+        for each in inside:
+            carry.to_owner(self.watcher, each.owner)
+
+    def before_own_draw(self) -> None:
+        """Before one of fastnoise's own functions draws from the block's generator."""
+        if not self.watching():
+            self._check_seeding()
+            self.before_draw(None)
+
+    def _check_seeding(self) -> None:
+        if not self.seeding:
+            return
+        reseeded = rewinds.seeding() != self.seeding
+        if self.generator and (reseeded or rewinds.restored_since(self.stack)):
+            problem = (
+                "torch was seeded or rewound inside fastnoise.patch(generator), but the noise comes"
+                " from that generator and ignores the seed; use fastnoise.patch() with no"
+                " generator, or seed torch before the block"
+            )
+        elif not (self.generator or reseeded or get_worker_info()):
+            problem = (
+                "a process that was forked inside fastnoise.patch(generator) will repeat its"
+                " siblings' noise; enter fastnoise.patch(generator.child(...)) in each process"
+            )
+        else:
+            return
+        self.seeding = None
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+
+
+@on_host
+def _covered(mode: Mode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    passed, default = kwargs.get("generator"), mode.generator
+    if mode.closed:
+        return func(*args, **kwargs)
+    if mode.watching():
+        if not redraws.is_redraw(mode.drawn, passed):
+            return func(*args, **kwargs)
+        default = None
+    elif passed is None:
+        mode._check_seeding()
+    if not isinstance(passed, Generator | replay.Generator):
+        mode.before_draw(passed or (None if default else torch.default_generator))
+    try:
+        return calls.call(func, args, kwargs, default)
+    except calls.UnsupportedError:
+        if isinstance(passed or default, replay.Generator):
+            raise  # On the GPU the call would have moved all later noise.
+    return func(*args, **kwargs)  # Under strict, that raises if it draws.
+
+
+def _modes() -> list[Any]:
+    return [mode for mode in modes.function_modes() if not getattr(mode, "closed", False)]
+
+
+def innermost() -> Mode | None:
+    return next((mode for mode in reversed(_modes()) if isinstance(mode, Mode)), None)
+
+
+def _forget_generators() -> None:
+    """In a forked child, such as a DataLoader worker, they would repeat its siblings' noise."""
+    per_thread.generator = None
+    for mode in per_thread.blocks:
+        if mode.generator is not None:
+            mode.generator, mode.forked, mode.seeding = None, True, rewinds.seeding()
+        mode.default = mode.before = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_generators)

@@ -3,6 +3,8 @@
 It shares no code with the draws, so that a mistake in their constants cannot cancel out.
 """
 
+import hashlib
+import itertools
 import math
 from fractions import Fraction
 
@@ -14,15 +16,27 @@ from fastnoise._stream import reference
 
 
 def expected(draw, scalars, key, old):
-    """`old` gives the shape, the dtype and the values to add to. Scalars are in public order."""
+    """`old` gives the shape, the dtype and any input: values to add to or drop, or weights.
+
+    Scalars are in public order. Bernoulli's p may be a tensor.
+    """
     seed, stream, offset = key
     parts = _real(old)
     i = np.arange(parts.numel(), dtype=np.uint64) + np.uint64(offset)
     if draw == "permutation":
         return torch.from_numpy(np.argsort(reference.sort_keys(seed, stream, i), kind="stable"))
+    if draw == "bernoulli":
+        p = torch.as_tensor(scalars[0], dtype=torch.float64, device="cpu").detach()
+        ones = reference.bernoulli(seed, stream, i, p.expand(old.shape).flatten().numpy())
+        return torch.from_numpy(ones).to(old.dtype).view(old.shape)
+    if draw == "integers":
+        values = reference.integers(seed, stream, i, *scalars).tolist()
+        return torch.tensor(values, dtype=old.dtype, device="cpu").view(old.shape)
     dtype = parts.dtype
     working = torch.float64 if dtype == torch.float64 else torch.float32
     real = np.float64 if dtype == torch.float64 else np.float32
+    if draw == "multinomial":
+        return _multinomial(*scalars, key, parts.to(working).numpy())
     half = 0.7071067811865476 if old.is_complex() else 1.0
     if draw == "normal":
         z = reference.normal(seed, stream, i, real)
@@ -42,10 +56,50 @@ def expected(draw, scalars, key, old):
         lowest = min(x for x in _round_about(low, dtype) if x >= low)
         highest = max(x for x in _round_about(high, dtype) if x <= high)
         y = reference.clamp(reference.fma(z, real(sigma), real(mean)), lowest, highest)
+    elif draw == "dropout":
+        y = reference.dropout(seed, stream, i, scalars[0], parts.to(working).flatten().numpy())
+    elif draw == "exponential":
+        with np.errstate(over="ignore"):
+            y = reference.exponential(seed, stream, i, real) * real(1 / scalars[0])
+        y = reference.clamp(y, max(_round_about(0.0, dtype)), torch.finfo(dtype).max)
     else:
         raise ValueError(f"the oracle does not know the draw {draw!r}")
     result = torch.from_numpy(y).to(dtype).view(parts.shape)
     return torch.view_as_complex(result) if old.is_complex() else result
+
+
+def _multinomial(samples, replacement, key, weights):
+    seed, stream, offset = key
+    racing = samples == 1 or not replacement
+    sample = reference.race if racing else reference.choice
+    count = weights.shape[-1] if racing else samples
+    i = np.arange(count, dtype=np.uint64) + np.uint64(offset)
+    rows = [
+        sample(seed, stream, i + np.uint64(r * count), row)[:samples]
+        for r, row in enumerate(weights.reshape(-1, weights.shape[-1]))
+    ]
+    return torch.from_numpy(np.array(rows, np.int64)).view(*weights.shape[:-1], samples)
+
+
+def kind_constant(name):
+    return int.from_bytes(hashlib.sha256(f"fastnoise kind {name}".encode()).digest()[:8], "little")
+
+
+def key_with_words(kind, first, second, seed=1):
+    """A key at which the named kind's w starts with these two words. It runs Philox backwards."""
+    for spare in itertools.count():
+        x0, x1, x2, x3 = first, second, spare, 0
+        for n in reversed(range(10)):
+            k0, k1 = (seed + n * 0x9E3779B9) % 2**32, ((seed >> 32) + n * 0xBB67AE85) % 2**32
+            a, b = x3 * pow(0xD2511F53, -1, 2**32) % 2**32, x1 * pow(0xCD9E8D57, -1, 2**32) % 2**32
+            x0, x1, x2, x3 = (
+                a,
+                x0 ^ k0 ^ (b * 0xCD9E8D57 >> 32),
+                b,
+                x2 ^ k1 ^ (a * 0xD2511F53 >> 32),
+            )
+        if x1 < 2**29:  # A first block, of kind 0.
+            return seed, (x3 << 32 | x2) ^ kind_constant(kind), 4 * (x1 << 32 | x0)
 
 
 def _round_about(number, dtype):
@@ -67,6 +121,21 @@ def _masses(sigma, mean, low, high):
 def expected_case(case, shape):
     old = torch.full(shape, case.scalars[2] if case.draw == "add" else 0, dtype=case.dtype)
     return expected(case.draw, case.scalars, (case.seed, case.stream, case.offset), old)
+
+
+def read_question(question):
+    """expected()'s first three arguments, and the dtype and input, from known_answers_2.txt."""
+    draw, dtype, seed, stream, offset, *words = question
+    dtype, key = getattr(torch, dtype), (int(seed), int(stream), int(offset))
+    if draw == "integers":
+        return draw, tuple(map(int, words)), key, dtype, None
+    numbers = torch.tensor([float(word) for word in words], dtype=torch.float64)
+    if draw == "bernoulli_tensor":
+        return "bernoulli", (numbers.to(dtype),), key, dtype, None
+    if draw == "multinomial":
+        weights = numbers[3:].to(dtype).view(int(words[2]), -1)
+        return draw, (int(words[0]), words[1] == "1"), key, dtype, weights
+    return draw, (float(words[0]),), key, dtype, numbers[1:].to(dtype) if words[1:] else None
 
 
 def _real(tensor):

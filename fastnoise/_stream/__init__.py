@@ -18,3 +18,13 @@ def table32() -> NDArray[np.float32]:
 def table64() -> NDArray[np.float64]:
     """513 rows of nine coefficients, the constant term first."""
     return np.fromfile(FOLDER / "table64.bin", "<f8").astype(np.float64).reshape(513, 9)
+
+
+def exponential32() -> NDArray[np.float32]:
+    """The exponential's rows, laid out as table32's: 321 for t > 0, then 321 for t < 0."""
+    return np.fromfile(FOLDER / "exponential32.bin", "<f4").astype(np.float32).reshape(642, 4)
+
+
+def exponential64() -> NDArray[np.float64]:
+    """The exponential's rows, laid out as table64's: 513 for t > 0, then 513 for t < 0."""
+    return np.fromfile(FOLDER / "exponential64.bin", "<f8").astype(np.float64).reshape(1026, 9)

@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import table32, table64
+from . import exponential32, exponential64, table32, table64
 
 Array = NDArray[Any]
 NORMAL, UNIFORM, TRUNCATED, PERMUTATION = range(4)  # The kinds of draw.
+# The other kinds xor one of these into the stream, and leave the counter's kind bits at 0.
+BERNOULLI = 0x83555A586F017E25
+INTEGERS = 0xB64A67344DCDC73B
+EXPONENTIAL = 0xFB7AFB8450D24B34
+RACE = 0x940B9874E83CEF1C
+CHOICE = 0x2AE2EA44308882F9
 _LOW = 0xFFFFFFFF
 
 
@@ -44,18 +50,28 @@ def signed_uniform(seed: int, stream: int, i: Array, kind: int, real: Any) -> Ar
 
 def quantile(t: Array) -> Array:
     """The normal value that t stands for."""
-    x: Array = np.abs(t)
-    rows: Array
-    if t.dtype == np.float32:
-        rows = table32()[(x.view(np.uint32) >> 20) - (127 - 9) * 8]
-    else:
-        bits = x.view(np.uint64)
-        rows = table64()[(bits >> 49) - (1023 - 33) * 8]
-        x = ((bits & (2**49 - 1)) | (1023 << 52)).view(np.float64) - 1.0625
-    z = rows[..., -1]
-    for k in reversed(range(rows.shape[-1] - 1)):
-        z = fma(z, x, rows[..., k])
+    z = _polynomial(t, table32() if t.dtype == np.float32 else table64())
     return np.where(t < 0, -z, z)
+
+
+def exponential_quantile(t: Array) -> Array:
+    """The exponential value that t stands for."""
+    table = exponential32() if t.dtype == np.float32 else exponential64()
+    return _polynomial(t, table, np.where(t < 0, len(table) // 2, 0))
+
+
+def _polynomial(t: Array, table: Array, first_row: Array | int = 0) -> Array:
+    x: Array = np.abs(t)
+    if t.dtype == np.float32:
+        rows = table[first_row + (x.view(np.int32) >> 20) - (127 - 9) * 8]
+    else:
+        bits = x.view(np.int64)
+        rows = table[first_row + (bits >> 49) - (1023 - 33) * 8]
+        x = ((bits & (2**49 - 1)) | (1023 << 52)).view(np.float64) - 1.0625
+    y = rows[..., -1]
+    for k in reversed(range(rows.shape[-1] - 1)):
+        y = fma(y, x, rows[..., k])
+    return np.asarray(y)
 
 
 def normal(seed: int, stream: int, i: Array, real: Any) -> Array:
@@ -85,6 +101,63 @@ def sort_keys(seed: int, stream: int, i: Array) -> Array:
     """Signed 64-bit integers. A permutation is their stable argsort."""
     w, v = (words(seed, stream, i, PERMUTATION, second) for second in (False, True))
     return np.asarray((w.astype(np.uint64) << 32) | v).view(np.int64)
+
+
+def bernoulli(seed: int, stream: int, i: Array, p: Array | float) -> Array:
+    """True with probability p. Both sides of the comparison are exact in float64."""
+    return np.asarray((words(seed, stream ^ BERNOULLI, i) + 0.5) / 2**32 < np.float64(p))
+
+
+def dropout(seed: int, stream: int, i: Array, p: float, x: Array) -> Array:
+    """x is in the working type, and so is the result."""
+    real = x.dtype.type
+    scale = real(1 / (1 - p) if p < 1 else 0)
+    with np.errstate(all="ignore"):
+        return np.asarray(x * np.where(bernoulli(seed, stream, i, 1 - p), scale, real(0)))
+
+
+def integers(seed: int, stream: int, i: Array, low: int, high: int) -> Array:
+    """Python integers from low to high - 1."""
+    fraction, bits = _both_words(seed, stream ^ INTEGERS, i), 64
+    if high - low > 2**32:
+        third = words(seed, stream ^ INTEGERS, i, kind=1).astype(object)
+        fraction, bits = fraction << 32 | third, 96
+    return np.asarray(low + ((high - low) * fraction >> bits))
+
+
+def _both_words(seed: int, stream: int, i: Array) -> Array:
+    w, v = (words(seed, stream, i, second=second).astype(object) for second in (False, True))
+    return np.asarray(w << 32 | v)
+
+
+def exponential(seed: int, stream: int, i: Array, real: Any) -> Array:
+    """E. A fill is clamp(E * (1 / rate))."""
+    return exponential_quantile(signed_uniform(seed, stream ^ EXPONENTIAL, i, 0, real))
+
+
+def race(seed: int, stream: int, i: Array, weights: Array) -> Array:
+    """One row's categories, the winner first. Each has a position, and a working-type weight."""
+    e = exponential_quantile(signed_uniform(seed, stream ^ RACE, i, 0, weights.dtype.type))
+    mantissa, exponent = np.frexp(weights.astype(np.float64))
+    # The bits of weight / E, with the sign's bit lent to the exponent, so that any quotient fits.
+    scores = (mantissa / e).view(np.int64) + ((exponent.astype(np.int64) - 1023) << 52)
+    return np.argsort(-np.where(weights > 0, scores, 1 - 2**63), kind="stable")
+
+
+def shares(weights: Array) -> Array:
+    """One row's weights as integers, whose sum is a little under 2^63."""
+    weights = weights.astype(np.float64)
+    shift = 62 - (len(weights) - 1).bit_length() - np.frexp(weights.max())[1]
+    bound = np.ldexp(weights, shift).astype(np.int64).sum() + len(weights)
+    shift += 63 - np.frexp(np.float64(bound))[1]
+    return np.asarray(np.ldexp(weights, shift).astype(np.int64))
+
+
+def choice(seed: int, stream: int, i: Array, weights: Array) -> Array:
+    """Samples with replacement from one row, one for each position."""
+    ends = np.cumsum(shares(weights))
+    points = int(ends[-1]) * _both_words(seed, stream ^ CHOICE, i) >> 64
+    return np.asarray(np.searchsorted(ends, points.astype(np.int64), side="right"))
 
 
 def clamp(x: Array, lowest: float, highest: float) -> Array:

@@ -19,10 +19,11 @@ from fastnoise._stream import FOLDER, fit, reference, table32, table64
 from tests.oracle import assert_same_bits, expected, expected_case
 
 REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FROZEN = sorted(path.name for path in FOLDER.iterdir() if path.suffix in (".bin", ".txt"))
 PAGE = (Path(__file__).parents[2] / "docs/stream.md").read_text("utf-8")
 
 
-@pytest.mark.parametrize("name", ["table32.bin", "table64.bin", "known_answers.txt"])
+@pytest.mark.parametrize("name", FROZEN)
 def test_frozen_files_have_the_documented_hash(name):
     documented = re.search(rf"`{name}`.*`([0-9a-f]{{64}})`", PAGE)[1]
     assert hashlib.sha256((FOLDER / name).read_bytes()).hexdigest() == documented

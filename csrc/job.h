@@ -17,22 +17,26 @@
 
 namespace fastnoise {
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i32 = int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kInt64, kDtypeCount };
+// An integer one stands for any dtype of its size.
+enum Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kInt64, kInt32, kInt16, kInt8, kDtypeCount };
 constexpr u32 kFloats = 1 << kFloat16 | 1 << kBfloat16 | 1 << kFloat32 | 1 << kFloat64;
+constexpr u32 kInts = 1 << kInt64 | 1 << kInt32 | 1 << kInt16 | 1 << kInt8;
 // An operation's header names any that come after these.
 enum Constant { kScale, kShift, kLowest, kHighest, kConstants = 9 };
+constexpr int kMostIntegers = 2;
 
 constexpr int kMaxDims = 8;
 constexpr u64 kMaxViewElements = 1 << 29;  // So that a GPU indexes a view in 32 bits.
 
-FASTNOISE_INLINE u64 element_bytes(Dtype dtype) {
-  return dtype < kFloat32 ? 2 : dtype == kFloat32 ? 4 : 8;
+FASTNOISE_INLINE constexpr u64 element_bytes(Dtype dtype) {
+  return dtype < kFloat32 ? 2 : dtype == kFloat32 ? 4 : dtype == kFloat64 ? 8 : 8 >> (dtype - kInt64);
 }
 
 struct Key {
@@ -66,7 +70,7 @@ struct Dim {
 // positions are consecutive and the key is fixed.
 struct View {
   u64 address, start;
-  u64 scales, shifts;  // Addresses of per-element parameters in the working type, or 0.
+  u64 scales, shifts;  // Addresses of per-element parameters (see ops/all.h), or 0.
   i32 ndim, run;
   Dim dims[kMaxDims];
 };
@@ -78,10 +82,14 @@ struct Draw {
     float f32[kConstants];
     double f64[kConstants];
   };
+  u64 integers[kMostIntegers] = {};  // The exact constants.
+  // For a span, the bytes from each element to its input, modulo 2^64. A GPU is given only
+  // multiples of 16, so that both are aligned alike.
+  u64 to_input = 0;
 
   // Call it in IEEE mode. Volatile, so that the conversion cannot move out from under the mode.
-  void set(Dtype dtype, int constant, volatile double value) {
-    if (dtype >= kFloat64) f64[constant] = value;
+  void set(Dtype working, int constant, volatile double value) {
+    if (working == kFloat64) f64[constant] = value;
     else const_cast<volatile float&>(f32[constant]) = float(value);
   }
 };

@@ -24,14 +24,37 @@ FASTNOISE_INLINE To bit_cast(From from) {
 FASTNOISE_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 FASTNOISE_INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 
+FASTNOISE_INLINE double quotient(double a, double b) {
+#if defined(__CUDACC__)
+  return __ddiv_rn(a, b);
+#else
+  return a / b;
+#endif
+}
+
+// The upper half of a 128-bit product.
+FASTNOISE_INLINE u64 high_product(u64 a, u64 b) {
+#if defined(__CUDACC__)
+  return __umul64hi(a, b);
+#elif defined(__SIZEOF_INT128__)
+  return u64(static_cast<__uint128_t>(a) * b >> 64);
+#else
+  const u64 middle = (a >> 32) * u32(b) + (u64(u32(a)) * u32(b) >> 32);
+  return (a >> 32) * (b >> 32) + (middle >> 32) + ((u32(a) * (b >> 32) + u32(middle)) >> 32);
+#endif
+}
+
 // How a dtype is held in memory, and the working type that it is computed in.
 template <Dtype> struct Types { using Stored = u16; using Real = float; };
 template <> struct Types<kFloat32> { using Stored = float; using Real = float; };
 template <> struct Types<kFloat64> { using Stored = double; using Real = double; };
 template <> struct Types<kInt64> { using Stored = double; using Real = double; };
+template <> struct Types<kInt32> { using Stored = u32; using Real = float; };
+template <> struct Types<kInt8> { using Stored = u8; using Real = float; };
 
 FASTNOISE_INLINE const float* constants(const Draw& draw, float) { return draw.f32; }
 FASTNOISE_INLINE const double* constants(const Draw& draw, double) { return draw.f64; }
+FASTNOISE_INLINE const u64* constants(const Draw& draw, u64) { return draw.integers; }
 
 // In what follows `extra` is w[i ^ 1] for float, and v[i] for double.
 
@@ -54,7 +77,9 @@ FASTNOISE_INLINE Real clamp(Real x, Real lowest, Real highest) {
   return x > highest ? highest : x;
 }
 
-// z from t and its table row.
+enum Table { kNoTable, kNormalTable, kExponentialTable };
+
+// The normal's rows. The exponential has as many for t > 0, and then as many again for t < 0.
 constexpr int kRows32 = 321, kFirstRow32 = (127 - 9) * 8;
 constexpr int kRows64 = 513, kFirstRow64 = (1023 - 33) * 8;
 
@@ -64,19 +89,33 @@ FASTNOISE_INLINE u32 table_row(double t) {
   return (u32(bit_cast<u64>(t) >> 49) & 0x3FFF) - kFirstRow64;
 }
 
-FASTNOISE_INLINE float quantile(float t, const float* row) {
-  const float x = fabsf(t);
-  const float z = fused(fused(fused(row[3], x, row[2]), x, row[1]), x, row[0]);
-  return bit_cast<float>(bit_cast<u32>(z) ^ (bit_cast<u32>(t) & 0x80000000u));
+template <class Real>
+FASTNOISE_INLINE u32 exponential_row(Real t) {
+  return table_row(t) + (t > 0 ? 0 : sizeof(Real) == 4 ? kRows32 : kRows64);
 }
 
-FASTNOISE_INLINE double quantile(double t, const double* row) {
+// E from t and its row of the exponential's table.
+FASTNOISE_INLINE float polynomial(float t, const float* row) {
+  const float x = fabsf(t);
+  return fused(fused(fused(row[3], x, row[2]), x, row[1]), x, row[0]);
+}
+
+FASTNOISE_INLINE double polynomial(double t, const double* row) {
   const u64 bits = bit_cast<u64>(t);
   const double x = bit_cast<double>((bits & ((1ull << 49) - 1)) | 1023ull << 52) - 1.0625;
   double z = row[8];
   FASTNOISE_UNROLL
   for (int k = 7; k >= 0; --k) z = fused(z, x, row[k]);
-  return bit_cast<double>(bit_cast<u64>(z) ^ (bits & 1ull << 63));
+  return z;
+}
+
+// z from t and its row of the normal's table.
+FASTNOISE_INLINE float quantile(float t, const float* row) {
+  return bit_cast<float>(bit_cast<u32>(polynomial(t, row)) ^ (bit_cast<u32>(t) & 0x80000000u));
+}
+
+FASTNOISE_INLINE double quantile(double t, const double* row) {
+  return bit_cast<double>(bit_cast<u64>(polynomial(t, row)) ^ (bit_cast<u64>(t) & 1ull << 63));
 }
 
 FASTNOISE_INLINE float from_bfloat16(u16 x) { return bit_cast<float>(u32(x) << 16); }

@@ -3,8 +3,10 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-def set_tables(table32: bytes, table64: bytes, /) -> None: ...
-def operations() -> list[tuple[str, int, int, bool, bool, bool, bool]]:
+def set_tables(files: bytes, /) -> None:
+    """Takes `_backends.cpu.tables()`."""
+
+def operations() -> list[tuple[Any, ...]]:
     """What csrc/ops says of each operation, as the fields of `job.Traits`."""
 
 def cpu_paths() -> list[str]:
@@ -39,6 +41,7 @@ def shortcut(
     offset: Any,
     new: bool,
     formula: Any,
+    kept: list[Any] | None,
     /,
 ) -> Any:
     """As `_engine.fill.fill`, or None if it declines."""

@@ -6,14 +6,18 @@ A seed names an endless array of random numbers, and a draw copies a window of i
 import inspect as _inspect
 import sys as _sys
 
-from . import data, distributions, replay
+from . import data, distributions, nn, replay
 from ._backends import use_backend
 from ._checkpoint import checkpoint
 from ._keys.generator import Generator
+from ._operations.bernoulli import bernoulli_
+from ._operations.dropout import dropout
+from ._operations.exponential import exponential_
+from ._operations.integers import randint, randint_like
 from ._operations.normal import add_normal_, normal_, randn, randn_like
 from ._operations.permutation import randperm
 from ._operations.truncated import trunc_normal_
-from ._operations.uniform import rand, uniform_
+from ._operations.uniform import rand, rand_like, uniform_
 from ._patch import patch
 from .distributions import Normal
 
@@ -22,12 +26,19 @@ __all__ = [
     "Generator",
     "Normal",
     "add_normal_",
+    "bernoulli_",
     "checkpoint",
     "data",
     "distributions",
+    "dropout",
+    "exponential_",
+    "nn",
     "normal_",
     "patch",
     "rand",
+    "rand_like",
+    "randint",
+    "randint_like",
     "randn",
     "randn_like",
     "randperm",

@@ -12,13 +12,20 @@ from ._stream import END
 
 REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FLOATING = (*REAL, torch.complex64, torch.complex128)
+_SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
+INTEGRAL = (*_SIGNED, torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.bool)
 
 
-def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+def whole(name: str, value: Any) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer; got {value!r}")
         value = operator.index(value)
+    return cast(int, value)
+
+
+def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    value = whole(name, value)
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be from {lowest} to {highest}; got {value}")
     return cast(int, value)
@@ -65,6 +72,13 @@ def number(name: str, value: Any, *, finite: bool = True) -> float:
     if not (-math.inf < value < math.inf if finite else value == value):
         raise ValueError(f"{name} must be {'finite' if finite else 'a number'}; got {value}")
     return float(value)
+
+
+def probability(value: Any) -> float:
+    checked = number("p", value)
+    if not 0 <= checked <= 1:
+        raise ValueError(f"p must be from 0 to 1; got {checked}")
+    return checked
 
 
 def sigma(value: Any) -> float:

@@ -1,4 +1,4 @@
-from fastnoise._backends.job import DTYPES, Dim, Job, working_type
+from fastnoise._backends.job import DTYPES, TRAITS, Dim, Job
 
 
 def extents(job, keys):
@@ -11,10 +11,13 @@ def extents(job, keys):
 
     counts = [reach("out")] if job.dims else job.spans[2::3]
     found = [(at, n * dtype.itemsize) for at, n in zip(job.spans[::3], counts, strict=True)]
-    real = working_type(dtype).itemsize
+    traits = TRAITS[job.op]
+    scale, shift = (
+        DTYPES[each[job.dtype]].itemsize for each in (traits.working, traits.shift_type)
+    )
     optional = [
-        (job.scales, reach("scale") * real),
-        (job.shifts, reach("shift") * real),
+        (job.scales, reach("scale") * scale),
+        (job.shifts, (reach("shift") if job.dims else counts[0]) * shift),
         (keys and keys + 24 * job.row, reach("key") * 24),
     ]
     return found + [extent for extent in optional if extent[0]]

@@ -8,16 +8,18 @@ namespace fastnoise {
 namespace {
 
 // The table's rows for lanes 0 and 4. Masked, the upper half of t counts bytes from `table`.
+template <Table which>
 FASTNOISE_INLINE __m256 rows(const u16* halves) {
-  const u64 table = reinterpret_cast<u64>(tables.by_sign) - 16 * kFirstRow32;
+  const u64 table = reinterpret_cast<u64>(by_sign<which>()) - 16 * kFirstRow32;
   const __m128 low = _mm_load_ps(reinterpret_cast<const float*>(table + halves[1]));
   const __m128 high = _mm_load_ps(reinterpret_cast<const float*>(table + halves[9]));
   return _mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
 }
 
+template <Table table>
 FASTNOISE_INLINE __m256 cubics(const float* t, const u16* halves) {
-  const __m256 r0 = rows(halves), r1 = rows(halves + 2);
-  const __m256 r2 = rows(halves + 4), r3 = rows(halves + 6);
+  const __m256 r0 = rows<table>(halves), r1 = rows<table>(halves + 2);
+  const __m256 r2 = rows<table>(halves + 4), r3 = rows<table>(halves + 6);
   const __m256 low01 = _mm256_unpacklo_ps(r0, r1), high01 = _mm256_unpackhi_ps(r0, r1);
   const __m256 low23 = _mm256_unpacklo_ps(r2, r3), high23 = _mm256_unpackhi_ps(r2, r3);
   const __m256 x = _mm256_load_ps(t);
@@ -102,7 +104,8 @@ struct Avx2 : Lanes, X86 {
     const __m256 scale = _mm256_set1_ps(constants[kScale]);
     const __m256 shift = _mm256_set1_ps(constants[kShift]);
     for (i64 i = 0; i < n; i += 16) {
-      __m256 z[] = {cubics(t + i, halves + 2 * i), cubics(t + i + 8, halves + 2 * i + 16)};
+      __m256 z[] = {cubics<Op::kTable>(t + i, halves + 2 * i),
+                    cubics<Op::kTable>(t + i + 8, halves + 2 * i + 16)};
       __m256i* const out = reinterpret_cast<__m256i*>(address + u64(i) * element_bytes(dtype));
       FASTNOISE_UNROLL
       for (int j = 0; finished && j < 2; ++j) {

@@ -68,8 +68,42 @@ struct Avx512 : Lanes, X86 {
     _mm512_store_ps(out, _mm512_cvtph_ps(_mm256_load_si256(reinterpret_cast<const __m256i*>(in))));
   }
 
-  // The top eight octaves stay in registers. The one value in 256 that lies outside is redone.
+  template <Table table>
   static void quantiles(const float* t, float* z, int n) {
+    if constexpr (table == kNormalTable) normals(t, z, n);
+    if constexpr (table == kExponentialTable) exponentials(t, z, n);
+  }
+
+  // The 40 rows from which all follow (docs/stream.md) stay in registers.
+  static void exponentials(const float* t, float* z, int n) {
+    __m512 below[4][2], above[4];
+    for (int k = 0; k < 4; ++k) {
+      for (int j = 0; j < 2; ++j) below[k][j] = _mm512_load_ps(tables.exponential_below[k] + 16 * j);
+      above[k] = _mm512_load_ps(tables.exponential_above[k]);
+    }
+    for (int i = 0; i < n; i += 16) {
+      const Word bits = _mm512_load_si512(t + i), row = _mm512_srli_epi32(bits, 20);
+      const __mmask16 negative = _mm512_test_epi32_mask(bits, splat(0x80000000));
+      const Word held = _mm512_min_epu32(_mm512_max_epu32(row, splat(kFirstRow32 + 288)),
+                                         splat(kFirstRow32 + 319));
+      const auto coefficient = [&](int k) {
+        const __m512 positive = _mm512_permutex2var_ps(below[k][0], held, below[k][1]);
+        return _mm512_mask_permutexvar_ps(positive, negative, row, above[k]);
+      };
+      // bits & mantissa | the exponent of 2^30
+      const __m512 x = _mm512_castsi512_ps(
+          _mm512_mask_ternarylogic_epi32(bits, negative, splat(0x7FFFFF), splat(157 << 23), 0xEA));
+      const Word octaves = _mm512_maskz_sub_epi32(negative, splat(256 + 157), _mm512_srli_epi32(bits, 23));
+      const __m512 ln2 = _mm512_set1_ps(0x1.62E43p-1f);
+      __m512 sum = _mm512_fmadd_ps(coefficient(3), x, coefficient(2));
+      sum = _mm512_fmadd_ps(sum, x, coefficient(1));
+      const __m512 first = _mm512_fmadd_ps(_mm512_cvtepi32_ps(octaves), ln2, coefficient(0));
+      _mm512_store_ps(z + i, _mm512_fmadd_ps(sum, x, first));
+    }
+  }
+
+  // The top eight octaves stay in registers. The one value in 256 that lies outside is redone.
+  static void normals(const float* t, float* z, int n) {
     __m512 top[4][4];
     for (int k = 0; k < 4; ++k) {
       for (int j = 0; j < 4; ++j) top[k][j] = _mm512_load_ps(tables.top[k] + 16 * j);
@@ -104,7 +138,7 @@ struct Avx512 : Lanes, X86 {
         count += bits != 0;
       } while (bits &= bits - 1);
     }
-    for (int k = 0; k < count; ++k) z[places[k]] = look_up(t[places[k]]);
+    for (int k = 0; k < count; ++k) z[places[k]] = look_up<kNormalTable>(t[places[k]]);
   }
 };
 

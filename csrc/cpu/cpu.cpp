@@ -82,13 +82,21 @@ Pieces cut(const View& view) {
 
 Tables tables;
 
-void set_tables(const void* f32, const void* f64) {
-  memcpy(tables.f32, f32, sizeof tables.f32);
-  memcpy(tables.f64, f64, sizeof tables.f64);
+void set_tables(const char* files) {
+  const auto read = [&](auto& table) { memcpy(table, files, sizeof table), files += sizeof table; };
+  float exponential[2][321][4];
+  read(tables.f32), read(tables.f64), read(exponential), read(tables.exponential64);
   for (int row = 0; row < 321; ++row) {
     for (int k = 0; k < 4; ++k) {
       const float coefficient = tables.by_sign[row][k] = tables.f32[row][k];
       tables.by_sign[2048 + row][k] = k % 2 ? coefficient : -coefficient;
+      const float below = tables.exponential_by_sign[row][k] = exponential[0][row][k];
+      const float above = exponential[1][row][k];
+      tables.exponential_by_sign[2048 + row][k] = k % 2 ? -above : above;
+      if (row >= 288 && row < 320) tables.exponential_below[k][(row + 16) % 32] = below;
+      if (row >= 312 && row < 320) {
+        tables.exponential_above[k][row % 8] = tables.exponential_above[k][row % 8 + 8] = above;
+      }
     }
   }
   for (int row = 256; row < 320; ++row) {

@@ -21,10 +21,19 @@ struct Tables {
   // The rows of f32 as cubics in t itself, at t's bits >> 20, less those of the first row. Rounding
   // is symmetric, so negating the even coefficients for negative t negates the result exactly.
   alignas(64) float by_sign[2048 + 321][4];
+
+  alignas(64) double exponential64[2 * 513][9];
+  // As by_sign. Negating the odd coefficients for negative t leaves the result exactly as it is.
+  alignas(64) float exponential_by_sign[2048 + 321][4];
+  // By coefficient, the 32 rows for t > 0 and the 8 for t < 0 from which the others follow, at the
+  // low five bits of t's bits >> 20.
+  alignas(64) float exponential_below[4][32], exponential_above[4][16];
 };
 
 extern Tables tables;
-void set_tables(const void* f32, const void* f64);
+// The files table32.bin, table64.bin, exponential32.bin and exponential64.bin, end to end.
+constexpr size_t kTableBytes = 3 * (sizeof tables.f32 + sizeof tables.f64);
+void set_tables(const char* files);
 
 // A view is cut into pieces: at most `length` elements along the run each. The run's place in
 // `dims` counts those pieces, and the first dimension varies fastest.

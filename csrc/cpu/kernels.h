@@ -4,7 +4,7 @@
 // an operation, which the compiler vectorises. An `Isa` supplies those that it cannot:
 //   Word, multiply, mix     lanes for philox(); kLanes of them, kGroup vectors at a time
 //   splat, count, store     make counters, and write blocks in order
-//   quantiles(t, z, n)      the tables; n is a multiple of 16
+//   quantiles<table>(t, z, n)    the tables; n is a multiple of 16
 //   swap_pairs, to_float16, from_float16    16 values at a time
 //   kWholeBatch, batch      optionally, in place of float's quantiles: see avx2.cpp
 //   kWholeWideBatch, wide_batch    optionally, in place of double's: see x86.h
@@ -18,6 +18,15 @@
 
 #if FASTNOISE_X86 && !defined(__GNUC__)
 #include <xmmintrin.h>
+#endif
+
+// Before a loop whose output is either apart from its input, or the very same elements.
+#if defined(__clang__)
+#define FASTNOISE_ELEMENTWISE _Pragma("clang loop vectorize(assume_safety)")
+#elif defined(__GNUC__)
+#define FASTNOISE_ELEMENTWISE _Pragma("GCC ivdep")
+#else
+#define FASTNOISE_ELEMENTWISE __pragma(loop(ivdep))
 #endif
 
 namespace fastnoise {
@@ -97,8 +106,11 @@ constexpr bool kWholeWideBatch<Isa, std::enable_if_t<Isa::kWholeWideBatch>> = tr
 
 template <class Isa, class Op, Dtype dtype>
 class Writer {
-  using Real = typename Types<dtype>::Real;
-  using Stored = typename Types<dtype>::Stored;
+  using Real = typename TypesOf<Op, dtype>::Real;
+  using Stored = typename TypesOf<Op, dtype>::Stored;
+  using Shift = typename TypesOf<Op, dtype>::Shift;
+  using Value = std::conditional_t<Op::kWords == 0, Real,
+                                   std::conditional_t<Op::kWords == 1, u32, Stored>>;
 
  public:
   explicit Writer(const Draw& draw) : draw_(draw) {
@@ -160,7 +172,7 @@ class Writer {
       return 1;
     }
     rows = least(rows, (held_ - skip - width) / down.position + 1);
-    alignas(64) Real column[kBatch];
+    alignas(64) Value column[kBatch];
     for (u64 j = 0; j < width; ++j, advance(at, pieces.run.steps, 1)) {
       for (u64 i = 0; i < rows; ++i) column[i] = z_[skip + j + i * down.position];
       write(column, int(rows), pieces.view, at, down);
@@ -171,6 +183,7 @@ class Writer {
  private:
   void use(const Key& key) {
     key_ = key;
+    key_.stream ^= Op::kSalt;
     keys_ = round_keys(key.seed);
     held_ = 0;
   }
@@ -180,9 +193,11 @@ class Writer {
     return least(least(wanted, most), (1ull << 34) - first % (1ull << 34));
   }
 
-  void words(u64 block, bool second, int n, u32* to, u64 soon) const {
-    blocks<Isa, sizeof(Stored) == 2 ? 2 : 4>(keys_, u32(block), counter_high<Op>(block, second),
-                                             key_.stream, n / 4, to, soon);
+  // `which` is 0 for w, 1 for v and 2 for h.
+  void words(u64 block, int which, int n, u32* to, u64 soon) const {
+    const u32 high = counter_high<Op>(block, which == 1) | (which == 2 ? kThirdWord : 0);
+    constexpr u64 bytes = sizeof(Stored) == 8 && Op::kWords == 0 && sizeof(Real) == 8 ? 4 : sizeof(Stored);
+    blocks<Isa, bytes>(keys_, u32(block), high, key_.stream, n / 4, to, soon);
   }
 
   // Writes a batch without going through z_ if it can, and returns how many elements that was.
@@ -194,7 +209,7 @@ class Writer {
       const u64 n = batch_length(position, count);
       if (n % 16) return 0;
       alignas(64) u32 w[kBatch + kSlack];
-      words(block, false, int(n), w, 0);
+      words(block, 0, int(n), w, 0);
       Isa::template batch<Op, dtype, true>(w, int(n), c_, out);
       return n;
     } else if constexpr (kWholeWideBatch<Isa> && sizeof(Real) == 8 &&
@@ -213,7 +228,11 @@ class Writer {
     first_ = block * 4;
     held_ = batch_length(first_, position % 4 + wanted);
     const int n = int(held_ + 15) & ~15;
-    if constexpr (sizeof(Real) == 8 && Op::kTable && kWholeWideBatch<Isa>) {
+    if constexpr (Op::kWords == 1) {
+      words(block, 0, n, z_, out);
+    } else if constexpr (Op::kWords != 0) {
+      from_several_words(block, n, out);
+    } else if constexpr (sizeof(Real) == 8 && Op::kTable != kNoTable && kWholeWideBatch<Isa>) {
       Isa::template wide_batch<Isa, Op, false>(keys_, block, key_.stream, u64(n), c_,
                                                reinterpret_cast<u64>(z_));
     } else {
@@ -221,27 +240,76 @@ class Writer {
     }
   }
 
-  void in_stages(u64 block, int n, u64 out) {
-    alignas(64) u32 w[kBatch + kSlack];
-    alignas(64) Real t[kBatch];
-    Real* const first = Op::kTable ? t : z_;
-    words(block, false, n, w, out);
-    if constexpr (sizeof(Real) == 4 && Op::kTable && kWholeBatch<Isa>) {
-      Isa::template batch<Op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
-    } else if constexpr (sizeof(Real) == 4) {
-      for (int i = 0; i < n; i += 16) from_sixteen<Isa, Op>(w + i, c_, first + i);
-      if constexpr (Op::kTable) Isa::quantiles(t, z_, n);
+  // Of three words, the last one that a range uses is made only for the batches that need it.
+  void from_several_words(u64 block, int n, u64 out) {
+    alignas(64) u32 w[kBatch + kSlack], v[kBatch + kSlack];
+    const u64 c[] = {draw_.integers[0], draw_.integers[1]};
+    u32 needed = 0;
+    words(block, 0, n, w, out);
+    if constexpr (Op::kWords == 2) {
+      words(block, 1, n, v, 0);
+      for (int i = 0; i < n; ++i) z_[i] = Op::from_words(w[i], v[i], 0, c);
+    } else if (sizeof(Stored) == 8 && Op::is_wide(c)) {
+      words(block, 1, n, v, 0);
+      for (int i = 0; i < n; ++i) needed |= Op::wide_needs_h(w[i], v[i], c);
+      if (needed) {
+        alignas(64) u32 h[kBatch + kSlack];
+        words(block, 2, n, h, 0);
+        for (int i = 0; i < n; ++i) z_[i] = Value(Op::wide(w[i], v[i], h[i], c));
+      } else {
+        for (int i = 0; i < n; ++i) z_[i] = Value(Op::wide(w[i], v[i], 0, c));
+      }
     } else {
-      alignas(64) u32 v[kBatch + kSlack];
-      words(block, true, n, v, out ? out + 4 * kBatch : 0);
-      for (int i = 0; i < n; ++i) first[i] = Op::from_words(w[i], v[i], c_);
-      if constexpr (Op::kTable) Isa::quantiles(t, z_, n);
+      for (int i = 0; i < n; ++i) needed |= Op::narrow_needs_v(w[i], c);
+      if (needed) {
+        words(block, 1, n, v, 0);
+        for (int i = 0; i < n; ++i) z_[i] = Value(Op::narrow(w[i], v[i], c));
+      } else {
+        for (int i = 0; i < n; ++i) z_[i] = Value(Op::narrow(w[i], 0, c));
+      }
     }
   }
 
-  void write(const Real* __restrict z, int n, const View& view, const Steps& at,
+  void in_stages(u64 block, int n, u64 out) {
+    alignas(64) u32 w[kBatch + kSlack];
+    alignas(64) Real t[kBatch];
+    Real* const first = Op::kTable != kNoTable ? t : z_;
+    words(block, 0, n, w, out);
+    if constexpr (sizeof(Real) == 4 && Op::kTable != kNoTable && kWholeBatch<Isa>) {
+      Isa::template batch<Op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
+    } else if constexpr (sizeof(Real) == 4) {
+      for (int i = 0; i < n; i += 16) from_sixteen<Isa, Op>(w + i, c_, first + i);
+      if constexpr (Op::kTable != kNoTable) Isa::template quantiles<Op::kTable>(t, z_, n);
+    } else {
+      alignas(64) u32 v[kBatch + kSlack];
+      words(block, 1, n, v, out ? out + 4 * kBatch : 0);
+      for (int i = 0; i < n; ++i) first[i] = Op::from_words(w[i], v[i], c_);
+      if constexpr (Op::kTable != kNoTable) Isa::template quantiles<Op::kTable>(t, z_, n);
+    }
+  }
+
+  void write(const Value* __restrict z, int n, const View& view, const Steps& at,
              const Steps& step) {
-    const u64 out = view.address + at.out * sizeof(Stored), stride = step.out;
+    const u64 out = view.address + at.out * sizeof(Stored);
+    const auto scale = [scale = c_[kScale]](u64) { return scale; };
+    if constexpr (Op::kInput) {
+      const u64 in = view.shifts + at.shift * sizeof(Shift);
+      const auto input = [in](auto stride) {
+        return [=](u64 i) { return load<Shift>(in, i * u64(stride)); };
+      };
+      if (step.out == 1 && step.shift == 1) return write_each(z, n, out, Unit(), scale, input(Unit()));
+      if (step.out == 1 && step.shift == 0) {
+        return write_each(z, n, out, Unit(), scale, [x = load<Shift>(in, 0)](u64) { return x; });
+      }
+      write_each(z, n, out, step.out, scale, input(step.shift));
+    } else {
+      write_with_parameters(z, n, out, view, at, step);
+    }
+  }
+
+  void write_with_parameters(const Value* __restrict z, int n, u64 out, const View& view,
+                             const Steps& at, const Steps& step) {
+    const u64 stride = step.out;
     const auto scale_at = [&](u64 i) {
       return view.scales ? c_[kScale] * load<Real>(view.scales, at.scale + i * step.scale)
                          : c_[kScale];
@@ -249,9 +317,16 @@ class Writer {
     const auto shift_at = [&](u64 i) {
       return view.shifts ? load<Real>(view.shifts, at.shift + i * step.shift) : c_[kShift];
     };
+    const auto along = [&](auto apart, auto scale, [[maybe_unused]] auto shift) {
+      if constexpr (Op::kReadsOutput) {
+        write_each(z, n, out, apart, scale, [=](u64 i) { return load<Stored>(out, i * u64(apart)); });
+      } else {
+        write_each(z, n, out, apart, scale, shift);
+      }
+    };
     const auto each = [&](auto scale, auto shift) {
-      if (stride == 1) return write_each(z, n, out, Unit(), scale, shift);
-      write_each(z, n, out, stride, scale, shift);
+      if (stride == 1) return along(Unit(), scale, shift);
+      along(stride, scale, shift);
     };
     const Real scale = scale_at(0), shift = shift_at(0);
     if constexpr (Op::kScales) {
@@ -261,7 +336,7 @@ class Writer {
         return each([=, factor = c_[kScale]](u64 i) { return factor * load<Real>(scales, i); },
                     [=](u64 i) { return load<Real>(shifts, i); });
       }
-      if (step.scale || step.shift) return write_each(z, n, out, stride, scale_at, shift_at);
+      if (step.scale || step.shift) return along(stride, scale_at, shift_at);
     }
     each([=](u64) { return scale; }, [=](u64) { return shift; });
   }
@@ -270,40 +345,43 @@ class Writer {
     constexpr operator u64() const { return 1; }
   };
 
-  template <class Stride, class Scale, class Shift>
-  void write_each(const Real* __restrict z, int n, u64 out, Stride stride, Scale scale,
-                  Shift shift) {
-    const Real c[] = {0, 0, c_[kLowest], c_[kHighest]};  // A copy that `out` cannot alias.
+  // `shift` gives each element's as it lies in memory, so a 16-bit one has the output's dtype.
+  template <class Stride, class ScaleAt, class ShiftAt>
+  void write_each(const Value* __restrict z, int n, u64 out, Stride stride, ScaleAt scale,
+                  ShiftAt shift) {
+    constexpr bool kHalves = sizeof shift(0) == 2;
+    typename TypesOf<Op, dtype>::Constant c[kHighest + 1];  // A copy that `out` cannot alias.
+    if constexpr (Op::kWords != 0) memcpy(c, draw_.integers, sizeof draw_.integers);
+    else memcpy(c, c_, sizeof c);
     if constexpr (dtype == kFloat16) {
       alignas(64) u16 half[kBatch];
       alignas(64) float y[kBatch];
       const int last = (n - 1) & ~15;
-      if constexpr (Op::kReadsOutput) {
+      if constexpr (kHalves) {
         memset(half + last, 0, 16 * sizeof *half);
-        for (int i = 0; i < n; ++i) half[i] = load<u16>(out, i * u64(stride));
+        for (int i = 0; i < n; ++i) half[i] = shift(i);
         for (int i = 0; i < n; i += 16) Isa::from_float16(half + i, y + i);
+        for (int i = 0; i < n; ++i) y[i] = Op::finish(z[i], scale(i), y[i], c);
       } else {
         memset(y + last, 0, 16 * sizeof *y);
+        for (int i = 0; i < n; ++i) y[i] = Op::finish(z[i], scale(i), shift(i), c);
       }
-      for (int i = 0; i < n; ++i)
-        y[i] = Op::finish(z[i], scale(i), Op::kReadsOutput ? y[i] : shift(i), c);
       for (int i = 0; i < n; i += 16) Isa::to_float16(y + i, half + i);
       for (int i = 0; i < n; ++i) store(out, i * u64(stride), half[i]);
     } else {
+      const auto result = [&](int i) {
+        if constexpr (kHalves) return Op::finish(z[i], scale(i), from_bfloat16(shift(i)), c);
+        else return Op::finish(z[i], scale(i), shift(i), c);
+      };
+      FASTNOISE_ELEMENTWISE
       for (int i = 0; i < n; ++i) {
-        const u64 index = i * u64(stride);
-        if constexpr (dtype == kBfloat16) {
-          const float x = Op::kReadsOutput ? from_bfloat16(load<u16>(out, index)) : shift(i);
-          store(out, index, to_bfloat16(Op::finish(z[i], scale(i), x, c)));
-        } else {
-          const Real x = Op::kReadsOutput ? load<Real>(out, index) : shift(i);
-          store(out, index, Op::finish(z[i], scale(i), x, c));
-        }
+        if constexpr (dtype == kBfloat16) store(out, i * u64(stride), to_bfloat16(result(i)));
+        else store(out, i * u64(stride), Stored(result(i)));
       }
     }
   }
 
-  alignas(64) Real z_[kBatch];  // The values at positions first_ to first_ + held_.
+  alignas(64) Value z_[kBatch + kSlack];  // The values at positions first_ to first_ + held_.
   u64 first_ = 0, held_ = 0, key_index_ = 0;
   Real c_[kConstants];
   const Draw& draw_;
@@ -316,8 +394,9 @@ void fill_span(const Draw& draw, const Span& span) {
   View view;
   view.address = span.address;
   view.start = span.start;
-  view.scales = view.shifts = 0;
-  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, 0, 0}, span.count, 0);
+  view.scales = 0;
+  view.shifts = Op::kInput ? span.address + draw.to_input : 0;
+  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, 0, Op::kInput}, span.count, 0);
 }
 
 template <class Isa, class Op, Dtype dtype>
@@ -357,10 +436,9 @@ void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
 
 template <class Isa, class Op, Dtype dtype>
 constexpr Kernels kernels_of() {
-  if constexpr (Op::kDtypes >> dtype & 1) {
-    return {fill_span<Isa, Op, dtype>, fill_pieces<Isa, Op, dtype>};
-  }
-  return {};
+  if constexpr (!(Op::kDtypes >> dtype & 1)) return {};
+  else if constexpr (!Op::kDense) return {nullptr, fill_pieces<Isa, Op, dtype>};
+  else return {fill_span<Isa, Op, dtype>, fill_pieces<Isa, Op, dtype>};
 }
 
 template <class Isa, class Op, int... dtypes>
@@ -383,9 +461,32 @@ Kernels kernels(u32 op, Dtype dtype) {
   return by_operation<Isa>(op, dtype, Operations());
 }
 
-// The table, one value at a time.
-FASTNOISE_INLINE float look_up(float t) { return quantile(t, tables.f32[table_row(t)]); }
-FASTNOISE_INLINE double look_up(double t) { return quantile(t, tables.f64[table_row(t)]); }
+// The float32 table as cubics in t itself.
+template <Table table>
+FASTNOISE_INLINE const auto& by_sign() {
+  static_assert(table != kNoTable);
+  return table == kNormalTable ? tables.by_sign : tables.exponential_by_sign;
+}
+
+template <Table table>
+FASTNOISE_INLINE const float* row_of(float t) {
+  return by_sign<table>()[(bit_cast<u32>(t) >> 20) - kFirstRow32];
+}
+
+// The tables, one value at a time.
+template <Table table>
+FASTNOISE_INLINE float look_up(float t) {
+  const float* const row = row_of<table>(t);
+  return fused(fused(fused(row[3], t, row[2]), t, row[1]), t, row[0]);
+}
+
+template <Table table>
+FASTNOISE_INLINE double look_up(double t) {
+  if constexpr (table == kNormalTable) return quantile(t, tables.f64[table_row(t)]);
+  if constexpr (table == kExponentialTable) {
+    return polynomial(t, tables.exponential64[exponential_row(t)]);
+  }
+}
 
 }  // namespace
 }  // namespace fastnoise

@@ -45,23 +45,23 @@ struct Neon {
     }
   }
 
+  template <Table table>
   static void quantiles(const float* t, float* z, int n) {
     for (int i = 0; i < n; i += 4) {
-      const auto row = [&](int j) { return vld1q_f32(tables.f32[table_row(t[i + j])]); };
+      const auto row = [&](int j) { return vld1q_f32(row_of<table>(t[i + j])); };
       const float32x4x2_t even = vzipq_f32(row(0), row(2)), odd = vzipq_f32(row(1), row(3));
       const float32x4x2_t low = vzipq_f32(even.val[0], odd.val[0]);
       const float32x4x2_t high = vzipq_f32(even.val[1], odd.val[1]);
-      const float32x4_t signed_t = vld1q_f32(t + i), x = vabsq_f32(signed_t);
+      const float32x4_t x = vld1q_f32(t + i);
       float32x4_t sum = vfmaq_f32(high.val[0], high.val[1], x);
       sum = vfmaq_f32(low.val[1], sum, x);
-      sum = vfmaq_f32(low.val[0], sum, x);
-      const Word sign = vandq_u32(vreinterpretq_u32_f32(signed_t), splat(0x80000000u));
-      vst1q_f32(z + i, vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(sum), sign)));
+      vst1q_f32(z + i, vfmaq_f32(low.val[0], sum, x));
     }
   }
 
+  template <Table table>
   static void quantiles(const double* t, double* z, int n) {
-    for (int i = 0; i < n; ++i) z[i] = look_up(t[i]);
+    for (int i = 0; i < n; ++i) z[i] = look_up<table>(t[i]);
   }
 };
 

@@ -15,9 +15,9 @@ struct Portable : Lanes {
     for (int i = 0; i < 16; ++i) out[i] = in[i ^ 1];
   }
 
-  template <class Real>
+  template <Table table, class Real>
   static void quantiles(const Real* t, Real* z, int n) {
-    for (int i = 0; i < n; ++i) z[i] = look_up(t[i]);
+    for (int i = 0; i < n; ++i) z[i] = look_up<table>(t[i]);
   }
 
   static void to_float16(const float* in, u16* out) {

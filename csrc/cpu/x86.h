@@ -37,7 +37,7 @@ struct X86 {
     const __m256d shift = _mm256_set1_pd(constants[kShift]);
     const auto four = [&](u64 place, u64 i) {
       double* const out = reinterpret_cast<double*>(address + i * sizeof(double));
-      __m256d z = four_quantiles(t + place, rows + place);
+      __m256d z = four_quantiles<Op::kTable>(t + place, rows + place);
       if (finished) z = _mm256_fmadd_pd(scale, z, Op::kReadsOutput ? _mm256_loadu_pd(out) : shift);
       _mm256_storeu_pd(out, z);
     };
@@ -53,7 +53,10 @@ struct X86 {
       double* const fresh = t + i % kRing;
       Isa::template from_blocks<Isa, Op>(x, constants, fresh);
       u32* const fresh_rows = rows + i % kRing;
-      for (int j = 0; j < 32; ++j) fresh_rows[j] = table_row(fresh[j]) * u32(sizeof *tables.f64);
+      for (int j = 0; j < 32; ++j) {
+        const u32 row = Op::kTable == kNormalTable ? table_row(fresh[j]) : exponential_row(fresh[j]);
+        fresh_rows[j] = row * u32(sizeof *tables.f64);
+      }
     };
     u64 i = 0;
     for (; i < n && i < kLag; i += 32) thirty_two(i, [](u64) {});
@@ -74,11 +77,14 @@ struct X86 {
   }
 
   // Row loads and transposes: gather instructions are slower on most chips. `rows` are in bytes.
+  template <Table table>
   FASTNOISE_INLINE __m256d four_quantiles(const double* t, const u32* rows) {
+    static_assert(table == kNormalTable || table == kExponentialTable);
+    const auto* const first = table == kNormalTable ? tables.f64 : tables.exponential64;
     const __m256d mantissa = _mm256_castsi256_pd(_mm256_set1_epi64x((1ll << 49) - 1));
     const double* row[4];
     for (int j = 0; j < 4; ++j) {
-      row[j] = reinterpret_cast<const double*>(reinterpret_cast<char*>(tables.f64) + rows[j]);
+      row[j] = reinterpret_cast<const double*>(reinterpret_cast<const char*>(first) + rows[j]);
     }
     const auto pair = [&](int j, int k) {
       const __m256d low = _mm256_castpd128_pd256(_mm_loadu_pd(row[j] + k));
@@ -94,6 +100,7 @@ struct X86 {
       sum = _mm256_fmadd_pd(sum, x, _mm256_unpackhi_pd(even, odd));
       sum = _mm256_fmadd_pd(sum, x, _mm256_unpacklo_pd(even, odd));
     }
+    if constexpr (table == kExponentialTable) return sum;
     return _mm256_xor_pd(sum, _mm256_and_pd(signed_t, _mm256_set1_pd(-0.0)));
   }
 };

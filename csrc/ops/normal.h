@@ -1,15 +1,16 @@
 // scale * z + shift, and the same added to what is there.
 #pragma once
 
-#include "../values.h"
+#include "operation.h"
 
 namespace fastnoise {
 namespace {
 
-struct Normal {
+struct Normal : Operation {
   static constexpr char kName[] = "normal";
   static constexpr u32 kKind = 0, kDtypes = kFloats;
-  static constexpr bool kTable = true, kScales = true, kShifts = true, kReadsOutput = false;
+  static constexpr Table kTable = kNormalTable;
+  static constexpr bool kScales = true, kShifts = true;
 
   template <class Real>
   FASTNOISE_INLINE Real from_words(u32 w, u32 extra, const Real*) {

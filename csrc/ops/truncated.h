@@ -9,7 +9,7 @@ namespace {
 struct Truncated : Uniform {
   static constexpr char kName[] = "truncated";
   static constexpr u32 kKind = 2;
-  static constexpr bool kTable = true;
+  static constexpr Table kTable = kNormalTable;
   enum { kWidth = kHighest + 1, kBelowLow, kBelowHigh, kAboveLow, kAboveHigh };
 
   // Works from the nearer tail, where floats are dense, so bounds far out lose no precision.

@@ -1,15 +1,14 @@
 // Uniform values between two bounds.
 #pragma once
 
-#include "../values.h"
+#include "operation.h"
 
 namespace fastnoise {
 namespace {
 
-struct Uniform {
+struct Uniform : Operation {
   static constexpr char kName[] = "uniform";
   static constexpr u32 kKind = 1, kDtypes = kFloats;
-  static constexpr bool kTable = false, kScales = false, kShifts = false, kReadsOutput = false;
 
   FASTNOISE_INLINE float from_words(u32 w, u32, const float*) {
     return float(i32(w >> 8)) * 0x1p-24f;

@@ -6,9 +6,8 @@
 #include "../cpu/sort.h"
 #include "../cpu/threads.h"
 #include "../cuda/launch.h"
-#include "../ops/all.h"
 #include "../replay/replay.h"
-#include "api.h"
+#include "traits.h"
 
 namespace fastnoise {
 namespace {
@@ -34,16 +33,19 @@ class Job {
     PyObject* job = args[0];
     require(PyTuple_Size(job) == 9, "a job has nine fields");
     const u64 op_code = item(job, 0), dtype_code = item(job, 1);
-    require(op_code < 256 && dtype_code < kDtypeCount &&
-                paths()[0]->kernels(u32(op_code), Dtype(dtype_code)).span,
+    require(op_code < kTraits.size() && dtype_code < kDtypeCount &&
+                kTraits[op_code].dtypes >> dtype_code & 1,
             "no such kernel");
     op = u32(op_code);
     dtype = Dtype(dtype_code);
     draw = {{integer(args[1]), integer(args[2]), integer(args[3])}, integer(args[4]), {}};
-    read_constants(PyTuple_GetItem(job, 2));
+    if (!kTraits[op].read_constants(PyTuple_GetItem(job, 2), dtype, draw)) throw PythonError();
     read_spans(PyTuple_GetItem(job, 3));
     read_view(job);
-    check_python();
+    require(view.ndim || kTraits[op].dense, "this operation takes only views");
+    if (!kTraits[op].input) return;
+    require(item(job, 7) && (view.ndim || span_count == 1), "it needs an input, and one span");
+    if (!view.ndim) draw.to_input = item(job, 7) - first_.address;
   }
 
   u32 op;
@@ -55,15 +57,6 @@ class Job {
   View view;  // Only if view.ndim is not 0.
 
  private:
-  void read_constants(PyObject* tuple) {
-    const Py_ssize_t count = PyTuple_Size(tuple);
-    require(count <= kConstants, "too many constants");
-    IeeeMode mode;
-    for (int k = 0; k < kConstants; ++k) {
-      draw.set(dtype, k, k < count ? PyFloat_AsDouble(PyTuple_GetItem(tuple, k)) : 0);
-    }
-  }
-
   void read_spans(PyObject* tuple) {
     const Py_ssize_t size = PyTuple_Size(tuple);
     require(size > 0 && size % 3 == 0, "spans come as address, start and count");
@@ -116,23 +109,27 @@ const Path& path_at(PyObject* index) {
 }
 
 PyObject* py_set_tables(PyObject* const* args) {
-  set_tables(bytes_of_size(args[0], sizeof tables.f32), bytes_of_size(args[1], sizeof tables.f64));
+  set_tables(bytes_of_size(args[0], kTableBytes));
   return Py_NewRef(Py_None);
 }
 
-template <class... Ops>
-PyObject* describe(List<Ops...>) {
-  PyObject* all = PyList_New(sizeof...(Ops));
-  Py_ssize_t code = 0;
-  (void)(all && ((PyList_SetItem(all, code++,
-                                 Py_BuildValue("sIIiiii", Ops::kName, Ops::kKind, Ops::kDtypes,
-                                               Ops::kTable, Ops::kScales, Ops::kShifts,
-                                               Ops::kReadsOutput)) == 0) && ...));
+PyObject* py_operations(PyObject* const*) {
+  const Ref all(PyList_New(kTraits.size()));
+  for (size_t code = 0; all && code < kTraits.size(); ++code) {
+    const Traits& t = kTraits[code];
+    char working[kDtypeCount], shift_type[kDtypeCount];
+    for (int d = 0; d < kDtypeCount; ++d) {
+      working[d] = char(t.working(Dtype(d))), shift_type[d] = char(t.shift_type(Dtype(d)));
+    }
+    PyList_SetItem(all, Py_ssize_t(code),
+                   Py_BuildValue("sIIIiiiiiIIKy#y#", t.name, t.kind, t.dtypes, t.table, t.scales,
+                                 t.shifts, t.reads_output, t.input, t.dense, t.words, t.integers,
+                                 t.salt, working, Py_ssize_t(kDtypeCount), shift_type,
+                                 Py_ssize_t(kDtypeCount)));
+  }
   check_python();
-  return all;
+  return Py_NewRef(all);
 }
-
-PyObject* py_operations(PyObject* const*) { return describe(Operations()); }
 
 PyObject* py_cpu_paths(PyObject* const*) {
   PyObject* names = PyList_New(0);
@@ -252,13 +249,13 @@ PyMethodDef method(const char* name) {
 }
 
 PyMethodDef methods[] = {
-    method<py_set_tables, 2>("set_tables"),
+    method<py_set_tables, 1>("set_tables"),
     method<py_operations, 0>("operations"),
     method<py_cpu_paths, 0>("cpu_paths"),
     method<py_cpu_fill, 7>("cpu_fill"),
     method<py_cuda_launch, 7>("cuda_launch"),
     method<py_configure, 1>("configure"),
-    method<py_shortcut, 8>("shortcut"),
+    method<py_shortcut, 9>("shortcut"),
     method<py_take, 2>("take"),
     method<py_replay, 10>("replay"),
     method<py_argsort, 3>("argsort"),

@@ -1,18 +1,20 @@
 // The commonest draws of every operation, with no Python in between: for a small tensor the checks
 // cost more than the noise. It declines whatever is unusual or wrong, having changed nothing.
+#include <float.h>
+
 #include <algorithm>
 #include <vector>
 
 #include "../cpu/threads.h"
-#include "../values.h"
 #include "torch.h"
+#include "traits.h"
 
 namespace fastnoise {
 namespace {
 
 Known generator_type("Generator"), dtypes("dtypes"), small("small"), threads("threads");
 Known forced("forced"), cpu_paths("cpu_paths"), chosen("chosen"), capturing("capturing");
-Known per_thread("per_thread"), tapes("tapes"), bump_version("bump_version"), in_table("in_table");
+Known per_thread("per_thread"), tapes("tapes"), bump_version("bump_version"), taken("taken");
 Attribute prepare{"prepare"}, block_generator{"generator"}, redraw{"redraw"}, torch_words{"words"};
 Attribute generator_words{"_words"}, take{"_take"};
 
@@ -24,12 +26,13 @@ struct Prepared {
     u64 values[4];
   } question;
   u32 op;
+  u32 dtype;  // The kernel's.
   int trusted;
   Draw draw;
 } remembered[256];
 
-bool find_prepared(PyObject* operation, PyObject* arguments, Dtype dtype, Prepared& found) {
-  auto& question = found.question = {operation, dtype, {}};
+bool find_prepared(PyObject* operation, PyObject* arguments, int dtype, Prepared& found) {
+  auto& question = found.question = {operation, u64(dtype), {}};
   const Py_ssize_t count = PyTuple_Size(arguments);
   u64 hash = reinterpret_cast<u64>(operation) + dtype;
   for (Py_ssize_t k = 0; k < count; ++k) {
@@ -51,30 +54,33 @@ bool find_prepared(PyObject* operation, PyObject* arguments, Dtype dtype, Prepar
   PyObject *type = PyTuple_GetItem(dtypes, dtype), *constants;
   const Ref answer(
       PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments, type, nullptr));
-  if (!(answer && PyArg_ParseTuple(answer, "IpO", &found.op, &found.trusted, &constants))) {
+  if (!(answer && PyArg_ParseTuple(answer, "IIpO", &found.op, &found.dtype, &found.trusted,
+                                   &constants))) {
     return false;
   }
-  const IeeeMode mode;
   found.draw = {};
-  for (int k = 0; k < std::min<Py_ssize_t>(PyTuple_Size(constants), kConstants); ++k) {
-    found.draw.set(dtype, k, PyFloat_AsDouble(PyTuple_GetItem(constants, k)));
-  }
-  if (PyErr_Occurred()) return false;
+  if (!kTraits[found.op].read_constants(constants, Dtype(found.dtype), found.draw)) return false;
   const Ref evicted(place.question.operation);
   Py_INCREF(operation);
   return place = found, true;
 }
 
-// Whether none is negative, infinite or NaN.
 template <class Bits>
-bool are_sigmas(u64 address, u64 count, Bits infinity) {
+bool bits_are_at_most(u64 address, u64 count, Bits most) {
   int bad = 0;
   for (u64 i = 0; i < count; ++i) {
     Bits bits;
     memcpy(&bits, reinterpret_cast<const Bits*>(address) + i, sizeof bits);
-    bad |= bits >= infinity;
+    bad |= bits > most;
   }
   return !bad;
+}
+
+// Whether a float32 or float64 tensor is quickly seen to lie between 0 and a greatest value.
+bool is_within(const Layout& p, float most32, double most64) {
+  return p.reach <= 2 * p.count &&
+         (p.dtype == kFloat32 ? bits_are_at_most(p.address, p.reach, bit_cast<u32>(most32))
+                              : bits_are_at_most(p.address, p.reach, bit_cast<u64>(most64)));
 }
 
 // One call of `_engine.fill.fill`.
@@ -82,28 +88,37 @@ class Call {
  public:
   explicit Call(PyObject* const* args)
       : target_(args[0]), operation_(args[1]), arguments_(args[2]), generator_(args[3]),
-        seed_(args[4]), offset_(args[5]), formula_(args[7]), is_new_(yes(args[6])) {}
+        seed_(args[4]), offset_(args[5]), formula_(args[7]), keys_(args[8]),
+        is_new_(yes(args[6])) {}
 
   bool accept() {
     if (!(exchange && is_eager() && (is_new_ || has_no_duals()) && read_targets() &&
-          find_prepared(operation_, arguments_, out_.dtype, job_))) {
+          find_prepared(operation_, arguments_, out_.type, job_))) {
       return false;
     }
     view_.ndim = 0, view_.scales = view_.shifts = 0;
-    for (int k = 0; k < std::min<Py_ssize_t>(PyTuple_Size(arguments_), 2); ++k) {
+    dtype_ = Dtype(job_.dtype);
+    const Traits& traits = kTraits[job_.op];
+    const Py_ssize_t count = PyTuple_Size(arguments_);
+    if (traits.input && !read_input(PyTuple_GetItem(arguments_, count - 1))) return false;
+    for (int k = 0; !traits.input && k < std::min<Py_ssize_t>(count, 2); ++k) {
       PyObject* value = PyTuple_GetItem(arguments_, k);
       if (!(PyFloat_CheckExact(value) || PyLong_CheckExact(value) || read_parameter(k, value))) {
         return false;
       }
     }
     const bool lone = out_.device != kCpu && many_.empty() && count_ < PyLong_AsSize_t(small);
-    const bool strided = lone || !out_.contiguous || view_.scales || view_.shifts;
+    const bool strided = lone || !out_.contiguous || view_.scales || (view_.shifts && !alongside_);
     return (!strided || make_view()) && find_kernel(strided) && read_key_arguments();
   }
 
   PyObject* run() {
     if (count_ >= kSerialElements && !read(threads(), threads_)) return nullptr;
     if (seed_ == Py_None && !take_key()) return nullptr;
+    if (const Key& key = job_.draw.key; keys_ != Py_None) {
+      const Ref kept(Py_BuildValue("KKK", key.seed, key.stream, key.offset));
+      if (!kept || PyList_Append(keys_, kept)) return nullptr;
+    }
     if (is_new_ && out_.device == kCpu) advise_huge_pages(out_.address, out_.end() - out_.address);
     if (formula_ != Py_None) return run_with_formula();
     if (!(write(job_.draw, view_) && (is_new_ || bump_version.with(targets_.get())))) return nullptr;
@@ -121,7 +136,7 @@ class Call {
     if (size == 1) return true;
     const Layout first = out_;
     for (Py_ssize_t t = 1;; ++t) {
-      if (!out_.contiguous || out_.dtype != first.dtype || out_.device != first.device) return false;
+      if (!out_.contiguous || out_.type != first.type || out_.device != first.device) return false;
       many_.push_back(span_);
       if (t == size) break;
       if (!read_target(PyTuple_GetItem(targets_, t))) return false;
@@ -142,6 +157,37 @@ class Call {
     return true;
   }
 
+  // Sets steps_[k], if a tensor broadcasts to the output.
+  bool broadcasts(int k, const Layout& p) {
+    const int lead = out_.ndim - p.ndim;
+    for (int d = 0; lead >= 0 && d < out_.ndim; ++d) {
+      if (d >= lead && p.sizes[d - lead] != 1 && p.sizes[d - lead] != out_.sizes[d]) return false;
+      steps_[k][d] = d < lead ? 0 : p.strides[d - lead];
+    }
+    return lead >= 0;
+  }
+
+  bool is_apart(const Layout& p) const { return p.end() <= out_.address || out_.end() <= p.address; }
+
+  // Unless it is trusted, an input holds probabilities.
+  bool read_input(PyObject* tensor) {
+    const Traits& traits = kTraits[job_.op];
+    Layout p;
+    if (!(p.read(tensor) && p.is_backed(tensor) && p.type == traits.shift_type(dtype_) &&
+          p.device == out_.device && many_.empty() && broadcasts(1, p))) {
+      return false;
+    }
+    if (!(job_.trusted || (is_untracked(tensor) && (p.device != kCpu || is_within(p, 1, 1))))) {
+      return false;
+    }
+    const bool alike = element_bytes(p.dtype) == element_bytes(dtype_) &&
+                       std::equal(out_.strides, out_.strides + out_.ndim, steps_[1]);
+    view_.shifts = p.address;
+    job_.draw.to_input = p.address - out_.address;
+    alongside_ = traits.dense && alike && job_.draw.to_input % 16 == 0;
+    return is_apart(p) || (alike && p.address == out_.address);
+  }
+
   // Argument k is a tensor: of scales if k is 0, and of shifts if it is 1.
   bool read_parameter(int k, PyObject* tensor) {
     Layout p;
@@ -152,28 +198,19 @@ class Call {
       const bool made = widened_[k].hold(PyObject_CallMethod(tensor, "float", nullptr));
       if (!(made && p.read(widened_[k]))) return false;
     }
-    const int lead = out_.ndim - p.ndim;
-    if (lead < 0 || p.dtype > kFloat64 || (p.ndim && (p.device != out_.device || !many_.empty()))) {
+    if (p.dtype > kFloat64 || (p.ndim && (p.device != out_.device || !many_.empty())) ||
+        !broadcasts(k, p)) {
       return false;
-    }
-    for (int d = 0; d < out_.ndim; ++d) {
-      if (d >= lead && p.sizes[d - lead] != 1 && p.sizes[d - lead] != out_.sizes[d]) return false;
-      steps_[k][d] = d < lead ? 0 : p.strides[d - lead];
     }
     // The values are checked only on the CPU, as in Python.
-    if (k == 0 && !job_.trusted && p.device == kCpu &&
-        !(p.reach <= 2 * p.count &&
-          (p.dtype == kFloat32 ? are_sigmas<u32>(p.address, p.reach, 0xFFu << 23)
-                               : are_sigmas<u64>(p.address, p.reach, 0x7FFull << 52)))) {
-      return false;
-    }
+    if (k == 0 && !job_.trusted && p.device == kCpu && !is_within(p, FLT_MAX, DBL_MAX)) return false;
     if (p.reach == 1 && p.device == kCpu) {
       const IeeeMode mode;
       return out_.dtype == kFloat64 ? fold(job_.draw.f64[k], k, p) : fold(job_.draw.f32[k], k, p);
     }
     (k ? view_.shifts : view_.scales) = p.address;
     return p.dtype == std::max(out_.dtype, kFloat32) && p.device == out_.device && many_.empty() &&
-           (p.end() <= out_.address || out_.end() <= p.address);
+           is_apart(p);
   }
 
   // A single value on the host becomes part of the constants, with the kernels' own rounding.
@@ -222,7 +259,7 @@ class Call {
       return path_ = paths()[index], true;
     }
     const Ref device(out_.device == kCpu ? Py_NewRef(Py_None) : PyLong_FromLong(out_.device));
-    const Ref key(Py_BuildValue("OOIii", name.get(), device.get(), job_.op, out_.dtype, strided));
+    const Ref key(Py_BuildValue("OOIii", name.get(), device.get(), job_.op, dtype_, strided));
     return key && kernel_.hold(Py_XNewRef(PyDict_GetItem(chosen, key))) &&
            (seed_ != Py_None || out_.device == kCpu || no(capturing.with(device.get())));
   }
@@ -230,10 +267,13 @@ class Call {
   bool read_key_arguments() {
     Words given{};
     if (!(read(offset_, given.key.offset) && given.key.offset <= 1ull << 63)) return false;
-    if (Layout table; generator_ == in_table) {
+    if (Key& key = job_.draw.key; generator_ == taken && PyTuple_CheckExact(seed_)) {
+      return PyArg_ParseTuple(seed_, "KKK", &key.seed, &key.stream, &key.offset);
+    }
+    if (Layout table; generator_ == taken) {
       view_.start = span_.start += given.key.offset;
       for (Span& span : many_) span.start += given.key.offset;
-      return table.read(seed_) && (job_.draw.keys = table.address) && table.dtype == kInt64 &&
+      return table.read(seed_) && (job_.draw.keys = table.address) && table.type == kInt64 &&
              table.ndim == 1 && table.count == 3 && table.contiguous && table.device == out_.device;
     }
     if (seed_ != Py_None) {
@@ -259,18 +299,18 @@ class Call {
     }
     const Ref count(PyErr_Occurred() ? nullptr : PyLong_FromUnsignedLongLong(count_));
     if (!count) return false;
-    const Ref taken(PyObject_CallMethodObjArgs(generator_, take.interned(), count.get(), nullptr));
-    return taken && PyArg_ParseTuple(taken, "KKK", &key.seed, &key.stream, &key.offset);
+    const Ref given(PyObject_CallMethodObjArgs(generator_, take.interned(), count.get(), nullptr));
+    return given && PyArg_ParseTuple(given, "KKK", &key.seed, &key.stream, &key.offset);
   }
 
   PyObject* run_with_formula() {
     Draw unscaled{job_.draw.key, 0, {}};
-    unscaled.set(out_.dtype, kScale, 1);
+    unscaled.set(kTraits[job_.op].working(dtype_), kScale, 1);
     View flat{out_.address, 0, 0, 0, !path_ && view_.ndim, 0, {{count_, {1, 1, 0, 0, 0}}}};
     if (!write(unscaled, flat)) return nullptr;
     const Ref result(PyObject_CallFunctionObjArgs(formula_, target_, nullptr));
     if (!result) return nullptr;
-    if (Layout r; r.read(result) && r.contiguous && r.count == count_ && r.dtype == out_.dtype &&
+    if (Layout r; r.read(result) && r.contiguous && r.count == count_ && r.type == out_.type &&
                   r.device == out_.device) {
       span_.address = view_.address = r.address;
       return write(job_.draw, view_) ? Py_NewRef(result) : nullptr;
@@ -285,8 +325,8 @@ class Call {
     const size_t count = std::max<size_t>(many_.size(), 1);
     if (!path_) return launch(draw, view, spans, count);
     const WithoutGil released(count_ >= kSerialElements);
-    if (view.ndim) fill(*path_, job_.op, out_.dtype, draw, view, int(threads_));
-    else fill(*path_, job_.op, out_.dtype, draw, spans, count, int(threads_));
+    if (view.ndim) fill(*path_, job_.op, dtype_, draw, view, int(threads_));
+    else fill(*path_, job_.op, dtype_, draw, spans, count, int(threads_));
     return true;
   }
 
@@ -297,9 +337,12 @@ class Call {
       for (size_t i = 0; items && i < size; ++i) PyTuple_SetItem(items, Py_ssize_t(i), item(i));
       return Ref(items);
     };
+    const Traits& traits = kTraits[job_.op];
     const Ref constants = tuple(kConstants, [&](size_t k) {
+      if (k < traits.integers) return PyLong_FromUnsignedLongLong(draw.integers[k]);
       const IeeeMode mode;
-      return PyFloat_FromDouble(out_.dtype >= kFloat64 ? draw.f64[k] : draw.f32[k]);
+      k -= traits.integers;
+      return PyFloat_FromDouble(traits.working(dtype_) == kFloat64 ? draw.f64[k] : draw.f32[k]);
     });
     const Ref words = tuple(3 * count, [&](size_t i) {
       const Span& span = spans[i / 3];
@@ -311,14 +354,15 @@ class Call {
       return Py_BuildValue("KKKKKK", view.dims[d].size, s.out, s.position, s.key, s.scale, s.shift);
     });
     return !PyErr_Occurred() &&
-           Ref(PyObject_CallFunction(kernel_, "(IiOOOiKKi)KKKK", job_.op, out_.dtype,
+           Ref(PyObject_CallFunction(kernel_, "(IiOOOiKKi)KKKK", job_.op, dtype_,
                                      constants.get(), words.get(), dims.get(),
                                      view.ndim ? view.run : 0, view.scales, view.shifts, 0,
                                      draw.key.seed, draw.key.stream, draw.key.offset, draw.keys));
   }
 
-  PyObject *target_, *operation_, *arguments_, *generator_, *seed_, *offset_, *formula_;
-  bool is_new_;
+  PyObject *target_, *operation_, *arguments_, *generator_, *seed_, *offset_, *formula_, *keys_;
+  bool is_new_, alongside_ = false;  // The latter: whether a span can have the input.
+  Dtype dtype_;
   Ref targets_, widened_[2], kernel_;
   Layout out_;  // The last target's.
   Span span_;

@@ -119,7 +119,8 @@ constexpr int kCpu = -1, kMostDims = 16;
 // A tensor that is not empty, in the memory of the CPU or of a "cuda" device.
 struct Layout {
   u64 address, count, reach;  // `reach` counts the elements from the first to the last.
-  Dtype dtype;
+  Dtype dtype;  // For bool and the unsigned types, the signed one of that size.
+  int type;     // Its place in the `dtypes` of fastnoise/_engine/shortcut.py.
   int device, ndim;
   bool contiguous;
   u64 sizes[kMostDims], strides[kMostDims];
@@ -128,17 +129,21 @@ struct Layout {
 
   bool read(PyObject* tensor) {
     constexpr int kDlCpu = 1, kDlCuda = 2, kDlRocm = 10;
-    constexpr int kTypes[kDtypeCount][2] = {{2, 16}, {4, 16}, {2, 32}, {2, 64}, {0, 64}};
+    constexpr int kTypeCount = kDtypeCount + 5;
+    static constexpr u8 kTypes[kTypeCount][3] = {  // DLPack's code and bits, and the Dtype.
+        {2, 16, kFloat16}, {4, 16, kBfloat16}, {2, 32, kFloat32}, {2, 64, kFloat64}, {0, 64, kInt64},
+        {0, 32, kInt32},   {0, 16, kInt16},    {0, 8, kInt8},     {6, 8, kInt8},     {1, 8, kInt8},
+        {1, 16, kInt16},   {1, 32, kInt32},    {1, 64, kInt64}};
     DlTensor t;
     if (!(tensor_type.is_type_of(tensor) || parameter_type.is_type_of(tensor)) ||
         exchange->describe(tensor, &t) || t.ndim > kMostDims) {
       return false;
     }
-    int code = 0;
-    while (code < kDtypeCount && (kTypes[code][0] != t.type_code || kTypes[code][1] != t.bits)) {
-      ++code;
+    for (type = 0; kTypes[type][0] != t.type_code || kTypes[type][1] != t.bits;) {
+      if (++type == kTypeCount) return false;
     }
-    address = t.data + t.byte_offset, count = reach = 1, dtype = Dtype(code), ndim = t.ndim;
+    address = t.data + t.byte_offset, count = reach = 1, ndim = t.ndim;
+    dtype = Dtype(kTypes[type][2]);
     device = t.device_type == kDlCpu ? kCpu : t.device_index;
     contiguous = true;
     for (int d = ndim; d--; count *= sizes[d]) {
@@ -148,8 +153,7 @@ struct Layout {
       reach += (sizes[d] - 1) * strides[d];
     }
     const bool is_gpu = t.device_type == kDlCuda || t.device_type == kDlRocm;
-    return code < kDtypeCount && count && address && address % element_bytes(dtype) == 0 &&
-           (device == kCpu || is_gpu);
+    return count && address && address % element_bytes(dtype) == 0 && (device == kCpu || is_gpu);
   }
 
   // Whether the values are the bytes at the address, and the storage still holds them all.

@@ -5,10 +5,15 @@ import functools
 import torch
 
 from .. import _C
-from .._stream import table32, table64
+from .._stream import exponential32, exponential64, table32, table64
 from .job import Job, Kernel
 
-_C.set_tables(table32().tobytes(), table64().tobytes())
+
+def tables() -> bytes:
+    return b"".join(read().tobytes() for read in (table32, table64, exponential32, exponential64))
+
+
+_C.set_tables(tables())
 PATHS = _C.cpu_paths()
 
 

@@ -8,7 +8,8 @@ import torch
 
 from .. import _C
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+_INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, *_INTEGERS.values())
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 MAX_DIMS = 8
 MAX_VIEW_ELEMENTS = 2**29
@@ -26,10 +27,22 @@ class Traits(NamedTuple):
     name: str
     kind: int
     dtypes: int
-    table: bool
+    table: int  # 0 for none, 1 for the normal's and 2 for the exponential's.
     scales: bool
     shifts: bool
     reads_output: bool
+    input: bool
+    dense: bool
+    words: int
+    integers: int
+    salt: int
+    working: bytes  # These two hold a dtype's code for each code of the output's.
+    shift_type: bytes
+
+    def dtype_code(self, dtype: torch.dtype) -> int:
+        """That of the kernel which writes a real `dtype`: its own, or else the one for its size."""
+        code = DTYPE_CODES.get(dtype, len(DTYPES))
+        return code if self.dtypes >> code & 1 else DTYPE_CODES[_INTEGERS[dtype.itemsize]]
 
 
 TRAITS = [Traits(*fields) for fields in _C.operations()]  # By the operation's code.
@@ -50,6 +63,7 @@ VARIANTS = [
     for dtype in range(len(DTYPES))
     if traits.dtypes >> dtype & 1
     for strided in (False, True)
+    if strided or traits.dense
 ]
 
 
@@ -69,15 +83,18 @@ class Job(NamedTuple):
 
     op: int
     dtype: int
-    # scale, shift, lowest, highest, width, below_low, below_high, above_low, above_high. Those
-    # that the operation does not use may be left off. The back end rounds them to the working type.
+    # First the operation's exact integers, which count modulo 2^64. Then floats, which the back end
+    # rounds to the working type: scale, shift, lowest, highest, and any that the operation's header
+    # names. Floats that it does not use may be left off.
     constants: tuple[float, ...]
     # Flat triples of address, start and count, none empty. `start` counts from the key's offset.
     spans: tuple[int, ...]
     dims: tuple[Dim, ...] = ()  # In order of memory stride, smallest first.
     run: int = 0  # The dimension along which positions are consecutive and the key is fixed.
     scales: int = 0  # Address of per-element factors of the scale, in the working type, or 0.
-    shifts: int = 0  # Address of per-element shifts, in the working type, or 0.
+    # Address of per-element shifts, of the operation's `shift_type`, or 0. Without `dims` it may
+    # only be an input: that of the job's one span, contiguous, and a multiple of 16 bytes from it.
+    shifts: int = 0
     row: int = 0  # The index of the first element's key.
 
 
@@ -112,12 +129,11 @@ def views(job: Job, dims: Sequence[Dim]) -> Iterator[Job]:
         return
     pick = min if len(dims) > MAX_DIMS else max
     dim = dims.pop(dims.index(pick((d for d in dims if d.size > 1), key=lambda d: d.size)))
-    half, dtype = dim.size // 2, DTYPES[job.dtype]
-    real = working_type(dtype).itemsize
+    half, dtype, traits = dim.size // 2, DTYPES[job.dtype], TRAITS[job.op]
     second = job._replace(
         spans=(address + half * dim.out * dtype.itemsize, start + half * dim.position),
-        scales=job.scales + half * dim.scale * real,
-        shifts=job.shifts + half * dim.shift * real,
+        scales=job.scales + half * dim.scale * DTYPES[traits.working[job.dtype]].itemsize,
+        shifts=job.shifts + half * dim.shift * DTYPES[traits.shift_type[job.dtype]].itemsize,
         row=job.row + half * dim.key,
     )
     yield from views(job, [*dims, dim._replace(size=half)])

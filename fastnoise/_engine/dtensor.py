@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -37,20 +37,23 @@ class _Block(NamedTuple):
     step: int = 0  # where the runs start this far apart.
 
 
-def shards(window: Window, by_row: bool) -> list[Window]:
-    """Windows over the plain memory that this rank holds of `window.tensor`, a DTensor."""
+def shards(window: Window, by_row: bool, name: str = "mean") -> list[Window]:
+    """Windows over the plain memory that this rank holds of `window.tensor`, a DTensor.
+
+    Errors call `window.mean` by `name`.
+    """
     tensor: Any = window.tensor
     shape, cuts = tensor.shape, _cuts("the tensor", tensor)
     # Whatever the placements alone rule out is refused on every rank, so that none is left waiting.
     sigma_is_cut = _cut_alike("sigma", window.sigma, tensor, cuts)
-    mean_is_cut = _cut_alike("mean", window.mean, tensor, cuts)
+    mean_is_cut = _cut_alike(name, window.mean, tensor, cuts)
     if tensor.device_mesh.get_coordinate() is None:
         return []
     local = _local("the tensor", tensor)
     if not local.numel():
         return []
     writable(local)
-    sigma, mean = _local("sigma", window.sigma), _local("mean", window.mean)
+    sigma, mean = _local("sigma", window.sigma), _local(name, window.mean)
 
     blocks = _held(tensor, cuts)
     if by_row:  # Consecutive rows of a window take consecutive keys.
@@ -79,6 +82,12 @@ def shards(window: Window, by_row: bool) -> list[Window]:
             )
         )
     return windows
+
+
+def summed(tensor: Any) -> Tensor:
+    """A DTensor with its partial values reduced, as torch does before its own dropout."""
+    whole = tuple(Replicate() if each.is_partial() else each for each in tensor.placements)
+    return cast(Tensor, tensor if whole == tensor.placements else tensor.redistribute(None, whole))
 
 
 def agree(key: Key, dtensors: Sequence[Any]) -> Key:

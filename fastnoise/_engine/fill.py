@@ -34,6 +34,7 @@ def fill(
     offset: Any = 0,
     new: bool = False,
     formula: Formula | None = None,
+    kept: list[Key] | None = None,
 ) -> T:
     """Fills a tensor or an iterable of them. Returns `target`, or a list of what it yielded.
 
@@ -42,9 +43,11 @@ def fill(
     must be contiguous and like `target`, with the draw's own values written over it. torch's
     arithmetic rounds differently from the kernels', and from one device to the next, so the formula
     is there only for autograd to record.
+
+    An eager draw appends its key to `kept`, if it takes one. `TAKEN` repeats a draw from that.
     """
     if not is_dynamo_compiling():
-        done = shortcut(target, operation, arguments, generator, seed, offset, new, formula)
+        done = shortcut(target, operation, arguments, generator, seed, offset, new, formula, kept)
         if done is not None:
             return done  # type: ignore[no-any-return]
     request = operation.request(arguments)
@@ -56,17 +59,17 @@ def fill(
     keys = source(generator, seed, offset)
     sigma, mean = (p if p is None or not operation.trusted else p.detach() for p in request[2:])
     request = Request(operation, request.scalars, sigma, mean)
-    for name, value in (("sigma", sigma), ("mean", mean)):
+    for name, value in zip(operation.names, (sigma, mean), strict=True):
         if value is not None:
             checks.parameter(name, value, tensors)
     for tensor in tensors if keys.by_row else ():
-        checks.rows(len(keys.generators), tensor)
+        checks.rows(keys.rows(), tensor)
 
     involved = tensors + [p for p in (sigma, mean) if p is not None]
     if tracing.eager() and all(map(in_memory, involved)):
-        result = _fill_now(tensors, request, keys, formula)
+        result = _fill_now(tensors, request, keys, formula, kept)
     elif any(is_dtensor(tensor) for tensor in involved):
-        result = _fill_sharded(tensors, request, keys, formula)
+        result = _fill_sharded(tensors, request, keys, formula, kept)
     elif is_dynamo_compiling():
         result = traced.fill(tensors, request, keys, formula)
     else:
@@ -88,13 +91,19 @@ def fresh(tensor: Tensor) -> Tensor:
 
 
 def _fill_now(
-    tensors: list[Tensor], request: Request, keys: Source, formula: Formula | None
+    tensors: list[Tensor],
+    request: Request,
+    keys: Source,
+    formula: Formula | None,
+    kept: list[Key] | None,
 ) -> Tensor | None:
     """Returns the formula's result, if anything was drawn."""
     draw = _Draw(tensors, request, keys)
     if not draw.count:
         return None
     key = draw.take()
+    if kept is not None:
+        kept.append(key)
     if formula is None:
         draw.write(key)
         return None
@@ -106,11 +115,15 @@ def _fill_now(
 
 @tracing.outside_graph(_NOT_TRACED)
 def _fill_sharded(
-    tensors: list[Tensor], request: Request, keys: Source, formula: Formula | None
+    tensors: list[Tensor],
+    request: Request,
+    keys: Source,
+    formula: Formula | None,
+    kept: list[Key] | None,
 ) -> Tensor | None:
     if tracing.traced() or tracing.transformed():
         raise RuntimeError(_NOT_TRACED)
-    return _fill_now(tensors, request, keys, formula)
+    return _fill_now(tensors, request, keys, formula, kept)
 
 
 class _Draw:
@@ -122,7 +135,7 @@ class _Draw:
         self._devices: set[torch.device] = set()
         self._sharded: list[Tensor] = []
         self._cleared = [t for t in tensors if not operation.reads_output and is_tracked(t)]
-        rows = len(keys.generators) if keys.by_row else 1
+        rows = keys.rows()
         windows: list[Window] = []
         for tensor in tensors:
             checks.writable(tensor)
@@ -135,17 +148,18 @@ class _Draw:
             if is_dtensor(tensor):
                 from . import dtensor
 
-                windows += dtensor.shards(window, keys.by_row)
+                windows += dtensor.shards(window, keys.by_row, operation.names[1])
                 self._sharded.append(tensor)
             else:
                 windows.append(window)
         self._plan = Plan(operation, scalars, windows, keys.by_row)
-        if self.count and sigma is not None and not operation.trusted:
-            checks.sigma_values(sigma.to_local() if is_dtensor(sigma) else sigma)  # type: ignore[attr-defined]
+        doubted: Any = request.doubted()
+        if self.count and doubted is not None:
+            operation.check_values(doubted.to_local() if is_dtensor(doubted) else doubted)
 
     def take(self) -> Key:
         key = self._keys.take(self.count, self._devices)
-        if self._sharded and self._keys.seed is None and not self._keys.generators:
+        if self._sharded and self._keys.is_default():
             from . import dtensor
 
             return dtensor.agree(key, self._sharded)

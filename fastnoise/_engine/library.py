@@ -18,14 +18,13 @@ from .. import _C, _checks
 from .._keys.cursor import key_table
 from .._keys.default import check_block_is_recomputed, per_thread
 from .._keys.generator import by_number
-from .._keys.source import Key, Source
+from .._keys.source import TAKEN, Key, Source
 from .._torch import compilers
 from .._torch.devices import capturing
 from .._torch.tracing import untraced
-from .operation import BY_CODE, Request
+from .operation import BY_CODE, Request, is_known
 from .plan import Plan, Window, address_of, positions
-from .shortcut import IN_TABLE
-from .tensors import sigma_values, unshared
+from .tensors import unshared
 
 _library = torch.library.Library("fastnoise", "DEF")
 
@@ -37,6 +36,15 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *
     _library.impl(name, untraced(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastnoise::{name}", fake, lib=_library)
     return getattr(torch.ops.fastnoise, name).default
+
+
+def halved(*integers: Any) -> list[int]:
+    """Each as two, the high half first, since a schema's int has only 64 bits and is signed."""
+    return [half for each in integers for half in (each // 2**32, each % 2**32)]
+
+
+def _joined(halves: list[int]) -> list[int]:
+    return [halves[i] * 2**32 + halves[i + 1] for i in range(0, len(halves), 2)]
 
 
 # The keys. `like` has shape (*batch, 0), and asks for that many draws in turn, on its device.
@@ -70,8 +78,7 @@ def _table(like: Tensor, *rows: int) -> Tensor:
 
 
 def _window(like: Tensor, count: int, halves: list[int]) -> Tensor:
-    """`halves` are the seed's and the offset's, high first, since a schema's int is signed."""
-    seed, offset = ((halves[i] << 32) + halves[i + 1] for i in (0, 2))
+    seed, offset = _joined(halves)
     draws = math.prod(like.shape[:-1])
     _checks.window(offset, count * draws)
     keys = [(seed, 0, offset + count * i) for i in range(draws)]
@@ -112,7 +119,7 @@ compilers.run_once(_library, take)
 
 
 # The fills. `start` counts from each key's offset. Scalars that vary between calls of a graph come
-# in `variables`, a float64 tensor on the CPU, in place of `scalars`.
+# in `variables`, a float64 tensor on the CPU, in place of `scalars`. Exact ones come in `halves`.
 
 
 def _request(
@@ -122,19 +129,23 @@ def _request(
     mean: Tensor | None,
     trusted: bool,
     variables: Tensor | None = None,
+    halves: list[int] | None = None,
 ) -> Request:
-    scalars = scalars if variables is None else variables.tolist()
+    if variables is not None:
+        scalars = variables.tolist()
+    elif halves is not None:
+        scalars = [*_joined(halves)]
     return Request(BY_CODE[op, trusted], tuple(scalars), sigma, mean)
 
 
 def _check(dtypes: list[torch.dtype], *rest: Any) -> Tensor:
-    """Raises now what a fill would raise after its key was taken."""
+    """Raises now what a fill would raise after its key was taken. `sigma` is what is doubted."""
     operation, scalars, sigma, _ = _request(*rest)
     for dtype in dtypes:
         operation.constants(scalars, dtype)
     if sigma is not None and sigma.numel():
         address_of(sigma)
-        sigma_values(sigma)
+        operation.check_values(sigma)
     return torch.empty(0, device="cpu")
 
 
@@ -145,7 +156,7 @@ def _fill_(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
 def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new: bool) -> None:
     operation, scalars, sigma, mean = request
     target, arguments = tensors[0] if new else tensors, request.arguments()
-    if _C.shortcut(target, operation, arguments, IN_TABLE, key, start, new, None) is not None:
+    if _C.shortcut(target, operation, arguments, TAKEN, key, start, new, None, None) is not None:
         return
     if key.dtype != torch.int64 or key.shape[-1:] != (3,):
         raise ValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
@@ -165,8 +176,8 @@ def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new
                 windows.append(Window(part, position, None, 0, *given))
                 position += positions(tensor) // math.prod(leading)
         plan = Plan(operation, scalars, windows, bool(leading))
-        if windows and sigma is not None and not operation.trusted and not any(index):
-            sigma_values(sigma)
+        if windows and (doubted := request.doubted()) is not None and not any(index):
+            operation.check_values(doubted)
         plan.run(key[index].contiguous())
 
 
@@ -175,10 +186,11 @@ def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:
 
 
 def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
-    operation, scalars, _, _ = _request(*rest[:5])
+    known: Any = *rest[:5], None, *rest[6:]  # All but `variables`.
+    operation, scalars, _, _ = _request(*known)
     for tensor in tensors:
         unshared(tensor)
-        if scalars:
+        if scalars and is_known(scalars):
             operation.constants(scalars, tensor.dtype)
 
 
@@ -197,7 +209,8 @@ def _filled_fake(tensor: Tensor, *rest: Any) -> Tensor:
 
 
 _REQUEST = (
-    "int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted, Tensor? variables=None"
+    "int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted, Tensor? variables=None,"
+    " SymInt[]? halves=None"
 )
 _FILL = f"Tensor key, SymInt start, {_REQUEST}"
 check = _define(
@@ -210,6 +223,44 @@ fill_ = _define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fak
 filled = _define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
 
 
+# A draw that multiplies its input by noise, so that its derivative is the same draw.
+
+
+def _multiplied(input: Tensor, key: Tensor, op: int, scalars: list[float], *rest: Any) -> Tensor:
+    out = torch.empty_like(input)
+    _write([out], key, 0, _request(op, scalars, None, input.detach(), True, *rest), True)
+    return out
+
+
+def _keep_key(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, key, ctx.op, ctx.scalars, variables = inputs
+    ctx.save_for_backward(key, variables)
+
+
+def _multiplied_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    key, variables = ctx.saved_tensors
+    return multiplied(grad, key, ctx.op, ctx.scalars, variables), None, None, None, None
+
+
+multiplied = _define(
+    "multiplied(Tensor input, Tensor key, int op, float[] scalars, Tensor? variables) -> Tensor",
+    _multiplied,
+    lambda input, *_: torch.empty_like(input),
+)
+torch.library.register_autograd(
+    multiplied, _multiplied_backward, setup_context=_keep_key, lib=_library
+)
+
+
+def _batch_first(info: Any, value: Tensor, dim: int | None) -> Tensor:
+    return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
+
+
+def _batch_multiplied(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+    input, key = (_batch_first(info, args[k], dims[k]) for k in (0, 1))
+    return multiplied(input, key, *args[2:]), 0
+
+
 def _batch_keys(operator: Any) -> Callable[..., tuple[Tensor, int]]:
     def rule(info: Any, dims: tuple[Any, ...], like: Tensor, *rest: Any) -> tuple[Tensor, int]:
         return operator(like.movedim(dims[0], 0), *rest), 0
@@ -220,16 +271,13 @@ def _batch_keys(operator: Any) -> Callable[..., tuple[Tensor, int]]:
 def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
     tensor, key, start, op, scalars, sigma, mean, *rest = args
 
-    def batch_first(value: Tensor, dim: int | None) -> Tensor:
-        return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
-
     def aligned(value: Tensor | None, dim: int | None) -> Tensor | None:
         if value is None or dim is None:
             return value
         gap = (None,) * (tensor.dim() - value.dim())
         return value.movedim(dim, 0)[(slice(None), *gap)].to(tensor.device)
 
-    tensor, key = batch_first(tensor, dims[0]), batch_first(key, dims[1])
+    tensor, key = _batch_first(info, tensor, dims[0]), _batch_first(info, key, dims[1])
     sigma, mean = aligned(sigma, dims[5]), aligned(mean, dims[6])
     return filled(tensor, key, start, op, scalars, sigma, mean, *rest), 0
 
@@ -237,3 +285,4 @@ def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor,
 torch.library.register_vmap(take, _batch_keys(take), lib=_library)
 torch.library.register_vmap(window, _batch_keys(window), lib=_library)
 torch.library.register_vmap(filled, _batch_filled, lib=_library)
+torch.library.register_vmap(multiplied, _batch_multiplied, lib=_library)

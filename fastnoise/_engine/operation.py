@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _C
+from .. import _C, _checks
 from .._backends.job import CODES, TRAITS
 
 Scalars = tuple[float, ...]
 # A graph knows an operation by its code, and by whether it is trusted.
 BY_CODE: dict[tuple[int, bool], "Operation"] = {}
+
+
+def is_known(scalars: Scalars) -> bool:
+    """A graph that is traced with symbolic sizes may learn them only when it runs."""
+    return not any(isinstance(each, torch.SymInt) for each in scalars)
 
 
 class Operation:
@@ -21,6 +26,10 @@ class Operation:
     into a Job's constants. Both raise for what cannot be drawn rightly, and must be pure: the
     shortcut remembers their answers. With `trusted`, the caller has its own rules for the values
     and gradients of tensor arguments.
+
+    An operation with an input (see csrc/ops/all.h) takes that tensor as its last argument, which
+    errors call `input_name`. Unless it is trusted, it holds probabilities. `exact` says that the
+    scalars are integers, which must not pass through a float.
     """
 
     def __init__(
@@ -30,15 +39,21 @@ class Operation:
         check: Callable[..., Scalars],
         constants: Callable[..., Scalars],
         trusted: bool = False,
+        input_name: str = "input",
+        exact: bool = False,
     ) -> None:
         self.code, self.dtypes, self.trusted = CODES[name], dtypes, trusted
         self._check, self._constants = check, constants
-        self._scales, self._shifts = TRAITS[self.code].scales, TRAITS[self.code].shifts
-        self.reads_output = TRAITS[self.code].reads_output
+        traits = TRAITS[self.code]
+        self._scales, self._shifts, self.has_input = traits.scales, traits.shifts, traits.input
+        self.reads_output, self.exact = traits.reads_output, exact
+        self.names = "sigma", input_name if traits.input else "mean"  # Of a Request's tensors.
         BY_CODE[self.code, trusted] = self
 
     def request(self, arguments: tuple[Any, ...]) -> "Request":
         """A tensor in the first place scales each element, and one in the second shifts it."""
+        if self.has_input:
+            return Request(self, self._check(*arguments[:-1]), None, arguments[-1])
         sigma = mean = None
         if self._scales and isinstance(arguments[0], Tensor):
             sigma, arguments = arguments[0], (1.0, *arguments[1:])
@@ -49,11 +64,20 @@ class Operation:
     def constants(self, scalars: Scalars, dtype: torch.dtype) -> Scalars:
         return _C.exactly(self._constants, (dtype, *scalars))
 
-    def prepare(self, arguments: tuple[Any, ...], dtype: torch.dtype) -> tuple[int, bool, Scalars]:
+    def check_values(self, doubted: Tensor) -> None:
+        """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""
+        if doubted.is_cpu and doubted.numel():
+            for extreme in doubted.detach().aminmax():
+                (_checks.probability if self.has_input else _checks.sigma)(extreme.item())
+
+    def prepare(
+        self, arguments: tuple[Any, ...], dtype: torch.dtype
+    ) -> tuple[int, int, bool, Scalars]:
         """All that the shortcut needs to know."""
         if dtype not in self.dtypes:
             raise TypeError(dtype)
-        return self.code, self.trusted, self.constants(self.request(arguments).scalars, dtype)
+        constants = self.constants(self.request(arguments).scalars, dtype)
+        return self.code, TRAITS[self.code].dtype_code(dtype), self.trusted, constants
 
 
 class Request(NamedTuple):
@@ -62,10 +86,18 @@ class Request(NamedTuple):
     operation: Operation
     scalars: Scalars
     sigma: Tensor | None = None
-    mean: Tensor | None = None
+    mean: Tensor | None = None  # Or the input.
+
+    def doubted(self) -> Tensor | None:
+        """The tensor for `Operation.check_values`."""
+        if self.operation.trusted:
+            return None
+        return self.mean if self.operation.has_input else self.sigma
 
     def arguments(self) -> tuple[Any, ...]:
         """What `Operation.request` would turn into this."""
+        if self.operation.has_input:
+            return *self.scalars, self.mean
         tensors = self.sigma, self.mean, None, None
         return tuple([a if b is None else b for a, b in zip(self.scalars, tensors, strict=False)])
 

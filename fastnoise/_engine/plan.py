@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _backends
-from .._backends.job import DTYPE_CODES, SMALL, Dim, Job, Kernel, Variant, views, working_type
+from .._backends.job import DTYPES, SMALL, TRAITS, Dim, Job, Kernel, Variant, views
 from .._keys.source import Key
 from .._torch.devices import capturing
 from .._torch.tensors import in_memory
@@ -30,7 +30,7 @@ class Window(NamedTuple):
     strides: Sequence[int] | None = None
     row: int = 0  # With a generator for each row, the first row's.
     sigma: Tensor | None = None  # These two broadcast to the tensor.
-    mean: Tensor | None = None
+    mean: Tensor | None = None  # Or the input.
 
 
 def positions(tensor: Tensor) -> int:
@@ -83,7 +83,8 @@ class Plan:
 
     def _add_batch(self, device: torch.device, dtype: torch.dtype, batch: list[Window]) -> None:
         op, by_row, parts = self._operation.code, self._by_row, 2 if dtype.is_complex else 1
-        code = DTYPE_CODES[dtype.to_real() if parts == 2 else dtype]
+        traits = TRAITS[op]
+        code = traits.dtype_code(dtype.to_real() if parts == 2 else dtype)
         values = self._operation.constants(self._scalars, dtype)
         first = batch[0].tensor
         lone = len(batch) == 1 and not first.is_cpu and first.numel() * parts < SMALL
@@ -91,7 +92,10 @@ class Plan:
         spans: list[int] = []
         for window in batch:
             tensor, start, strides, row, sigma, mean = window
-            plain = strides is None and sigma is None and mean is None
+            plain = strides is None and sigma is None
+            if mean is not None:
+                alone = traits.input and traits.dense and len(self._tensors) == 1
+                plain &= alone and _lies_alike(mean, tensor)
             strided = lone or by_row or not plain or not tensor.is_contiguous()
             if strided not in kernels:
                 kernels[strided] = _kernel(device, Variant(op, code, strided))
@@ -99,14 +103,18 @@ class Plan:
                 self._add_staged(window, torch.device("cpu"))
             elif tensor.is_neg() or (parts == 2 and tensor.is_conj()):
                 self._add_staged(window, device)
-            elif not strided:
+            elif not strided and mean is None:
                 spans += tensor.data_ptr(), start, tensor.numel() * parts
             else:
                 address = tensor.data_ptr()
-                scales, scale_layout = self._parameter(sigma, tensor)
-                shifts, shift_layout = self._parameter(mean, tensor)
+                scales, scale_layout = self._parameter(sigma, tensor, traits.working[code])
+                shifts, shift_layout = self._parameter(mean, tensor, traits.shift_type[code])
+                if not strided:
+                    job = Job(op, code, values, (address, start, tensor.numel()), shifts=shifts)
+                    self._steps.append((kernel, job, device))
+                    continue
                 layout = tensor.shape, tensor.stride(), strides and tuple(strides)
-                for v in _views(code, parts, by_row, *layout, scale_layout, shift_layout):
+                for v in _views(op, code, parts, by_row, *layout, scale_layout, shift_layout):
                     span = address + v.spans[0], start + v.spans[1], v.spans[2]
                     rest = scales + v.scales, shifts + v.shifts, row * by_row + v.row
                     job = Job(op, code, values, span, v.dims, v.run, *rest)
@@ -114,18 +122,23 @@ class Plan:
         if dense := spans and kernels[False]:
             self._steps.append((dense, Job(op, code, values, tuple(spans)), device))
 
-    def _parameter(self, given: Tensor | None, tensor: Tensor) -> tuple[int, tuple[Shape, Shape]]:
+    def _parameter(
+        self, given: Tensor | None, tensor: Tensor, dtype: int
+    ) -> tuple[int, tuple[Shape, Shape]]:
         """The address, shape and strides of its values."""
         if given is None:
             return 0, ((), ())
-        key = id(given), working_type(tensor.dtype), tensor.device
+        key = id(given), DTYPES[dtype], tensor.device
+        alone = self._operation.has_input and len(self._tensors) == 1
+        if alone and given.dtype == key[1] and _is_same(given, tensor):  # In place.
+            return given.data_ptr(), (given.shape, given.stride())
         if key not in self._parameters:
             self._parameters[key] = given, self._readable(given, *key[1:])
         value = self._parameters[key][1]
         return value.data_ptr(), (value.shape, value.stride())
 
     def _readable(self, value: Tensor, real: torch.dtype, device: torch.device) -> Tensor:
-        """In the working type, on the device, and in memory that the draw does not write."""
+        """As `real`, on the device, and in memory that the draw does not write."""
         if value.dtype == torch.float64 != real and value.is_cpu:
             value = _C.exactly(_narrowed, (value,))
         elif value.dtype != real or value.is_neg():
@@ -161,6 +174,7 @@ class Plan:
 
 @functools.lru_cache(maxsize=1024)
 def _views(
+    op: int,
     dtype: int,
     parts: int,
     by_row: bool,
@@ -178,7 +192,24 @@ def _views(
             steps[d] if -d <= len(sizes) and sizes[d] > 1 else 0 for sizes, steps in parameters
         )
         dims.append(Dim(shape[d], strides[d] * parts, position, key, *moves))
-    return list(views(Job(0, dtype, (), (0, 0)), dims))
+    return list(views(Job(op, dtype, (), (0, 0)), dims))
+
+
+def _lies_alike(value: Tensor, tensor: Tensor) -> bool:
+    """Whether a span of `tensor` can have this input as it stands."""
+    if _is_same(value, tensor):
+        return True
+    apart = value.data_ptr() - tensor.data_ptr()
+    return _is_like(value, tensor) and apart % 16 == 0 and abs(apart) >= tensor.nbytes
+
+
+def _is_same(value: Tensor, tensor: Tensor) -> bool:
+    return value.data_ptr() == tensor.data_ptr() and _is_like(value, tensor)
+
+
+def _is_like(a: Tensor, b: Tensor) -> bool:
+    layouts = ((t.shape, t.stride(), t.dtype, t.device, t.is_neg()) for t in (a, b))
+    return next(layouts) == next(layouts)
 
 
 def _narrowed(value: Tensor) -> Tensor:

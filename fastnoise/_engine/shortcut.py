@@ -11,10 +11,11 @@ from .. import _C, _backends
 from .._backends.job import DTYPES, SMALL
 from .._keys import default, tape
 from .._keys.generator import Generator
+from .._keys.source import TAKEN
 from .._torch import devices, shortcut
 
-# As the generator, it says that the seed is a table of one key, and the offset counts from that's.
-IN_TABLE = object()
+# In the order of kTypes in csrc/python/torch.h.
+_DTYPES = (*DTYPES, torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
 def _capturing(index: int) -> bool:
@@ -26,8 +27,8 @@ def configure(**replaced: Any) -> None:
     if objects := shortcut.objects():
         objects |= {
             "Generator": Generator,
-            "in_table": IN_TABLE,
-            "dtypes": DTYPES,
+            "taken": TAKEN,
+            "dtypes": _DTYPES,
             "small": SMALL,
             "capturing": _capturing,
             "forced": _backends.forced.get,

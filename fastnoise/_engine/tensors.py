@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks
 from .._torch.tensors import base, is_read_only
 
 
 def parameter(name: str, value: Tensor, targets: list[Tensor]) -> None:
-    """A sigma or mean that is a tensor."""
+    """An argument that is a tensor, with a value for each element."""
     if value.is_complex() or value.dtype == torch.bool or not is_dense(value):
         raise TypeError(f"{name} must be a dense, real tensor; got {value.dtype}, {value.layout}")
     if value.requires_grad and torch.is_grad_enabled():
@@ -39,13 +38,6 @@ def rows(generators: int, tensor: Tensor) -> None:
             f"got {generators} generators for a tensor of shape {tuple(tensor.shape)}; give one"
             " for each row of dimension 0"
         )
-
-
-def sigma_values(value: Tensor) -> None:
-    """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""
-    if value.is_cpu and value.numel():
-        for extreme in value.detach().aminmax():
-            _checks.sigma(extreme.item())
 
 
 def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:

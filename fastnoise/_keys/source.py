@@ -16,6 +16,8 @@ from .generator import Generator, take_at_replay, take_each
 # (seed, stream, offset), or a table of them (see key_table) on any device.
 Key = tuple[int, int, int] | Tensor
 Generators = Generator | Sequence[Generator] | None
+# As the generator, it says that the seed is a Key that has been taken already.
+TAKEN = object()
 
 
 class Source(NamedTuple):
@@ -25,9 +27,21 @@ class Source(NamedTuple):
     by_row: bool = False
     seed: int | None = None
     offset: int = 0
+    taken: Key | None = None
+
+    def rows(self) -> int:
+        """How many keys it gives at once."""
+        if not self.by_row:
+            return 1
+        return len(self.generators if self.taken is None else self.taken)
+
+    def is_default(self) -> bool:
+        return self.seed is None and self.taken is None and not self.generators
 
     def take(self, count: int, devices: set[torch.device]) -> Key:
         """The key of a draw that uses `count` positions (in each row, if by row)."""
+        if self.taken is not None:
+            return self.taken
         if self.seed is not None:
             _checks.window(self.offset, count)
             return self.seed, 0, self.offset
@@ -46,6 +60,8 @@ class Source(NamedTuple):
 
 
 def source(generator: Any, seed: Any, offset: Any) -> Source:
+    if generator is TAKEN:  # A table of one row is the same by row or not.
+        return Source(by_row=isinstance(seed, Tensor) and seed.numel() > 3, taken=seed)
     offset = _checks.integer("offset", offset, 0, END)
     if seed is not None:
         if generator is not None:

@@ -32,3 +32,11 @@ def allocate(
     if dtype is None and device is None and sizes:  # torch parses this form most quickly.
         return torch.empty(*sizes)
     return torch.empty(size=sizes, dtype=dtype, device=device)
+
+
+def allocate_like(
+    input: Tensor, dtype: torch.dtype | None, device: Device, memory_format: torch.memory_format
+) -> Tensor:
+    if dtype is None and device is None and memory_format is torch.preserve_format:
+        return torch.empty_like(input)  # torch parses this form most quickly.
+    return torch.empty_like(input, dtype=dtype, device=device, memory_format=memory_format)

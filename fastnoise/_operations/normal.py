@@ -10,7 +10,7 @@ from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
 from .._keys.source import Generators
-from .arguments import Device, Seed, Size, Target, allocate
+from .arguments import Device, Seed, Size, Target, allocate, allocate_like
 from .bounds import fits
 
 _SQRT_HALF = 0.7071067811865476
@@ -114,6 +114,6 @@ def randn_like(
     offset: SupportsIndex = 0,
 ) -> Tensor:
     """As `randn`, shaped like `input`. The values do not depend on its memory layout."""
-    out = torch.empty_like(input, dtype=dtype, device=device, memory_format=memory_format)
+    out = allocate_like(input, dtype, device, memory_format)
     out = fill(out, NORMAL, (1.0, 0.0), generator, seed, offset, True)
     return out.requires_grad_() if requires_grad else out

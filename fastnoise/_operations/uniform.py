@@ -12,7 +12,7 @@ from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
 from .._keys.source import Generators
-from .arguments import Device, Seed, Size, Target, allocate
+from .arguments import Device, Seed, Size, Target, allocate, allocate_like
 from .bounds import fits, not_empty, ordered, rounded
 
 
@@ -59,5 +59,22 @@ def rand(
 ) -> Tensor:
     """A new tensor of uniform values, `0 <= x < 1`. The key comes as in `normal_`."""
     out = allocate(sizes, dtype, device, size)
+    out = fill(out, UNIFORM, (0.0, 1.0), generator, seed, offset, True)
+    return out.requires_grad_() if requires_grad else out
+
+
+def rand_like(
+    input: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """As `rand`, shaped like `input`. The values do not depend on its memory layout."""
+    out = allocate_like(input, dtype, device, memory_format)
     out = fill(out, UNIFORM, (0.0, 1.0), generator, seed, offset, True)
     return out.requires_grad_() if requires_grad else out

@@ -48,11 +48,16 @@ def is_read_only(view: Tensor) -> bool:
 
 
 @needs("every draw", "torch.autograd.forward_ad:_current_level")
+def has_duals() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0
+
+
 def is_tracked(tensor: Tensor) -> bool:
     """Whether autograd follows it, in either direction."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return has_duals() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 @needs("Generators and the default key", "torch._C:DisableTorchFunction", "torch._C:_InferenceMode")

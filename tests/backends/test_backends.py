@@ -13,8 +13,11 @@ from fastnoise import Generator, _backends
 from fastnoise._backends.job import CODES, DTYPE_CODES, Dim, Job, Variant, views, working_type
 from fastnoise._checks import FLOATING, REAL
 from fastnoise._cli import answers
+from fastnoise._engine.fill import fill
+from fastnoise._operations.integers import INTEGERS
+from fastnoise._operations.multinomial import CHOICE, RACE
 from fastnoise._stream import reference
-from tests.oracle import assert_same_bits, expected
+from tests.oracle import assert_same_bits, expected, key_with_words
 
 DRAWS = {
     "normal": lambda x, s, **key: fastnoise.normal_(x, s[0], mean=s[1], **key),
@@ -23,14 +26,25 @@ DRAWS = {
     "truncated": lambda x, s, **key: fastnoise.trunc_normal_(
         x, s[0], mean=s[1], low=s[2], high=s[3], **key
     ),
+    "bernoulli": lambda x, s, **key: fastnoise.bernoulli_(x, *s, **key),
+    "dropout": lambda x, s, **key: fastnoise.dropout(x, *s, inplace=True, **key),
+    "integers": lambda x, s, **key: fill(x, INTEGERS, s, **{"generator": None} | key),
+    "exponential": lambda x, s, **key: fastnoise.exponential_(x, *s, **key),
 }
 SCALARS = {
     "normal": (0.7, -0.3),
     "add": (0.7, -1.3),
     "uniform": (-0.3, 1.1),
     "truncated": (0.7, 0.2, -0.4, 1.9),
+    "bernoulli": (0.3,),
+    "dropout": (0.3,),
+    "integers": (-7, 100),
+    "exponential": (1.7,),
 }
-KINDS = [(d, t) for d in DRAWS for t in (REAL if d == "truncated" else FLOATING)]
+SIZES = (torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = dict.fromkeys(DRAWS, REAL) | dict.fromkeys(("normal", "add", "uniform"), FLOATING)
+DTYPES |= {"bernoulli": (torch.bool, *REAL[1:], torch.float32), "integers": SIZES}
+KINDS = [(draw, dtype) for draw in DRAWS for dtype in DTYPES[draw]]
 # Where 32-bit arithmetic on a position or on a counter would overflow, and the stream's end.
 EDGES = (2**31, 2**32, 2**34, 2**63)
 
@@ -71,7 +85,7 @@ def check(draw, scalars, key, buffer, view):
     """The view gets the reference's values, and the rest of the buffer keeps its own."""
     want = buffer.cpu().clone()
     view(want).copy_(expected(draw, scalars, key, view(want)))
-    g = Generator(key[0], stream=key[1], offset=key[2])
+    g = at(key)
     DRAWS[draw](view(buffer), scalars, generator=g)
     assert_same_bits(buffer, want)
     assert g.offset - key[2] == view(buffer).numel() * (1 + buffer.is_complex())
@@ -109,8 +123,11 @@ def long_run(draw, dtype):
     return sizes, expected(draw, SCALARS[draw], (9, 0, 2**34 - 30_000), old)
 
 
-@each("dtype", REAL)
-@each("draw", ["normal", "add"])
+@each(
+    ("draw", "dtype"),
+    [(draw, dtype) for draw in ("normal", "add") for dtype in REAL]
+    + [("bernoulli", torch.bool), ("integers", torch.int64), ("exponential", torch.float32)],
+)
 def test_long_runs_in_each_phase(backend, draw, dtype):
     """Long enough that a warp carries values from tile to tile and from chunk to chunk."""
     sizes, want = long_run(draw, dtype)
@@ -170,7 +187,7 @@ def test_every_table_row(backend, dtype, strided):
         assert_same_bits(out, torch.from_numpy(reference.truncated(6, 0, i, real, masses)))
 
 
-@each("draw", DRAWS)
+@each("draw", [draw for draw in DRAWS if draw not in ("dropout", "integers")])
 def test_a_list_is_its_concatenation(backend, draw):
     rng = random.Random(draw)
     dtypes = [torch.float32] * 130 + [torch.bfloat16, torch.float64] * 3  # More than one launch.
@@ -194,7 +211,7 @@ def test_each_row_is_its_own_generators_draw(backend, draw, shape):
     rng = random.Random(0)
     keys = [random_key(rng, 100) for _ in range(shape[0])]
     generators = [Generator(seed, stream=stream, offset=offset) for seed, stream, offset in keys]
-    x = ramp(math.prod(shape), torch.float32, backend).view(shape)
+    x = ramp(math.prod(shape), DTYPES[draw][0], backend).view(shape)
     x = x.transpose(0, -1).contiguous().transpose(0, -1) if len(shape) == 3 else x
     want = torch.stack([expected(draw, SCALARS[draw], k, r) for k, r in zip(keys, x, strict=True)])
     assert_same_bits(DRAWS[draw](x, SCALARS[draw], generator=generators), want)
@@ -250,6 +267,110 @@ def test_more_dimensions_than_a_kernel_takes(backend):
 def test_permutations(backend, n):
     want = expected("permutation", (), (7, 0, 2**34 - 3), torch.empty(n))
     assert_same_bits(fastnoise.randperm(n, device=backend, seed=7, offset=2**34 - 3), want)
+
+
+def at(key):
+    return Generator(key[0], stream=key[1], offset=key[2])
+
+
+@each("dtype", REAL)
+def test_dropout_reads_an_input_of_any_layout(backend, dtype):
+    values = fastnoise.randn(6000, dtype=dtype, seed=1).to(backend)
+    for phase, x in enumerate(
+        [
+            values,
+            values[1:2700],  # Not aligned as its result is.
+            values[:3000:3],
+            values[:4608].view(2, 36, 8, 8).contiguous(memory_format=torch.channels_last),
+            values[:70].expand(3, 70),
+            values[5].expand(9, 70),
+            values.view(60, 100)[:, :3],
+        ]
+    ):
+        key = 1, 2, 2**34 - 200 + phase
+        got = fastnoise.dropout(x, 0.1, generator=at(key))
+        assert_same_bits(got, expected("dropout", (0.1,), key, x))
+
+
+@each("dtype", REAL)
+@each("p", [1e-17, 0.6, 1.0])
+def test_dropout_always_multiplies(backend, dtype, p):
+    info = torch.finfo(dtype)
+    special = [-0.0, -1.0, math.inf, math.nan, info.max, info.tiny * info.eps, -info.tiny]
+    x = torch.tensor(special * 20, dtype=dtype)
+    got = fastnoise.dropout(x.to(backend), p, seed=1).cpu()
+    want = expected("dropout", (p,), (1, 0, 0), x)
+    assert torch.equal(got.isnan(), want.isnan())
+    assert_same_bits(got[~want.isnan()], want[~want.isnan()])
+
+
+@each("word", [0, 255, 2**24 + 129, 2**31, 2**32 - 1])
+def test_bernoulli_compares_exactly(backend, word):
+    key, edge = key_with_words("bernoulli", word, 0), (word + 0.5) / 2**32
+    out = torch.empty(1, dtype=torch.bool, device=backend)
+    for p in (0.0, edge, math.nextafter(edge, 1), 1.0):
+        assert fastnoise.bernoulli_(out, p, generator=at(key)).item() == (p > edge)
+    for dtype in (torch.float32, torch.float64):
+        near = torch.tensor([edge], dtype=dtype)
+        for p in (near.nextafter(near * 0), near, near.nextafter(near * 0 + 1)):
+            got = fastnoise.bernoulli_(out, p.to(backend), generator=at(key))
+            assert got.item() == (p.item() > edge)
+
+
+@each("dtype", [torch.bool, torch.float16, torch.float32, torch.int64])
+@each("given", [torch.bfloat16, torch.float32, torch.float64])
+def test_probabilities_broadcast(backend, dtype, given):
+    for sizes in [(), (3, 1, 1), (70,), (3, 2, 70)]:
+        p = fastnoise.rand(sizes, dtype=given, seed=1).to(backend)
+        buffer = ramp(3 * 2 * 73, dtype, backend)
+        check("bernoulli", (p,), (1, 2, 3), buffer, lambda x: x.view(3, 2, 73)[..., 1:71])
+
+
+@each(
+    "bounds",
+    [
+        *[(5, 6), (0, 2**20 + 1), (-(2**31), 2**31 - 1), (-5, 2**32 - 5)],  # Two words.
+        *[(-5, 2**32 - 4), (1, 2**52), (0, 3 * 2**61), (-(2**63), 2**63 - 1), (-(2**63), 2**63)],
+    ],
+)
+def test_integers_in_every_kind_of_range(backend, bounds):
+    for view in (lambda x: x[3:-3], lambda x: x[:60].view(3, 20).t()):
+        check("integers", bounds, (1, 2, 2**34 - 30), ramp(3000, torch.int64, backend), view)
+    if bounds[1] < 2**31:
+        check("integers", bounds, (1, 2, 3), ramp(3000, torch.int32, backend), lambda x: x[1:])
+
+
+@each("dtype", REAL)
+def test_exponentials_in_every_octave(backend, dtype):
+    for octave in range(33):
+        key = key_with_words("exponential", 3**21 >> octave + 2, 2**32 - 1 - (3**21 >> octave + 3))
+        check("exponential", (0.25,), key, ramp(4, dtype, backend), lambda x: x)
+    for words in [(0, 0), (2**32 - 1, 2**32 - 1), (2**31 - 1, 2**31)]:
+        x = ramp(2, dtype, backend)
+        check("exponential", (1.0,), key_with_words("exponential", *words), x, lambda x: x)
+        assert ((x > 0) & x.isfinite()).all()
+
+
+@each("dtype", REAL)
+def test_the_scores_of_a_race(backend, dtype):
+    info, wide = torch.finfo(dtype), dtype == torch.float64
+    weights = fastnoise.rand(3, 700, dtype=dtype, seed=1)
+    weights[:, :200] *= info.tiny * info.eps * 64
+    weights[:, 200:300] *= info.max
+    weights[:, 300] = -0.0
+    scores = torch.empty(3, 700, dtype=torch.int64 if wide else torch.float64, device=backend)
+    fill(scores, RACE, (weights.to(backend),), at((1, 2, 3)))
+    want = expected("multinomial", (700, False), (1, 2, 3), weights)
+    assert_same_bits(scores.cpu().argsort(descending=True, stable=True), want)
+
+
+def test_the_points_of_a_choice(backend):
+    sums = torch.tensor([[1], [2**61 + 12345], [2**63 - 1]])
+    points = torch.empty(3, 700, dtype=torch.int64, device=backend)
+    fill(points, CHOICE, (sums.to(backend),), at((1, 2, 3)))
+    i = np.arange(3, 2103, dtype=np.uint64).reshape(3, 700)
+    w, v = (reference.words(1, 2 ^ reference.CHOICE, i, 0, k).astype(object) for k in (False, True))
+    assert points.tolist() == (sums.numpy().astype(object) * (w << 32 | v) >> 64).tolist()
 
 
 def test_flush_to_zero_changes_nothing(backend):

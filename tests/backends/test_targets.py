@@ -6,6 +6,7 @@ import torch
 
 import fastnoise
 from fastnoise import _C
+from fastnoise._backends import cpu
 from fastnoise._backends.cuda import nvrtc
 from fastnoise._backends.job import VARIANTS, Variant
 from fastnoise._cli import answers
@@ -58,11 +59,11 @@ def test_one_wrong_bit_in_cudas_philox_is_caught(monkeypatch, constant):
 def test_one_wrong_bit_in_the_cpus_table_is_caught():
     wrong = table32()
     wrong.view(np.uint32)[315, 3] ^= 1
-    _C.set_tables(wrong.tobytes(), table64().tobytes())
+    _C.set_tables(wrong.tobytes() + cpu.tables()[wrong.nbytes :])
     try:
         assert answers.digest(targets.CPU) != answers.expected_digest()
     finally:
-        _C.set_tables(table32().tobytes(), table64().tobytes())
+        _C.set_tables(cpu.tables())
 
 
 @pytest.mark.parametrize(("dtype", "table"), [(2, table32), (3, table64)])

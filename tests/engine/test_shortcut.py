@@ -31,7 +31,7 @@ DRAWS = [
 
 
 def takes(target, operation, arguments, generator=None, seed=None, offset=0):
-    done = _C.shortcut(target, operation, arguments, generator, seed, offset, False, None)
+    done = _C.shortcut(target, operation, arguments, generator, seed, offset, False, None, None)
     return done is target
 
 

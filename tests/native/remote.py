@@ -11,8 +11,8 @@ from pathlib import Path
 import filelock
 import torch
 
-from fastnoise._backends.job import Job
-from fastnoise._stream import table32, table64
+from fastnoise._backends import cpu
+from fastnoise._backends.job import TRAITS, Job
 from tests.extents import extents
 
 HERE = Path(__file__).parent
@@ -64,7 +64,7 @@ def replay(name, path, threads, *launch):
 def load(name, path):
     """The process ends when its input closes."""
     process = subprocess.Popen([*build(name), path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    process.stdin.write(table32().tobytes() + table64().tobytes())
+    process.stdin.write(cpu.tables())
 
     def send(*words, kind="Q"):
         process.stdin.write(struct.pack(f"<{len(words)}{kind}", *words))
@@ -78,7 +78,10 @@ def load(name, path):
             process.stdin.write(ctypes.string_at(address, nbytes))
         first_key = keys and keys + 24 * job.row
         send(job.op, job.dtype, torch.get_num_threads(), seed, stream, offset, first_key)
-        send(*(*job.constants, *[0] * 9)[:9], kind="d")
+        traits = TRAITS[job.op]
+        integers = [each % 2**64 for each in job.constants[: traits.integers]]
+        send(*(*integers, 0, 0)[:2], traits.working[job.dtype])
+        send(*(*job.constants[traits.integers :], *[0] * 9)[:9], kind="d")
         send(len(job.spans) // 3, *job.spans, job.scales, job.shifts, len(job.dims), job.run)
         send(*sum(job.dims, ()))
         process.stdin.flush()

@@ -59,10 +59,9 @@ int main(int argc, char** argv) {
   }
   if (!path) return 2;
   if (argc > 2) return replay_once(*path);
-  std::vector<char> f32(sizeof tables.f32), f64(sizeof tables.f64);
-  read_into(f32.data(), f32.size());
-  read_into(f64.data(), f64.size());
-  set_tables(f32.data(), f64.data());
+  std::vector<char> files(kTableBytes);
+  read_into(files.data(), files.size());
+  set_tables(files.data());
   flush_subnormals();
 
   for (;;) {
@@ -84,15 +83,18 @@ int main(int argc, char** argv) {
     const Dtype dtype = Dtype(next());
     const int threads = int(next());
     Draw draw{next<Key>(), moved(next()), {}};
+    for (u64& integer : draw.integers) integer = next();
+    const Dtype working = Dtype(next());
     for (int k = 0; k < kConstants; ++k) {
       const IeeeMode mode;
-      draw.set(dtype, k, next<double>());
+      draw.set(working, k, next<double>());
     }
     std::vector<Span> spans(next());
     for (Span& span : spans) span = {moved(next()), next(), next()};
     View view{spans[0].address, spans[0].start, moved(next()), moved(next()),
               i32(next()),      i32(next()),    {}};
     read_into(view.dims, view.ndim * sizeof(Dim));
+    draw.to_input = view.shifts - view.address;
     if (view.ndim) fill(*path, op, dtype, draw, view, threads);
     else fill(*path, op, dtype, draw, spans.data(), spans.size(), threads);
     for (const Range& range : ranges) {

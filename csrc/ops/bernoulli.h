@@ -1,0 +1,56 @@
+// Ones and zeros. The one comes as its bits, so a kernel serves every dtype of its size.
+#pragma once
+
+#include "operation.h"
+
+namespace fastnoise {
+namespace {
+
+struct Bernoulli : Operation {
+  static constexpr char kName[] = "bernoulli";
+  static constexpr u64 kSalt = 0x83555A586F017E25;
+  static constexpr u32 kDtypes = kInts, kWords = 1, kIntegers = 2;
+  enum { kOne, kThreshold };  // The threshold is from 0 to 2^32.
+
+  // In 32 bits, and what depends on the threshold alone is done once for a whole loop.
+  template <class T>
+  FASTNOISE_INLINE T if_below(u32 w, u64 threshold, T value) {
+    const T unless_never = threshold ? value : T(0);
+    return w <= u32(threshold - 1) ? unless_never : T(0);
+  }
+
+  FASTNOISE_INLINE u32 from_words(u32 w, u32, u32, const u64*) { return w; }
+  template <class Real, class Shift>
+  FASTNOISE_INLINE u64 finish(u32 w, Real, Shift, const u64* c) {
+    return if_below(w, c[kThreshold], c[kOne]);
+  }
+};
+
+// The input holds a probability for each element.
+struct Bernoulli32 : Bernoulli {
+  static constexpr char kName[] = "bernoulli32";
+  static constexpr u32 kIntegers = 1;
+  static constexpr bool kShifts = true, kInput = true, kDense = false;
+  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kFloat32; }
+
+  // Without float64, which many GPUs are slow at. w's top 24 bits are a float, and their distance
+  // from p * 2^32 is exact wherever it is small enough for the low 8 bits to matter.
+  template <class Real>
+  FASTNOISE_INLINE u64 finish(u32 w, Real, float p, const u64* c) {
+    const float rest = fused(p, 0x1p24f, -float(i32(w >> 8)));
+    return fused(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest ? c[kOne] : 0;
+  }
+};
+
+struct Bernoulli64 : Bernoulli32 {
+  static constexpr char kName[] = "bernoulli64";
+  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kFloat64; }
+
+  template <class Real>
+  FASTNOISE_INLINE u64 finish(u32 w, Real, double p, const u64* c) {
+    return fused(double(w), 0x1p-32, 0x1p-33) < p ? c[kOne] : 0;
+  }
+};
+
+}  // namespace
+}  // namespace fastnoise

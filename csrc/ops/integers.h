@@ -1,0 +1,47 @@
+// Integers in a range. They wrap, so a kernel serves every integer dtype of its size.
+#pragma once
+
+#include "operation.h"
+
+namespace fastnoise {
+namespace {
+
+struct Integers : Operation {
+  static constexpr char kName[] = "integers";
+  static constexpr u64 kSalt = 0xB64A67344DCDC73B;
+  static constexpr u32 kDtypes = kInts, kWords = 3, kIntegers = 2;
+  enum { kLow, kLast };  // The range R is kLast + 1, which may be 2^64.
+
+  // Only an 8-byte dtype has a wide range. With a narrow one, h is not read.
+  FASTNOISE_INLINE bool is_wide(const u64* c) { return c[kLast] >> 32; }
+  FASTNOISE_INLINE u64 times_range(u32 word, const u64* c) {
+    return u64(word) * u32(c[kLast]) + word;
+  }
+  FASTNOISE_INLINE u64 narrow(u32 w, u32 v, const u64* c) {
+    return c[kLow] + ((times_range(w, c) + (times_range(v, c) >> 32)) >> 32);
+  }
+  FASTNOISE_INLINE u64 wide(u32 w, u32 v, u32 h, const u64* c) {
+    const u64 fraction = u64(w) << 32 | v, range = c[kLast] + 1;
+    const u64 last = (range >> 32) * h + (u64(u32(range)) * h >> 32);
+    return c[kLow] + (range ? high_product(range, fraction) + (range * fraction > ~last) : fraction);
+  }
+
+  // Whether the last word can carry into the result. If not, 0 may stand for it.
+  FASTNOISE_INLINE bool narrow_needs_v(u32 w, const u64* c) {
+    return u32(c[kLast] + 1) * w > ~u32(c[kLast]);
+  }
+  FASTNOISE_INLINE bool wide_needs_h(u32 w, u32 v, const u64* c) {
+    return (c[kLast] + 1) * (u64(w) << 32 | v) > ~c[kLast];
+  }
+
+  FASTNOISE_INLINE u64 from_words(u32 w, u32 v, u32 h, const u64* c) {
+    return is_wide(c) ? wide(w, v, h, c) : narrow(w, v, c);
+  }
+  template <class Real, class Shift>
+  FASTNOISE_INLINE u64 finish(u64 value, Real, Shift, const u64*) {
+    return value;
+  }
+};
+
+}  // namespace
+}  // namespace fastnoise

@@ -1,0 +1,63 @@
+"""Ones and zeros."""
+
+import math
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._engine.fill import fill
+from .._engine.operation import Operation, Scalars
+from .._keys.source import Generators
+from .._torch.tensors import is_tracked
+from .arguments import Seed, Target
+
+_ONES = dict.fromkeys(_checks.INTEGRAL, 1) | {  # As bits.
+    torch.float16: 15 << 10,
+    torch.bfloat16: 127 << 7,
+    torch.float32: 127 << 23,
+    torch.float64: 1023 << 52,
+}
+
+
+def check(p: Any) -> Scalars:
+    return (_checks.probability(p),)
+
+
+def threshold(p: float) -> int:
+    """The words below it give a 1."""
+    return math.ceil(_checks.probability(p) * 2**33) // 2
+
+
+BERNOULLI = Operation("bernoulli", (*_ONES,), check, lambda dtype, p: (_ONES[dtype], threshold(p)))
+# With a probability for each element.
+BERNOULLI32, BERNOULLI64 = (
+    Operation(name, (*_ONES,), lambda: (), lambda dtype: (_ONES[dtype],), input_name="p")
+    for name in ("bernoulli32", "bernoulli64")
+)
+
+
+def bernoulli_(
+    tensor: Target,
+    p: float | Tensor = 0.5,
+    *,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Target:
+    """Fills `tensor` with ones, each with probability `p`, and zeros. Otherwise as `normal_`.
+
+    The dtype may be bool, an integer or a real one, and does not affect the values. `p` may be a
+    tensor that broadcasts, and no gradient reaches it. On a GPU its values are not checked: those
+    above 1 give 1, and negative ones and NaN give 0.
+
+    >>> fastnoise.bernoulli_(torch.empty(3), torch.tensor([0.0, 1.0, 0.0]))
+    tensor([0., 1., 0.])
+    """
+    if type(p) is float or not isinstance(p, Tensor):
+        return fill(tensor, BERNOULLI, (p,), generator, seed, offset)
+    if p.dtype not in _checks.REAL:
+        raise TypeError(f"p must be float16, bfloat16, float32 or float64; got {p.dtype}")
+    operation = BERNOULLI64 if p.dtype == torch.float64 else BERNOULLI32
+    return fill(tensor, operation, (p.detach() if is_tracked(p) else p,), generator, seed, offset)

@@ -1,0 +1,121 @@
+"""Integers in a range."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._engine.fill import fill
+from .._engine.operation import Operation, Scalars
+from .._keys.source import Generators
+from .arguments import Device, Seed, allocate, allocate_like
+
+_LIMITS = {
+    dtype: (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    for dtype in _checks.INTEGRAL
+}
+# For a real dtype: the integer one that is drawn in its place, and up to where it holds them all.
+_REAL = {
+    torch.bfloat16: (torch.int16, 2**8),
+    torch.float16: (torch.int16, 2**11),
+    torch.float32: (torch.int32, 2**24),
+    torch.float64: (torch.int64, 2**53),
+}
+
+
+def _check(low: Any, high: Any) -> Scalars:
+    low, high = _checks.whole("low", low), _checks.whole("high", high)
+    if not isinstance(high - low, torch.SymInt) and low >= high:
+        raise ValueError(f"low must be less than high; got low={low} and high={high}")
+    return low, high
+
+
+def _fit(dtype: torch.dtype, low: Any, high: Any, least: int, greatest: int) -> None:
+    low, high = _check(low, high)
+    if low < least or high - 1 > greatest:
+        raise ValueError(
+            f"{dtype} holds every integer only from {least} to {greatest}, but low={low} and"
+            f" high={high}; narrow the range, or use a wider dtype"
+        )
+
+
+def _constants(dtype: torch.dtype, low: Any, high: Any) -> Scalars:
+    _fit(dtype, low, high, *_LIMITS[dtype])
+    return low % 2**64, high - low - 1
+
+
+INTEGERS = Operation("integers", _checks.INTEGRAL, _check, _constants, exact=True)
+
+
+def integers(out: Tensor, low: Any, high: Any, generator: Any, seed: Any, offset: Any) -> Tensor:
+    """The values for a tensor that was just allocated. The result may be another like it."""
+    dtype = out.dtype
+    if dtype not in _REAL:
+        return fill(out, INTEGERS, (low, high), generator, seed, offset, True)
+    integral, limit = _REAL[dtype]
+    _fit(dtype, low, high, -limit, limit)
+    out = torch.empty_like(out, dtype=integral)
+    return fill(out, INTEGERS, (low, high), generator, seed, offset, True).to(dtype)
+
+
+def _check_requires_grad(dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point:
+        raise TypeError(f"requires_grad needs a floating-point dtype; got {dtype}")
+
+
+def randint(
+    low: SupportsIndex | None = None,
+    high: SupportsIndex | Sequence[SupportsIndex] | None = None,
+    size: Sequence[SupportsIndex] | None = None,
+    *,
+    dtype: torch.dtype | None = torch.int64,
+    device: Device = None,
+    requires_grad: bool = False,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """A new tensor of integers, `low <= x < high`. `randint(high, size)` starts at 0.
+
+    The values do not depend on the dtype, which must hold the whole range. The key comes as in
+    `normal_`.
+
+    >>> fastnoise.randint(1, 7, (5,), seed=12345)
+    tensor([5, 1, 1, 1, 5])
+    """
+    if size is None and isinstance(high, (tuple, list)):
+        high, size = None, high
+    if high is None:
+        low, high = None, low
+    if not isinstance(size, (tuple, list)):
+        raise TypeError(f"size must be a tuple, as in randint(10, (3,)); got {size!r}")
+    out = allocate((), torch.int64 if dtype is None else dtype, device, size)
+    if requires_grad:
+        _check_requires_grad(out.dtype)
+    out = integers(out, 0 if low is None else low, high, generator, seed, offset)
+    return out.requires_grad_() if requires_grad else out
+
+
+def randint_like(
+    input: Tensor,
+    low: SupportsIndex | None = None,
+    high: SupportsIndex | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """As `randint`, with `input`'s shape and dtype. `randint_like(input, high)` starts at 0."""
+    if high is None:
+        low, high = None, low
+    out = allocate_like(input, dtype, device, memory_format)
+    if requires_grad:
+        _check_requires_grad(out.dtype)
+    out = integers(out, 0 if low is None else low, high, generator, seed, offset)
+    return out.requires_grad_() if requires_grad else out

@@ -13,6 +13,7 @@ from .._C import shortcut
 from .._keys.source import Key, Source, source
 from .._torch import tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
+from . import shortcut as _set_up  # noqa: F401  Until then the shortcut declines everything.
 from . import tensors as checks
 from . import traced
 from .operation import Operation, Request

@@ -40,6 +40,12 @@ def _a_back_end_has_been_chosen():
     fastnoise.randn(1, seed=0)
 
 
+def test_importing_the_package_sets_it_up():
+    code = "import torch, fastnoise as f; x = f.rand(2); op = f._operations.uniform.UNIFORM\n"
+    code += "assert f._C.shortcut(x, op, (0, 1), None, 1, 0, False, None, None) is x"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 @pytest.mark.parametrize(("operation", "draw", "scalars"), DRAWS)
 def test_it_takes_every_operation_with_every_kind_of_key(operation, draw, scalars, dtype):

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import replay
 from .._keys.generator import Generator
 from .._torch import checkpoints, modes
-from . import calls
+from . import calls, redraws
 from .mode import Default, Mode, innermost, on_host
 from .strict import Strict
 
@@ -85,6 +85,8 @@ def _tell_dynamo() -> None:
 
 def carried(function: F) -> F:
     """For fastnoise.checkpoint: `function`, under the present patch whenever it is called."""
-    if is_dynamo_compiling() or (mode := innermost()) is None:
+    if is_dynamo_compiling():
         return function
+    if (mode := innermost()) is None:
+        return cast(F, functools.partial(redraws.unpatched, function))
     return cast(F, functools.partial(checkpoints.carried, mode.call, function))

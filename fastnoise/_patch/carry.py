@@ -20,7 +20,7 @@ BACKWARDS = frozenset((Tensor.backward, torch.autograd.backward, torch.autograd.
 
 def through_backward(mode: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls one of BACKWARDS. Other modes and tensor subclasses still see the call first."""
-    if modes.function_modes():
+    if any(type(m) is not type(mode) for m in modes.function_modes()):
         with modes.beneath(mode):
             return func(*args, **kwargs)
     if any(kind is not Tensor for kind in types) and modes.subclasses_dispatch():
@@ -69,7 +69,7 @@ class Results(weakref.WeakValueDictionary[int, Tensor]):
         while nodes:  # One Function's result may have gone straight into the next, and be freed.
             if not isinstance(node := nodes.pop(), FunctionCtx):
                 continue
-            if (Results, mode) not in (notes := checkpoints.notes(node)):
-                notes[Results, mode] = None
+            if Results not in (notes := checkpoints.notes(node)):
+                notes[Results] = None
                 to_owner(mode, node)
                 nodes += [earlier for earlier, _ in node.next_functions]  # type: ignore[attr-defined]

@@ -148,7 +148,9 @@ class Mode(TorchFunctionMode):
 
     def before_own_draw(self) -> None:
         """Before one of fastnoise's own functions draws from the block's generator."""
-        if not self.watching():
+        if self.watching():
+            redraws.check_own()
+        else:
             self._check_seeding()
             self.before_draw(None)
 
@@ -186,11 +188,16 @@ def _covered(mode: Mode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         mode._check_seeding()
     if not isinstance(passed, Generator | replay.Generator):
         mode.before_draw(passed or (None if default else torch.default_generator))
+    # In a redraw, the generator of whichever block backward was called in has no say.
+    own = per_thread.generator
     try:
+        per_thread.generator = None if mode.watching() else own
         return calls.call(func, args, kwargs, default)
     except calls.UnsupportedError:
         if isinstance(passed or default, replay.Generator):
             raise  # On the GPU the call would have moved all later noise.
+    finally:
+        per_thread.generator = own
     return func(*args, **kwargs)  # Under strict, that raises if it draws.
 
 

@@ -5,9 +5,10 @@ that it drew from, and knows them when it sees them again.
 """
 
 import contextlib
+import contextvars
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .._torch import checkpoints
 from .._torch.tracing import eager, unwatched
 
 _RECENT = 2**16
+_unpatched = contextvars.ContextVar("unpatched", default=-1)  # A backward pass.
 
 
 class Drawn:
@@ -39,18 +41,30 @@ def remember(block: Drawn, owners: Iterable[Any], generator: torch.Generator | N
     """Call it before a draw. None stands for the block's generator."""
     state = None if generator is None else _state(generator)
     block.add(state)
-    if (
-        len(block.states) > _RECENT
-    ):  # A block may last for ever, whereas an owner goes with its graph.
+    # A block may last for ever, whereas an owner goes with its graph.
+    if len(block.states) > _RECENT:
         block.states.popitem(last=False)
     for owner in owners:
         checkpoints.notes(owner).setdefault(Drawn, Drawn()).add(state)
+
+
+def unpatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that first ran outside any block, so that none of its draws is a redraw."""
+    token = _unpatched.set(checkpoints.backward_pass())
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _unpatched.reset(token)
 
 
 def is_redraw(block: Drawn, passed: torch.Generator | None) -> bool:
     """In a backward pass. It warns of a draw that seems to be one, but cannot be repeated."""
     generator, notes = passed or torch.default_generator, _notes()
     own, state = notes.get(Drawn), _state(generator)
+    if _unpatched.get() == checkpoints.backward_pass() or (
+        own is None and checkpoints.recomputation()
+    ):
+        return False  # A checkpoint whose first run drew nothing under a block.
     if state in block.states or (own and state in own.states) or id(generator) in notes:
         return True
     if passed is None:
@@ -73,6 +87,18 @@ def check_default(block: Drawn) -> None:
         block.from_block and not checkpoints.recomputation() and checkpoints.seems_recomputed()
     ):
         _warn("the block's generator has moved on", "use fastnoise.patch() with no generator")
+
+
+def check_own() -> None:
+    """In a backward pass, before one of fastnoise's functions draws from the block's generator."""
+    if not _notes() and not checkpoints.recomputation() and checkpoints.seems_recomputed():
+        warnings.warn(
+            "this backward pass seems to draw again what forward drew with the default key, but"
+            " inside fastnoise.patch(generator), so the gradients may be wrong; call backward"
+            " outside that block",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _notes() -> dict[Any, Any]:

@@ -100,7 +100,7 @@ def seems_recomputed() -> bool:
 def unfinished() -> list[Pending]:
     """The checkpoints and autograd.Functions round this call."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+    if hooks is None and torch._C._is_fwd_grad_enabled():
         return []
     _require_recognised()
     return _unfinished(hooks)

@@ -5,6 +5,7 @@ Its state cannot say, if nothing drew from it in between.
 
 import dis
 import functools
+import math
 from types import CodeType
 
 import torch
@@ -35,7 +36,7 @@ def restored_since(before: Stack) -> bool:
     for frame in callers():
         start = before.get((id(frame), id(code := frame.f_code)))
         places = _restores(code) if "set_rng_state" in code.co_names else ()
-        if any((start or 0) < place < frame.f_lasti for place in places):
+        if any((start or 0) < place < frame.f_lasti < end for place, end in places):
             return True
         if start is not None:
             break
@@ -43,11 +44,15 @@ def restored_since(before: Stack) -> bool:
 
 
 @functools.lru_cache(64)
-def _restores(code: CodeType) -> list[int]:
-    places, saved = [], False
+def _restores(code: CodeType) -> list[tuple[int, float]]:
+    """Where each is, and the first place after it that a jump can reach without passing it."""
+    places, targets, saved = [], [math.inf], False
     for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
+        if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
+            targets.append(instruction.argval)
+        elif instruction.opcode in dis.hasname:
             saved |= instruction.argval == "get_rng_state"
             if saved and instruction.argval == "set_rng_state":
-                places.append(instruction.offset)
+                place = instruction.offset
+                places.append((place, min(target for target in targets if target > place)))
     return places

@@ -281,3 +281,88 @@ def test_a_function_may_draw_new_noise_in_both_directions(device):
 
     step(Rounds.apply, "outside", device, torch.enable_grad)
     assert g.offset == 20
+
+
+def scaled(x):
+    return x * torch.randn_like(x)
+
+
+def assert_gradient_is_the_result(x, y):
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y)
+
+
+@pytest.mark.parametrize("generator", [None, Generator(0)], ids=["bare", "generator"])
+def test_separate_blocks_meet_a_nested_backward(generator, device):
+    @patch(generator)
+    def layer(x):
+        return (fastnoise.checkpoint if generator else checkpoint)(scaled, x, use_reentrant=True)
+
+    x = torch.ones(4, device=device, requires_grad=True)
+    assert_gradient_is_the_result(x, layer(layer(x)))
+
+
+def test_a_block_for_each_step_of_a_long_chain():
+    torch.manual_seed(0)
+    x = y = torch.full((4,), 1e200, dtype=torch.float64, requires_grad=True)
+    for _ in range(1000):  # Deeper than Python's stack, if each block followed all the nodes.
+        with patch():
+            y = Redraws.apply(y)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad * x, y, atol=0, rtol=1e-9)
+
+
+def test_a_draw_in_inference_mode_inside_a_reentrant_checkpoint():
+    def layer(x):
+        with torch.inference_mode():
+            z = torch.randn(4)
+        return x * z.clone()
+
+    x = torch.ones(4, requires_grad=True)
+    with patch(Generator(0)), pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
+        checkpoint(layer, x, use_reentrant=True)
+    with patch():
+        y = checkpoint(layer, x, use_reentrant=True)
+    assert_gradient_is_the_result(x, y)
+
+
+@pytest.mark.parametrize("wrapper", [checkpoint, fastnoise.checkpoint])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_unpatched_checkpoint_stays_so_though_the_block_had_its_seed(wrapper, reentrant):
+    x = torch.ones(4, requires_grad=True)
+    torch.manual_seed(7)
+    y = wrapper(scaled, x, use_reentrant=reentrant)
+    with patch():
+        torch.manual_seed(7)
+        torch.randn(4)
+        assert_gradient_is_the_result(x, y)
+
+
+@pytest.mark.parametrize(
+    "layer", [Redraws.apply, lambda x: checkpoint(scaled, x, use_reentrant=False)]
+)
+def test_backward_inside_another_block_leaves_its_generator_alone(layer, device):
+    x, g = torch.ones(4, device=device, requires_grad=True), Generator(0)
+    with patch():
+        y = layer(x)
+    with patch(g):
+        assert_gradient_is_the_result(x, y)
+    assert g.offset == 0
+
+
+def test_our_own_redraw_inside_a_later_block_is_told():
+    x = torch.ones(4, requires_grad=True)
+    y = Reversible.apply(x, lambda x: x * fastnoise.randn_like(x))
+    with patch(Generator(0)), pytest.warns(RuntimeWarning, match="outside that block"):
+        y.sum().backward()
+
+
+def test_a_restore_that_a_branch_skipped_is_no_rewind():
+    def start(saved):
+        with patch(Generator(0)):
+            state = torch.get_rng_state()
+            if saved:
+                torch.set_rng_state(state)
+            return torch.randn(2)
+
+    assert torch.equal(start(False), fastnoise.randn(2, seed=0))

@@ -16,6 +16,8 @@ def remember(inputs: str, build: Callable[[], tuple[bytes, ...]]) -> tuple[bytes
     An entry starts with a digest of its name and contents. So one that is damaged, or that another
     process is still writing, is built again, and writers need no lock.
     """
+    if not FOLDER.is_absolute():  # The user has no home.
+        return build()
     name = hashlib.sha256(f"{marshal.version} {inputs}".encode()).hexdigest()
     path = FOLDER / name
 

@@ -55,6 +55,16 @@ def take(words: list[bytearray], count: int, /) -> list[tuple[int, int, int]] | 
 def argsort(address: int, count: int, threads: int, /) -> None:
     """Replaces fewer than 2^32 int64 keys by their stable argsort. It is made for uniform keys."""
 
+def first_refused(
+    input: int, rows: int, n: int, size: int, output: int, count: int, threads: int, /
+) -> int:
+    """This and the next two are the steps in csrc/cpu/categories.h."""
+
+winners = choose = first_refused
+
+def small_rows(input: Any, samples: Any, replacement: Any, /) -> tuple[int, int, int, int] | None:
+    """Those steps' first arguments, if a multinomial draw is small, eager and right as it is."""
+
 def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
     """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""
 

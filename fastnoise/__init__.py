@@ -14,6 +14,7 @@ from ._operations.bernoulli import bernoulli_
 from ._operations.dropout import dropout
 from ._operations.exponential import exponential_
 from ._operations.integers import randint, randint_like
+from ._operations.multinomial import multinomial
 from ._operations.normal import add_normal_, normal_, randn, randn_like
 from ._operations.permutation import randperm
 from ._operations.truncated import trunc_normal_
@@ -32,6 +33,7 @@ __all__ = [
     "distributions",
     "dropout",
     "exponential_",
+    "multinomial",
     "nn",
     "normal_",
     "patch",

@@ -67,5 +67,6 @@ inline Words* words_of(PyObject* bytes) {
 
 PyObject* py_configure(PyObject* const* args);
 PyObject* py_shortcut(PyObject* const* args);
+PyObject* py_small_rows(PyObject* const* args);
 
 }  // namespace fastnoise

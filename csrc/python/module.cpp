@@ -1,8 +1,10 @@
 // fastnoise._C: turns Python's job tuples into structs, and lists the module's functions.
 #include <new>
 #include <stdexcept>
+#include <type_traits>
 #include <vector>
 
+#include "../cpu/categories.h"
 #include "../cpu/sort.h"
 #include "../cpu/threads.h"
 #include "../cuda/launch.h"
@@ -216,6 +218,20 @@ PyObject* py_argsort(PyObject* const* args) {
   return Py_NewRef(Py_None);
 }
 
+template <auto step>
+PyObject* py_rows(PyObject* const* args) {
+  const Rows job{integer(args[0]), integer(args[1]), integer(args[2]),     integer(args[3]),
+                 integer(args[4]), integer(args[5]), int(integer(args[6]))};
+  require(job.input && job.rows && job.n && job.count, "no such rows");
+  u64 result = 0;
+  {
+    const WithoutGil released(job.rows * (job.n + job.count) >= kSerialElements);
+    if constexpr (std::is_void_v<decltype(step(job))>) step(job);
+    else result = step(job);
+  }
+  return PyLong_FromUnsignedLongLong(result);
+}
+
 PyObject* py_exactly(PyObject* const* args) {
   const IeeeMode mode;
   return PyObject_CallObject(args[0], args[1]);
@@ -259,6 +275,10 @@ PyMethodDef methods[] = {
     method<py_take, 2>("take"),
     method<py_replay, 10>("replay"),
     method<py_argsort, 3>("argsort"),
+    method<py_rows<first_refused>, 7>("first_refused"),
+    method<py_rows<winners>, 7>("winners"),
+    method<py_rows<choose>, 7>("choose"),
+    method<py_small_rows, 3>("small_rows"),
     method<py_exactly, 2>("exactly"),
     method<py_advise_huge_pages, 2>("advise_huge_pages"),
     {},

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "../cpu/categories.h"
 #include "../cpu/threads.h"
 #include "torch.h"
 #include "traits.h"
@@ -381,6 +382,24 @@ PyObject* py_configure(PyObject* const* args) {
   const auto* table = static_cast<DlExchange*>(PyCapsule_GetPointer(dlpack, "dlpack_exchange_api"));
   PyErr_Clear();
   if (table && table->major == 1 && table->describe && sizeof(void*) == 8) exchange = table;
+  return Py_NewRef(Py_None);
+}
+
+PyObject* py_small_rows(PyObject* const* args) {
+  Layout w;
+  u64 samples;
+  if (exchange && read(args[1], samples) && i64(samples) > 0 && PyBool_Check(args[2]) &&
+      is_eager() && w.read(args[0]) && w.is_backed(args[0]) && w.device == kCpu && w.contiguous &&
+      (w.ndim == 1 || w.ndim == 2) && w.count < kSerialElements && samples < kSerialElements &&
+      (w.dtype == kFloat32 || w.dtype == kFloat64)) {
+    const u64 n = w.sizes[w.ndim - 1], needed = yes(args[2]) ? 1 : samples;
+    const Rows job{w.address, w.count / n, n, u64(element_bytes(w.dtype)), 0, needed, 1};
+    if (first_refused(job) == job.rows) {
+      return Py_BuildValue("KKKK", job.input, job.rows, job.n, job.size);
+    }
+  }
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
   return Py_NewRef(Py_None);
 }
 

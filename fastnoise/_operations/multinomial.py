@@ -1,8 +1,24 @@
 """Categories, drawn in proportion to their weights."""
 
-import torch
+import math
+from collections.abc import Callable
+from typing import Any, SupportsIndex, cast
 
-from .._engine.operation import Operation
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import _C, _checks
+from .._engine import library, tensors, traced
+from .._engine.fill import fill
+from .._engine.operation import Operation, Request
+from .._engine.plan import address_of
+from .._keys.source import Generators, source
+from .._torch import tracing
+from .._torch.tensors import in_memory, is_dtensor, is_tracked
+from . import categories
+from .arguments import Seed
+from .categories import WIDEST
 
 # The input holds the weights. Their scores are int64 if they are float64, and otherwise float64.
 RACE = Operation(
@@ -10,3 +26,221 @@ RACE = Operation(
 )
 # The input holds each row's sum of shares, as int64, and the values are the points below it.
 CHOICE = Operation("choice", (torch.int64,), lambda: (), lambda _: (), True, input_name="sums")
+
+_NOT_TRACED = "fastnoise cannot trace or transform a draw from a DTensor; draw outside the function"
+
+
+def multinomial(
+    input: Tensor,
+    num_samples: SupportsIndex,
+    replacement: bool = False,
+    *,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """`num_samples` indices into a row of weights, or into each row of a matrix, as int64.
+
+    The key comes as in `normal_`. Each weight takes a position, except that with several samples
+    and `replacement` each sample does. Weights that cannot be sampled raise ValueError on the CPU.
+    On a GPU they fail a device-side assertion, as in torch.
+
+    >>> fastnoise.multinomial(torch.tensor([[0.0, 5.0, 0.0], [2.0, 0.0, 0.0]]), 1)
+    tensor([[1],
+            [0]])
+    """
+
+    def draw(out: Tensor, operation: Operation, given: Tensor) -> None:
+        fill(out, operation, (given,), generator, seed, offset, True)
+
+    samples: Any = num_samples
+    usual = not (isinstance(generator, (list, tuple)) or is_dynamo_compiling())
+    # In a small draw, Python is most of the cost.
+    if usual and (rows := _C.small_rows(input, samples, replacement)):
+        if _races(samples, replacement):
+            return _sample(input, samples, replacement, draw)
+        points = WIDEST.new_empty(samples) if input.ndim == 1 else _empty(input, samples)
+        fill(points, CHOICE, (WIDEST,), generator, seed, offset, True)
+        _C.choose(*rows, points.data_ptr(), samples, 1)
+        return points
+    samples = _checks.integer("num_samples", samples, 1, 2**63 - 1)
+    _check_arguments(input, samples, replacement, generator)
+    weights = input.detach() if is_tracked(input) else input
+    if weights.is_meta or not weights.numel():
+        source(generator, seed, offset)
+        return _empty(weights, samples)
+    if tracing.eager() and in_memory(weights):
+        checked = _checked(weights, samples, replacement)
+        return _sample(checked, samples, replacement, draw).to(weights.device)
+    if is_dtensor(weights):
+        return _sharded(weights, samples, replacement, generator, seed, offset)
+    if is_dynamo_compiling():
+        return _traced(weights, samples, replacement, generator, seed, offset)
+    with tracing.fake_mode([weights]):
+        return _traced(weights, samples, replacement, generator, seed, offset)
+
+
+def _check_arguments(input: Any, samples: int, replacement: Any, generator: Any) -> None:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input must be a tensor of weights; got {type(input).__name__}")
+    _check_tensor(input)
+    if not isinstance(replacement, bool):
+        raise TypeError(f"replacement must be True or False; got {replacement!r}")
+    shape = input.shape
+    if len(shape) > 2:
+        raise ValueError(f"input must be a row or a matrix; got the shape {tuple(shape)}")
+    if not replacement and samples > shape[-1]:
+        raise ValueError(
+            f"num_samples={samples} is more than the {shape[-1]} categories; ask for fewer, or pass"
+            " replacement=True"
+        )
+    if isinstance(generator, (list, tuple)):
+        if len(shape) == 1:
+            raise ValueError("input is one row, so it takes one generator and not a list")
+        tensors.rows(len(generator), input)
+
+
+def _check_tensor(input: Tensor) -> None:
+    if input.dtype not in _checks.REAL or not tensors.is_dense(input):
+        raise TypeError(
+            "input must be a dense float16, bfloat16, float32 or float64 tensor; got"
+            f" {input.dtype}, {'nested' if input.is_nested else input.layout}"
+        )
+    if not input.ndim or input.shape[-1] == 0:
+        raise ValueError(f"a row needs at least one weight; got the shape {tuple(input.shape)}")
+
+
+def _empty(weights: Tensor, samples: int) -> Tensor:
+    if weights.ndim == 1:  # torch parses this form most quickly.
+        return weights.new_empty(samples, dtype=torch.int64)
+    return weights.new_empty(size=(*weights.shape[:-1], samples), dtype=torch.int64)
+
+
+def _races(samples: int, replacement: bool) -> bool:
+    return not replacement or samples == 1
+
+
+def _checked(weights: Tensor, samples: int, replacement: bool) -> Tensor:
+    """The weights as `categories` takes them. Some devices have no float64, so they use the CPU."""
+    _check_tensor(weights)  # The operator can be handed anything.
+    if not weights.numel():
+        return weights
+    address_of(weights)
+    weights = weights if weights.is_cuda else weights.cpu()
+    if weights.element_size() == 2:
+        weights = weights.to(torch.float32, memory_format=torch.contiguous_format)
+    weights = weights.resolve_neg().contiguous()
+    categories.check(weights, 1 if replacement else samples)
+    return weights
+
+
+def _sample(
+    weights: Tensor,
+    samples: int,
+    replacement: bool,
+    draw: Callable[[Tensor, Operation, Tensor], object],
+) -> Tensor:
+    """`draw(out, operation, input)` is called once, even for a shard that has no rows."""
+    if _races(samples, replacement):
+        dtype = torch.int64 if weights.dtype == torch.float64 else torch.float64
+        scores = torch.empty_like(weights, dtype=dtype)
+        draw(scores, RACE, weights)
+        return categories.winners(scores, samples) if scores.numel() else _empty(weights, samples)
+    points = _empty(weights, samples)
+    if not points.numel():
+        draw(points, CHOICE, _empty(weights, 1))
+        return points
+    return categories.choose(weights, points, lambda sums: draw(points, CHOICE, sums))
+
+
+@tracing.outside_graph(_NOT_TRACED)
+def _sharded(weights: Any, samples: int, replacement: bool, *key: Any) -> Tensor:
+    """Each rank samples whole rows. The rows stay where they are, and the rest is gathered."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    if tracing.traced() or tracing.transformed():
+        raise RuntimeError(_NOT_TRACED)
+    mesh, rows, n = weights.device_mesh, weights.shape[:-1], weights.shape[-1]
+    placements = [
+        p if rows and getattr(p, "dim", 1) == 0 else Replicate() for p in weights.placements
+    ]
+    local = weights.redistribute(mesh, placements).to_local()
+    if not (in_memory(local) and local.device.type == mesh.device_type in ("cpu", "cuda")):
+        raise TypeError(
+            f"input's shard is a {type(local).__name__} on {local.device}, but must be a plain"
+            " tensor on its mesh's CPU or CUDA device; pass input.full_tensor()"
+        )
+    local, error = local if local.numel() else local.new_empty((0, n)), None
+    try:
+        local = _checked(local, samples, replacement)
+    except ValueError as refusal:
+        error = refusal
+    if not local.is_cuda:  # Every rank refuses, so that none is left waiting or moves a generator.
+        refused = torch.tensor(int(error is not None), device=mesh.device_type)
+        if DTensor.from_local(refused, mesh, [Partial()] * mesh.ndim).full_tensor().sum():
+            error = error or ValueError("input has a row on another rank that cannot be sampled")
+    if error:
+        raise error
+
+    def whole(part: Tensor) -> Tensor:
+        shape = torch.Size((*rows, part.shape[-1]))
+        stride = part.stride()[-len(shape) :]
+        return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)
+
+    def draw(out: Tensor, operation: Operation, input: Tensor) -> None:
+        fill(whole(out), operation, (input if input is WIDEST else whole(input),), *key)
+
+    return whole(_sample(local, samples, replacement, draw))
+
+
+# In a graph the draw is one operator, so that no compiler can rearrange its arithmetic.
+
+
+def _traced(weights: Tensor, samples: int, replacement: bool, *key: Any) -> Tensor:
+    keys, weights = source(*key), weights.detach()
+    if not is_dynamo_compiling():
+        traced.check_now([], Request(RACE, ()), keys)
+    each = weights.shape[-1] if _races(samples, replacement) else samples
+    count = each if keys.by_row else each * math.prod(weights.shape[:-1])
+    # The operator checks too, but only after a generator has moved.
+    checked = _check_operator(weights, samples, replacement) if keys.seed is None else None
+    table = traced._key(keys, count, weights.device, checked)
+    return cast(Tensor, _operator(weights, table, samples, replacement))
+
+
+def _run(weights: Tensor, key: Tensor, samples: int, replacement: bool) -> Tensor:
+    return _sample(
+        _checked(weights, samples, replacement),
+        samples,
+        replacement,
+        lambda out, operation, x: library.fill_([out], key, 0, operation.code, (), None, x, True),
+    ).to(weights.device)
+
+
+def _check(weights: Tensor, samples: int, replacement: bool) -> Tensor:
+    if not weights.is_cuda:
+        _checked(weights, samples, replacement)
+    return torch.empty(0, device="cpu")
+
+
+def _batch(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+    weights, key = (library._batch_first(info, args[k], dims[k]) for k in (0, 1))
+    return _operator(weights, key, *args[2:]), 0
+
+
+def _batch_check(info: Any, dims: tuple[Any, ...], weights: Tensor, *rest: Any) -> Any:
+    return _check_operator(weights.movedim(dims[0], 0), *rest), None
+
+
+_operator = library._define(
+    "multinomial(Tensor weights, Tensor key, SymInt samples, bool replacement) -> Tensor",
+    _run,
+    lambda weights, key, samples, replacement: _empty(weights, samples),
+)
+_check_operator = library._define(
+    "check_weights(Tensor weights, SymInt samples, bool replacement) -> Tensor",
+    _check,
+    lambda *_: torch.empty(0, device="cpu"),
+)
+torch.library.register_vmap(_operator, _batch, lib=library._library)
+torch.library.register_vmap(_check_operator, _batch_check, lib=library._library)

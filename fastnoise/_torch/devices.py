@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from .names import private
+from .names import needs, private
 
 raw_stream = private("torch._C:_cuda_getCurrentRawStream", "its CUDA kernels")  # Of a device index.
 
@@ -27,3 +27,9 @@ def capturing(device: torch.device) -> bool:
         return bool(getattr(torch, kind).is_current_stream_capturing())
     finally:
         leave(previous)
+
+
+@needs("multinomial on a GPU", "torch:_assert_async")
+def assert_later(condition: torch.Tensor, message: str) -> None:
+    """Stops the device if the condition is false, without making the host wait to learn that."""
+    torch._assert_async(condition, message)

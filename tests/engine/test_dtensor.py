@@ -471,6 +471,29 @@ def test_indices_are_those_that_torch_splits_off():
             assert held == expected.tolist()
 
 
+@on_ranks
+def test_multinomial_samples_as_from_the_whole(world):
+    layouts = [(line(), [p]) for p in (Shard(0), Shard(1), R)] + [(line(1, 2), [Shard(0)])]
+    layouts += [(grid(), [Shard(0), Shard(1)]), (grid(), [strided(0, 2), Shard(0)])]
+    for (mesh, placements), way in itertools.product(layouts, [(1,), (3,), (5, True)]):
+        whole = ramp(3 if mesh.ndim == 1 else 8, 9)
+        sharded = spread(whole, mesh, *placements)
+        for rows in (0, len(whole)):
+            ours, twins = ([fastnoise.Generator(k) for k in range(rows or 1)] for _ in range(2))
+            got = fastnoise.multinomial(sharded, *way, generator=ours if rows else ours[0])
+            same(got, fastnoise.multinomial(whole, *way, generator=twins if rows else twins[0]))
+            assert ours[0].offset == twins[0].offset
+    for whole in (ramp(9), ramp(5, 9)):
+        torch.manual_seed(100 + world)
+        got = fastnoise.multinomial(spread(whole, line(), Shard(0)), 4, True)
+        with seeded_like(0):
+            same(got, fastnoise.multinomial(whole, 4, True))
+    whole[4, 0], g = -1, fastnoise.Generator(1)
+    with pytest.raises(ValueError, match="not negative" if world == 2 else "on another rank"):
+        fastnoise.multinomial(spread(whole, line(), Shard(0)), 1, generator=g)
+    assert g.offset == 0
+
+
 def test_three_uneven_cuts_with_a_strided_one_are_refused():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

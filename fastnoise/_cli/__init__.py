@@ -94,28 +94,36 @@ def _present(device: torch.device) -> list[str]:
 
 
 def verify() -> tuple[Report, list[str]]:
-    """Check the known answers and a long digest on every device and back end."""
+    """Check the known answers and two long digests on every device and back end."""
     pairs = [(device, name) for device in _devices() for name in _present(device)]
-    checks = []
-    with tqdm(total=len(pairs) * len(answers.LONG_DRAWS), leave=False, disable=None) as bar:
+    fields, checks = {1: "digest", 2: "digest_2"}, []
+    draws = sum(map(len, answers.LONG_DRAWS.values()))
+    with tqdm(total=len(pairs) * draws, leave=False, disable=None) as bar:
         for device, name in pairs:
             bar.set_description(f"{device} {name}")
-            check: Report = {"device": str(device), "backend": name, "digest": None}
+            check: Report = {"device": str(device), "backend": name}
+            check |= dict.fromkeys(fields.values())
+            problems = []
             try:
                 with _backends.use_backend(name):
-                    wrong = answers.wrong_answers(device)
-                    check["digest"] = answers.digest(device, bar.update)
-                problem = f"{len(wrong)} known answers differ, first {wrong[0]}" if wrong else None
-                if not problem and check["digest"] != answers.expected_digest():
-                    problem = f"the digest is {check['digest']}"
+                    for part, field in fields.items():
+                        if wrong := answers.wrong_answers(device, part):
+                            problems.append(f"{len(wrong)} known answers differ, first {wrong[0]}")
+                        check[field] = answers.digest(device, bar.update, part)
+                        if check[field] != answers.expected_digest(part):
+                            problems.append(f"the {field} is {check[field]}")
             except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
-            checks.append({**check, "problem": problem})
+                problems.append(f"{type(error).__name__}: {error}")
+            checks.append({**check, "problem": problems[0] if problems else None})
     ok = not any(check["problem"] for check in checks)
     text = [f"{c['device']:8} {c['backend']:13} {c['problem'] or 'ok'}" for c in checks]
-    digest = checks[0]["digest"] if ok else None
-    text.append(f"fastnoise stream {VERSION} " + (f"sha256 {digest}" if ok else "FAILED"))
-    return {"ok": ok, "stream": VERSION, "digest": digest, "checks": checks}, text
+    digests = {field: checks[0][field] if ok else None for field in fields.values()}
+    if ok:  # Scripts compare the last line, so this one comes before it.
+        text.append(f"fastnoise stream {VERSION} part 2 sha256 {digests['digest_2']}")
+    text.append(
+        f"fastnoise stream {VERSION} " + (f"sha256 {digests['digest']}" if ok else "FAILED")
+    )
+    return {"ok": ok, "stream": VERSION, **digests, "checks": checks}, text
 
 
 def bench() -> tuple[Report, list[str]]:

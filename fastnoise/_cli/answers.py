@@ -2,13 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._checks import REAL
 from .._keys.generator import Generator
+from .._operations.bernoulli import bernoulli_
+from .._operations.dropout import dropout
+from .._operations.exponential import exponential_
+from .._operations.integers import randint_like
+from .._operations.multinomial import multinomial
 from .._operations.normal import add_normal_, normal_
 from .._operations.permutation import randperm
 from .._operations.truncated import trunc_normal_
@@ -16,6 +21,33 @@ from .._operations.uniform import uniform_
 from .._stream import FOLDER
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FILES = {1: "known_answers.txt", 2: "known_answers_2.txt"}  # Each part has a digest too.
+
+# By the name in the files: the call, and how many of a line's numbers are scalars. `x` holds any
+# others, and `s` is the scalars.
+_CALLS: dict[str, tuple[Callable[[Tensor, tuple[Any, ...], Generator], Tensor], int]] = {
+    "normal": (lambda x, s, g: normal_(x, s[0], mean=s[1], generator=g), 2),
+    "add": (lambda x, s, g: add_normal_(x.fill_(s[2]), s[0], alpha=s[1], generator=g), 3),
+    "uniform": (lambda x, s, g: uniform_(x, *s, generator=g), 2),
+    "truncated": (
+        lambda x, s, g: trunc_normal_(x, s[0], mean=s[1], low=s[2], high=s[3], generator=g),
+        4,
+    ),
+    "permutation": (lambda x, s, g: randperm(x.numel(), device=x.device, generator=g), 0),
+    "bernoulli": (lambda x, s, g: bernoulli_(x, *s, generator=g), 1),
+    # A long draw's scalar is the dtype of the output.
+    "bernoulli_tensor": (
+        lambda x, s, g: bernoulli_(x.clone().to(*s or [x.dtype]), x, generator=g),
+        0,
+    ),
+    "dropout": (lambda x, s, g: dropout(x, *s, generator=g), 1),
+    "integers": (lambda x, s, g: randint_like(x, *s, generator=g), 2),
+    "exponential": (lambda x, s, g: exponential_(x, *s, generator=g), 1),
+    "multinomial": (
+        lambda x, s, g: multinomial(x.view(int(s[2]), -1), int(s[0]), s[1] == 1, generator=g),
+        3,
+    ),
+}
 
 
 class Case(NamedTuple):
@@ -24,44 +56,41 @@ class Case(NamedTuple):
     seed: int
     stream: int
     offset: int
-    scalars: tuple[float, ...]
+    scalars: tuple[Any, ...]
+    input: tuple[float, ...] = ()
+
+    def tensor(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """The input, repeated. A 2-D shape is laid out by columns, for the strided kernels."""
+        out = torch.empty(shape[::-1], dtype=self.dtype, device=device).t()
+        if self.input:
+            period = torch.tensor(self.input, dtype=torch.float64, device="cpu").to(out)
+            out.copy_(period.repeat(-(-out.numel() // len(period)))[: out.numel()].view(shape))
+        return out
 
     def run(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        """A 2-D shape is laid out by columns, which takes the strided kernels."""
         g = Generator(self.seed, stream=self.stream, offset=self.offset)
-        out = torch.empty(shape[::-1], dtype=self.dtype, device=device).t()
-        match self.draw, self.scalars:
-            case "normal", (sigma, mean):
-                return normal_(out, sigma, mean=mean, generator=g)
-            case "add", (sigma, alpha, old):
-                return add_normal_(out.fill_(old), sigma, alpha=alpha, generator=g)
-            case "uniform", (low, high):
-                return uniform_(out, low, high, generator=g)
-            case "truncated", (sigma, mean, low, high):
-                return trunc_normal_(out, sigma, mean=mean, low=low, high=high, generator=g)
-            case "permutation", ():
-                return randperm(out.numel(), device=device, generator=g)
-        raise ValueError(f"not a known draw: {self}")
+        return _CALLS[self.draw][0](self.tensor(shape, device), self.scalars, g)
 
 
-def lines(kind: str) -> list[tuple[list[str], list[str]]]:
+def lines(kind: str, part: int = 1) -> list[tuple[list[str], list[str]]]:
     """The words before and after the colon, for each line of the file that starts with `kind`."""
-    text = (FOLDER / "known_answers.txt").read_text("utf-8")
+    text = (FOLDER / _FILES[part]).read_text("utf-8")
     pairs = (line.split(" : ") for line in text.splitlines() if line.startswith(f"{kind} "))
     return [(question.split()[1:], answer.split()) for question, answer in pairs]
 
 
-def known_answers() -> Iterator[tuple[Case, list[str]]]:
-    for (draw, dtype, seed, stream, offset, *scalars), answer in lines("draw"):
-        key = int(seed), int(stream), int(offset)
-        yield Case(draw, getattr(torch, dtype), *key, tuple(map(float, scalars))), answer
+def known_answers(part: int = 1) -> Iterator[tuple[Case, list[str]]]:
+    for (draw, dtype, seed, stream, offset, *words), answer in lines("draw", part):
+        key, count = (int(seed), int(stream), int(offset)), _CALLS[draw][1]
+        numbers = tuple(map(int if draw == "integers" else float, words))
+        yield Case(draw, getattr(torch, dtype), *key, numbers[:count], numbers[count:]), answer
 
 
 def little_endian(tensor: Tensor) -> bytes:
     tensor = tensor.cpu().contiguous().flatten()
     tensor = torch.view_as_real(tensor).flatten() if tensor.is_complex() else tensor
     size = tensor.element_size()
-    return bytes(tensor.view(_BITS[size]).numpy().astype(f"<i{size}").tobytes())
+    return bytes(tensor.view(_BITS[size]).numpy().astype(f"<i{size}", copy=False).tobytes())
 
 
 def hex_words(tensor: Tensor) -> list[str]:
@@ -69,12 +98,13 @@ def hex_words(tensor: Tensor) -> list[str]:
     return little_endian(tensor)[::-1].hex(" ", size).split()[::-1]
 
 
-def wrong_answers(device: torch.device) -> list[Case]:
-    return [
-        case
-        for case, answer in known_answers()
-        if hex_words(case.run((len(answer) // (1 + case.dtype.is_complex),), device)) != answer
-    ]
+def wrong_answers(device: torch.device, part: int = 1) -> list[Case]:
+    wrong = []
+    for case, answer in known_answers(part):
+        size = len(case.input or answer) // (1 + case.dtype.is_complex)
+        if hex_words(case.run((size,), device)) != answer:
+            wrong.append(case)
+    return wrong
 
 
 _DRAWS = {
@@ -85,26 +115,54 @@ _DRAWS = {
 }
 _KEY = 0xFEDCBA9876543210, 0x0F1E2D3C4B5A6978
 _EVEN, _ODD = 2**34 - 500_000, 2**34 - 500_001  # Offsets in and out of phase with the pointer.
+# A GPU's dense kernels start at 2^20 elements.
+_LAYOUTS = (_EVEN, (2**20 + 5,)), (_ODD, (2**20 + 5,)), (_ODD, (301, 203))
+_SHORT = (2**34 - 5000, (20_005,)), (2**34 - 5001, (20_005,)), (2**34 - 5001, (101, 203))
+_REAL = sorted(REAL, key=str)
+_SIZES = torch.int8, torch.int16, torch.int32, torch.int64
+_RANGES = (-100, 101), (-30_000, 7), (-(2**31), 10**9), (-(2**63), 6 * 10**18 + 1)
+_INPUT = (0.5, 0.0, 0.8125, 2**-14, 1.0, 0.09375, 0.99609375)  # Exact in every real dtype.
 # Frozen, so that a digest can be compared with any other release's.
-LONG_DRAWS = [
-    (Case(draw, dtype, *_KEY, offset, scalars), shape)
-    for draw, scalars in _DRAWS.items()
-    for dtype in sorted(REAL, key=str)
-    for offset, shape in ((_EVEN, (2**20 + 5,)), (_ODD, (2**20 + 5,)), (_ODD, (301, 203)))
-] + [
-    (Case("permutation", torch.int64, *_KEY, offset, ()), (n,))
-    for offset, n in ((_EVEN, 2**20 + 5), (_ODD, 2**20 + 5), (_ODD, 1001))
-]
+LONG_DRAWS: dict[int, list[tuple[Case, tuple[int, ...]]]] = {
+    1: [
+        (Case(draw, dtype, *_KEY, offset, scalars), shape)
+        for draw, scalars in _DRAWS.items()
+        for dtype in _REAL
+        for offset, shape in _LAYOUTS
+    ]
+    + [
+        (Case("permutation", torch.int64, *_KEY, offset, ()), (n,))
+        for offset, n in ((_EVEN, 2**20 + 5), (_ODD, 2**20 + 5), (_ODD, 1001))
+    ],
+    2: [
+        (Case(draw, dtype, *_KEY, offset, scalars, input), shape)
+        for draw, dtype, scalars, input, layouts in [
+            *(("bernoulli", dtype, (0.3,), (), _LAYOUTS) for dtype in _SIZES),
+            *(("bernoulli_tensor", p, (t,), _INPUT, _SHORT) for p in _REAL[2:] for t in _SIZES),
+            *(("dropout", dtype, (0.1,), _INPUT, _LAYOUTS) for dtype in _REAL),
+            *(("integers", t, r, (), _LAYOUTS) for t, r in zip(_SIZES, _RANGES, strict=True)),
+            ("integers", torch.int64, (-7, 3 * 10**9), (), _LAYOUTS),
+            *(("exponential", dtype, (0.3,), (), _LAYOUTS) for dtype in _REAL),
+        ]
+        for offset, shape in layouts
+    ]
+    + [
+        (Case("multinomial", dtype, *_KEY, offset, (samples, replace, rows), _INPUT), shape)
+        for dtype in _REAL[2:]
+        for (offset, shape), rows in zip(_SHORT, (1, 1, 101), strict=True)
+        for samples, replace in ((1, 0), (50, 0), (shape[-1] * 6 // 7 - 1, 0), (shape[-1], 1))
+    ],
+}
 
 
-def digest(device: torch.device, tick: Callable[[], object] = lambda: None) -> str:
-    """The SHA-256 of 37 million values, from every kernel."""
+def digest(device: torch.device, tick: Callable[[], object] = lambda: None, part: int = 1) -> str:
+    """The SHA-256 of 37 million values, from every kernel of that part."""
     total = hashlib.sha256()
-    for case, shape in LONG_DRAWS:
+    for case, shape in LONG_DRAWS[part]:
         total.update(little_endian(case.run(shape, device)))
         tick()
     return total.hexdigest()
 
 
-def expected_digest() -> str:
-    return lines("digest")[0][1][0]
+def expected_digest(part: int = 1) -> str:
+    return lines("digest", part)[0][1][0]

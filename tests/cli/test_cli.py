@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import subprocess
@@ -6,10 +7,15 @@ import sys
 import pytest
 import torch
 
+from fastnoise import _backends
 from fastnoise.__main__ import main
 from fastnoise._backends import cpu
+from fastnoise._backends.job import CODES, DTYPE_CODES, VARIANTS, Variant
 from fastnoise._cli import answers, timing
 from tests import targets
+from tests.oracle import expected
+
+NOTHING = hashlib.sha256().hexdigest()
 
 
 def run(*args, **environment):
@@ -17,10 +23,11 @@ def run(*args, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
-def test_verify_ends_in_one_line_to_compare(capsys):
+def test_verify_ends_in_lines_to_compare(capsys):
     assert main(["verify"]) == 0
-    *checks, last = capsys.readouterr().out.splitlines()
+    *checks, second, last = capsys.readouterr().out.splitlines()
     assert last == f"fastnoise stream 1 sha256 {answers.expected_digest()}"
+    assert second == f"fastnoise stream 1 part 2 sha256 {answers.expected_digest(2)}"
     assert [line.split()[1:] for line in checks[: len(cpu.PATHS)]] == [
         [f"cpu-{path}", "ok"] for path in cpu.PATHS
     ]
@@ -29,18 +36,51 @@ def test_verify_ends_in_one_line_to_compare(capsys):
 @pytest.mark.parametrize(
     ("name", "fault", "text"),
     [
-        ("expected_digest", lambda: "0" * 64, "the digest is"),
-        ("hex_words", lambda _: ["0"], "known answers differ"),
+        ("expected_digest", lambda _: "0" * 64, "the digest is"),
+        ("expected_digest", lambda part: NOTHING if part == 1 else "0", "the digest_2 is"),
+        ("hex_words", lambda _: ["0"], "known answers differ, first Case(draw='normal'"),
+        ("multinomial", lambda x, *_, **__: x, "known answers differ, first Case(draw='multi"),
         ("digest", lambda *_: 1 / 0, "ZeroDivisionError"),
     ],
 )
 def test_verify_fails_honestly(monkeypatch, capsys, name, fault, text):
-    monkeypatch.setattr(answers, "LONG_DRAWS", answers.LONG_DRAWS[-1:])
+    monkeypatch.setattr(answers, "LONG_DRAWS", {1: [], 2: []})
+    monkeypatch.setattr(answers, "expected_digest", lambda _: NOTHING)
     monkeypatch.setattr(answers, name, fault)
     assert main(["--json", "verify"]) == 1
     report = json.loads(capsys.readouterr().out)
-    assert (report["ok"], report["digest"]) == (False, None)
+    assert (report["ok"], report["digest"], report["digest_2"]) == (False, None, None)
     assert text in report["checks"][0]["problem"]
+
+
+def from_the_oracle(case, shape):
+    """The second digest is the SHA-256 of these, for LONG_DRAWS[2]. That takes over a minute."""
+    draw, scalars, old = case.draw, case.scalars, case.tensor(shape, targets.CPU)
+    if draw == "bernoulli_tensor":
+        draw, scalars, old = "bernoulli", (old,), old.to(*scalars)
+    if draw == "multinomial":
+        scalars, old = scalars[:2], old.view(scalars[2], -1)
+    return answers.little_endian(expected(draw, scalars, case[2:5], old))
+
+
+def test_the_second_digests_draws_start_as_the_oracle_says(device):
+    for case, shape in answers.LONG_DRAWS[2]:
+        if len(shape) == 1 and case.offset % 2:
+            shape = shape if case.draw == "multinomial" else (100,)
+            if case.draw != "multinomial" or case.dtype == torch.float32:
+                assert answers.little_endian(case.run(shape, device)) == from_the_oracle(
+                    case, shape
+                )
+
+
+def test_the_digests_reach_every_kernel(monkeypatch):
+    reached, choose = set(), _backends.choose
+    monkeypatch.setattr(_backends, "choose", lambda d, v: reached.add(v) or choose(d, v))
+    with targets.no_shortcut():
+        for case, shape in answers.LONG_DRAWS[1] + answers.LONG_DRAWS[2]:
+            case.run(shape if case.draw == "multinomial" else (9, 7)[: len(shape)], targets.CPU)
+    sort_keys = Variant(CODES["permutation"], DTYPE_CODES[torch.int64], True)  # Short, on a GPU.
+    assert reached | {sort_keys} == set(VARIANTS)
 
 
 def test_info_says_why_a_back_end_was_passed_over(capsys):

@@ -7,13 +7,14 @@ import sys
 
 import torch
 
-from . import bounded, dieharder, independence, shape, transform
+from . import bounded, dieharder, draws, independence, shape, transform
 
 PARTS = {
     "transform": transform.run,
     "shape": shape.run,
     "independence": independence.run,
     "bounded": bounded.run,
+    "draws": draws.run,
     "dieharder": dieharder.run,
 }
 

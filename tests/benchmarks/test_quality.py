@@ -16,7 +16,7 @@ pytest.importorskip("scipy")
 from scipy import stats
 
 from benchmarks.quality import __main__ as command
-from benchmarks.quality import bounded, dieharder, independence, shape, transform
+from benchmarks.quality import bounded, dieharder, draws, independence, shape, transform
 from benchmarks.quality.result import at_most
 from benchmarks.quality.sources import chunks, sort_keys_, words
 
@@ -254,6 +254,94 @@ def test_uneven_permutations_are_caught():
     assert bounded.permutations("", [keys.argsort()], 4).passed
     assert not bounded.permutations("", [(keys >> 60).argsort(kind="stable")], 4).passed  # Ties.
     assert not bounded.permutations("", [keys.argsort() + 1], 4).passed
+
+
+# Exponentials, Bernoulli, dropout, integers and multinomial
+
+
+def test_the_other_draws_pass_on_small_samples():
+    assert not failed(draws.run(1e-4))
+
+
+def with_ends(e):
+    e[:4] = 1e-8, 1e-8, 18, 18
+    return e
+
+
+NOT_EXPONENTIAL = {
+    "wide": (lambda e: e * 1.02, {"Kolmogorov-Smirnov", "chi-square"}),
+    "clipped": (lambda e: e.clip(2e-3, 6.9), {"below 0.001", "above 7"}),
+    "zero": (lambda e: np.floor(e * 2**12) / 2**12, {"out of range"}),
+    "outliers": (with_ends, {"below 1e-05", "below 1e-07", "above 12", "above 17"}),
+}
+
+
+@pytest.mark.parametrize(("flaw", "expected"), NOT_EXPONENTIAL.values(), ids=NOT_EXPONENTIAL)
+def test_a_wrong_exponential_is_caught(flaw, expected):
+    e = map(flaw, noise(2**20, draw=fastnoise.exponential_))
+    assert failed(draws.exponential("", e, 2**20)) >= expected
+
+
+@pytest.mark.parametrize(("p", "bits"), [(0.1, 4), (1e-4, 10), (1e-8, 16)])
+def test_a_rate_from_too_few_bits_is_caught(p, bits):
+    ones = (np.floor(u * 2**bits) < p * 2**bits for u in noise(2**20, draw=fastnoise.uniform_))
+    assert not draws.rate("", ones, p).passed
+
+
+def test_a_mask_that_repeats_is_caught():
+    (kept,) = noise(2**16, draw=draws.dropout_, p=0.3)
+    assert draws.patterns("", [kept], 0.7).passed
+    kept[4::32] = kept[::32]
+    assert draws.rate("", [kept], 0.7).passed
+    assert not draws.patterns("", [kept], 0.7).passed
+
+
+NOT_UNIFORM = {
+    "remainder": (lambda x: x % (3 * 2**62), {"high digits"}),
+    "no spare bits": (lambda x: (x.astype(object) * 3 // 4).astype(np.uint64), {"low digits"}),
+    "float64": (lambda x: (x * 0.75).astype(np.uint64), {"low digits"}),
+    "too wide": (lambda x: x, {"out of range"}),
+}
+
+
+@pytest.mark.parametrize(("flaw", "expected"), NOT_UNIFORM.values(), ids=NOT_UNIFORM)
+def test_biased_integers_near_two_to_the_64_are_caught(flaw, expected):
+    x = map(flaw, noise(2**16, draw=draws.randint_, dtype=torch.uint64, high=2**64))
+    assert failed(draws.integers("", x, 3 * 2**62)) == expected
+
+
+def test_wrong_categories_are_caught():
+    def check(batches):
+        return failed(draws.categories("", batches, draws.FEW))
+
+    weights, g = torch.tensor(draws.FEW), Generator(1)
+    assert not check(draws.races(2**16, weights, 2, g))
+    assert check(np.sort(x) for x in draws.races(2**16, weights, 2, g)) == {"chi-square"}
+    assert check(draws.races(2**16, weights + 1e-3, 1, g)) == {"impossible samples"}
+    repeats = (x.reshape(-1, 2) for x in draws.choices(2**16, weights, g))
+    assert "impossible samples" in check(repeats)
+    # A uniform in place of the exponential.
+    (u,) = noise(7 * 2**13, draw=fastnoise.uniform_)
+    assert check([(draws.FEW / u.reshape(-1, 7)).argmax(1)[:, None]]) == {"chi-square"}
+
+
+def test_a_rare_category_that_is_lost_is_caught():
+    weights = torch.tensor([1, 2.0**-13])
+    assert draws.rate("", draws.choices(2**18, weights, Generator(1)), 1 / 8193).passed
+    rounded = weights.half().cumsum(0).diff(prepend=torch.zeros(1))
+    assert not draws.rate("", draws.choices(2**18, rounded, Generator(1)), 1 / 8193).passed
+
+
+@pytest.mark.parametrize(
+    ("name", "flawed"),
+    [
+        ("bernoulli_", lambda x, generator: fastnoise.uniform_(x, generator=generator).lt_(0.5)),
+        ("exponential_", lambda x, generator: -fastnoise.uniform_(x, generator=generator).log()),
+    ],
+)
+def test_a_later_kind_that_shares_words_is_caught(monkeypatch, name, flawed):
+    monkeypatch.setattr(fastnoise, name, flawed)
+    assert "values" in failed(independence.correlations("", draws.kinds(2**16, 1)))
 
 
 # dieharder, and the command

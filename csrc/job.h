@@ -36,7 +36,8 @@ constexpr int kMaxDims = 8;
 constexpr u64 kMaxViewElements = 1 << 29;  // So that a GPU indexes a view in 32 bits.
 
 FASTNOISE_INLINE constexpr u64 element_bytes(Dtype dtype) {
-  return dtype < kFloat32 ? 2 : dtype == kFloat32 ? 4 : dtype == kFloat64 ? 8 : 8 >> (dtype - kInt64);
+  if (dtype >= kInt64) return 8 >> (dtype - kInt64);
+  return dtype < kFloat32 ? 2 : dtype == kFloat32 ? 4 : 8;
 }
 
 struct Key {

@@ -30,10 +30,12 @@ struct Avx512 : Lanes, X86 {
     _mm512_store_si512(out + 16, _mm512_unpackhi_epi64(front, back));
   }
 
-  // A word under the right exponent is a double already, so a normal's t needs no conversion.
+  // A word under the right exponent is a double already, so a plain t needs no conversion.
   template <class Isa, class Op>
   FASTNOISE_INLINE void from_blocks(const Word (&x)[2][4], const double* constants, double* t) {
-    if constexpr (!std::is_base_of_v<Normal, Op>) return X86::from_blocks<Isa, Op>(x, constants, t);
+    if constexpr (!std::is_base_of_v<Normal, Op> && !std::is_base_of_v<Exponential, Op>) {
+      return X86::from_blocks<Isa, Op>(x, constants, t);
+    }
     const auto part = [](Word word, double base, double less) {
       const Word low = _mm512_set1_epi64(0xFFFFFFFF), high = _mm512_set1_epi64(bit_cast<i64>(base));
       const Word bits = _mm512_ternarylogic_epi32(word, low, high, 0x6A);  // word & low ^ high
@@ -78,7 +80,8 @@ struct Avx512 : Lanes, X86 {
   static void exponentials(const float* t, float* z, int n) {
     __m512 below[4][2], above[4];
     for (int k = 0; k < 4; ++k) {
-      for (int j = 0; j < 2; ++j) below[k][j] = _mm512_load_ps(tables.exponential_below[k] + 16 * j);
+      below[k][0] = _mm512_load_ps(tables.exponential_below[k]);
+      below[k][1] = _mm512_load_ps(tables.exponential_below[k] + 16);
       above[k] = _mm512_load_ps(tables.exponential_above[k]);
     }
     for (int i = 0; i < n; i += 16) {
@@ -93,7 +96,8 @@ struct Avx512 : Lanes, X86 {
       // bits & mantissa | the exponent of 2^30
       const __m512 x = _mm512_castsi512_ps(
           _mm512_mask_ternarylogic_epi32(bits, negative, splat(0x7FFFFF), splat(157 << 23), 0xEA));
-      const Word octaves = _mm512_maskz_sub_epi32(negative, splat(256 + 157), _mm512_srli_epi32(bits, 23));
+      const Word exponent = _mm512_srli_epi32(bits, 23);
+      const Word octaves = _mm512_maskz_sub_epi32(negative, splat(256 + 157), exponent);
       const __m512 ln2 = _mm512_set1_ps(0x1.62E43p-1f);
       __m512 sum = _mm512_fmadd_ps(coefficient(3), x, coefficient(2));
       sum = _mm512_fmadd_ps(sum, x, coefficient(1));

@@ -22,11 +22,19 @@
 
 // Before a loop whose output is either apart from its input, or the very same elements.
 #if defined(__clang__)
+#pragma clang diagnostic ignored "-Wpass-failed"  // Some of those loops are better left scalar.
 #define FASTNOISE_ELEMENTWISE _Pragma("clang loop vectorize(assume_safety)")
 #elif defined(__GNUC__)
 #define FASTNOISE_ELEMENTWISE _Pragma("GCC ivdep")
 #else
 #define FASTNOISE_ELEMENTWISE __pragma(loop(ivdep))
+#endif
+
+// For what is large and the same in every kernel, whose copies would slow the build.
+#if defined(__GNUC__)
+#define FASTNOISE_ONCE __attribute__((noinline))
+#else
+#define FASTNOISE_ONCE __declspec(noinline)
 #endif
 
 namespace fastnoise {
@@ -69,14 +77,22 @@ FASTNOISE_INLINE void counters(typename Isa::Word (&x)[4], u32 low, u32 high, u6
   x[3] = Isa::splat(u32(stream >> 32));
 }
 
-// At least `count` blocks, from counter (low, high, stream) on. Philox needs no memory, so unless
-// `soon` is 0, the output is fetched from there meanwhile: `bytes` of it for each word.
-template <class Isa, u64 bytes>
-void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count, u32* __restrict out,
-            u64 soon) {
+// Memory that is needed soon, unless `address` is 0: so many bytes of it for each word.
+struct Soon {
+  u64 address, bytes;
+};
+
+// At least `count` blocks, from counter (low, high, stream) on. Philox needs no memory, so the
+// draw's output and input are fetched meanwhile.
+template <class Isa>
+FASTNOISE_ONCE void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count,
+                           u32* __restrict out, Soon output, Soon input) {
   constexpr int kStep = Isa::kGroup * Isa::kLanes;
   for (int b = 0; b < count; b += kStep) {
-    if (soon) prefetch(soon + 4 * bytes * u64(b), 4 * bytes * kStep);
+    const auto fetch = [&](Soon soon) {
+      if (soon.address) prefetch(soon.address + 4 * soon.bytes * u64(b), 4 * soon.bytes * kStep);
+    };
+    fetch(output), fetch(input);
     typename Isa::Word x[Isa::kGroup][4];
     FASTNOISE_UNROLL
     for (int g = 0; g < Isa::kGroup; ++g) {
@@ -94,6 +110,8 @@ FASTNOISE_INLINE void from_sixteen(const u32* w, const float* constants, float* 
   Isa::swap_pairs(w, neighbours);
   for (int j = 0; j < 16; ++j) out[j] = Op::from_words(w[j], neighbours[j], constants);
 }
+
+FASTNOISE_ONCE void set_round_keys(RoundKeys& keys, u64 seed) { keys = round_keys(seed); }
 
 template <class Isa, class = void>
 constexpr bool kWholeBatch = false;
@@ -121,6 +139,9 @@ class Writer {
   // `width` runs that lie side by side in memory. They go through a buffer, because their elements
   // are often a power of two apart, and would then evict each other from the cache.
   void tile(const Pieces& pieces, Steps at, u64 width, u64 count) {
+    if constexpr (Op::kInput && Op::kWords == 1) {
+      if (pieces.across.steps.shift == 1) return words_across(pieces, at, width, count);
+    }
     alignas(64) Stored buffer[kTileLength][kTileWidth];
     View view = pieces.view;
     Steps step = pieces.run.steps;
@@ -150,8 +171,10 @@ class Writer {
       if (!n) {
         if (position - first_ >= held_) {
           const u64 out = view.address + at.out * sizeof(Stored);
+          const u64 in = view.shifts + at.shift * sizeof(Shift);
           generate(position, read_ahead ? read_ahead - at.position : count,
-                   step.out == 1 && count >= kBatch ? out : 0);
+                   step.out == 1 && count >= kBatch ? out : 0,
+                   step.shift == 1 && count >= kBatch ? in : 0);
         }
         n = least(count, first_ + held_ - position);
         write(z_ + (position - first_), int(n), view, at, step);
@@ -181,10 +204,31 @@ class Writer {
   }
 
  private:
+  // A tile whose input also lies across the runs. The words are turned, and nothing else is.
+  void words_across(const Pieces& pieces, Steps at, u64 width, u64 count) {
+    alignas(64) Value turned[kTileLength][kTileWidth];
+    Steps column = at, ahead = at;
+    for (u64 j = 0, fetched = 0; j < width; ++j, advance(column, pieces.across.steps, 1)) {
+      for (; fetched * width < (j + 1) * count; ++fetched, advance(ahead, pieces.run.steps, 1)) {
+        prefetch(pieces.view.shifts + ahead.shift * sizeof(Shift), width * sizeof(Shift));
+        prefetch(pieces.view.address + ahead.out * sizeof(Stored), width * sizeof(Stored));
+      }
+      if (column.key != key_index_) use(load<Key>(draw_.keys, key_index_ = column.key));
+      for (u64 i = 0; i < count;) {
+        const u64 position = key_.offset + pieces.view.start + column.position + i;
+        generate(position, count - i, 0, 0);
+        for (u64 k = position - first_; k < held_; ++k) turned[i++][j] = z_[k];
+      }
+    }
+    for (u64 i = 0; i < count; ++i, advance(at, pieces.run.steps, 1)) {
+      write(turned[i], int(width), pieces.view, at, pieces.across.steps);
+    }
+  }
+
   void use(const Key& key) {
     key_ = key;
     key_.stream ^= Op::kSalt;
-    keys_ = round_keys(key.seed);
+    set_round_keys(keys_, key.seed);
     held_ = 0;
   }
 
@@ -194,10 +238,12 @@ class Writer {
   }
 
   // `which` is 0 for w, 1 for v and 2 for h.
-  void words(u64 block, int which, int n, u32* to, u64 soon) const {
+  void words(u64 block, int which, int n, u32* to, u64 soon, u64 input = 0) const {
     const u32 high = counter_high<Op>(block, which == 1) | (which == 2 ? kThirdWord : 0);
-    constexpr u64 bytes = sizeof(Stored) == 8 && Op::kWords == 0 && sizeof(Real) == 8 ? 4 : sizeof(Stored);
-    blocks<Isa, bytes>(keys_, u32(block), high, key_.stream, n / 4, to, soon);
+    // Where w and v are always made, each fetches half of the output.
+    constexpr u64 bytes = Op::kWords == 0 && sizeof(Real) == 8 ? 4 : sizeof(Stored);
+    blocks<Isa>(keys_, u32(block), high, key_.stream, n / 4, to, {soon, bytes},
+                {Op::kInput ? input : 0, sizeof(Shift)});
   }
 
   // Writes a batch without going through z_ if it can, and returns how many elements that was.
@@ -222,21 +268,21 @@ class Writer {
   }
 
   // Fills z_ with the unscaled values of up to `wanted` positions. `out` is 0, or where a whole
-  // batch of them will go.
-  void generate(u64 position, u64 wanted, u64 out) {
+  // batch of them will go, and `in` likewise where their input lies.
+  void generate(u64 position, u64 wanted, u64 out, u64 in) {
     const u64 block = position / 4;
     first_ = block * 4;
     held_ = batch_length(first_, position % 4 + wanted);
     const int n = int(held_ + 15) & ~15;
     if constexpr (Op::kWords == 1) {
-      words(block, 0, n, z_, out);
+      words(block, 0, n, z_, out, in);
     } else if constexpr (Op::kWords != 0) {
       from_several_words(block, n, out);
     } else if constexpr (sizeof(Real) == 8 && Op::kTable != kNoTable && kWholeWideBatch<Isa>) {
       Isa::template wide_batch<Isa, Op, false>(keys_, block, key_.stream, u64(n), c_,
                                                reinterpret_cast<u64>(z_));
     } else {
-      in_stages(block, n, out);
+      in_stages(block, n, out, in);
     }
   }
 
@@ -251,7 +297,10 @@ class Writer {
       for (int i = 0; i < n; ++i) z_[i] = Op::from_words(w[i], v[i], 0, c);
     } else if (sizeof(Stored) == 8 && Op::is_wide(c)) {
       words(block, 1, n, v, 0);
-      for (int i = 0; i < n; ++i) needed |= Op::wide_needs_h(w[i], v[i], c);
+      needed = c[Op::kLast] >> 56 && c[Op::kLast] & (c[Op::kLast] + 1);  // All but certainly.
+      if (!needed) {
+        for (int i = 0; i < n; ++i) needed |= Op::wide_needs_h(w[i], v[i], c);
+      }
       if (needed) {
         alignas(64) u32 h[kBatch + kSlack];
         words(block, 2, n, h, 0);
@@ -270,11 +319,11 @@ class Writer {
     }
   }
 
-  void in_stages(u64 block, int n, u64 out) {
+  void in_stages(u64 block, int n, u64 out, u64 in) {
     alignas(64) u32 w[kBatch + kSlack];
     alignas(64) Real t[kBatch];
     Real* const first = Op::kTable != kNoTable ? t : z_;
-    words(block, 0, n, w, out);
+    words(block, 0, n, w, out, in);
     if constexpr (sizeof(Real) == 4 && Op::kTable != kNoTable && kWholeBatch<Isa>) {
       Isa::template batch<Op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
     } else if constexpr (sizeof(Real) == 4) {
@@ -291,13 +340,15 @@ class Writer {
   void write(const Value* __restrict z, int n, const View& view, const Steps& at,
              const Steps& step) {
     const u64 out = view.address + at.out * sizeof(Stored);
-    const auto scale = [scale = c_[kScale]](u64) { return scale; };
     if constexpr (Op::kInput) {
+      const auto scale = [scale = c_[kScale]](u64) { return scale; };
       const u64 in = view.shifts + at.shift * sizeof(Shift);
       const auto input = [in](auto stride) {
         return [=](u64 i) { return load<Shift>(in, i * u64(stride)); };
       };
-      if (step.out == 1 && step.shift == 1) return write_each(z, n, out, Unit(), scale, input(Unit()));
+      if (step.out == 1 && step.shift == 1) {
+        return write_each(z, n, out, Unit(), scale, input(Unit()));
+      }
       if (step.out == 1 && step.shift == 0) {
         return write_each(z, n, out, Unit(), scale, [x = load<Shift>(in, 0)](u64) { return x; });
       }
@@ -319,7 +370,8 @@ class Writer {
     };
     const auto along = [&](auto apart, auto scale, [[maybe_unused]] auto shift) {
       if constexpr (Op::kReadsOutput) {
-        write_each(z, n, out, apart, scale, [=](u64 i) { return load<Stored>(out, i * u64(apart)); });
+        const auto old = [=](u64 i) { return load<Stored>(out, i * u64(apart)); };
+        write_each(z, n, out, apart, scale, old);
       } else {
         write_each(z, n, out, apart, scale, shift);
       }

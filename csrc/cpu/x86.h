@@ -54,7 +54,8 @@ struct X86 {
       Isa::template from_blocks<Isa, Op>(x, constants, fresh);
       u32* const fresh_rows = rows + i % kRing;
       for (int j = 0; j < 32; ++j) {
-        const u32 row = Op::kTable == kNormalTable ? table_row(fresh[j]) : exponential_row(fresh[j]);
+        const double x = fresh[j];
+        const u32 row = Op::kTable == kNormalTable ? table_row(x) : exponential_row(x);
         fresh_rows[j] = row * u32(sizeof *tables.f64);
       }
     };

@@ -33,12 +33,15 @@ struct Bernoulli32 : Bernoulli {
   static constexpr bool kShifts = true, kInput = true, kDense = false;
   FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kFloat32; }
 
+  // As a conditional, compilers make a branch of it.
+  FASTNOISE_INLINE u64 one_if(bool chosen, const u64* c) { return c[kOne] & (0 - u64(chosen)); }
+
   // Without float64, which many GPUs are slow at. w's top 24 bits are a float, and their distance
   // from p * 2^32 is exact wherever it is small enough for the low 8 bits to matter.
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, float p, const u64* c) {
     const float rest = fused(p, 0x1p24f, -float(i32(w >> 8)));
-    return fused(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest ? c[kOne] : 0;
+    return one_if(fused(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c);
   }
 };
 
@@ -48,7 +51,7 @@ struct Bernoulli64 : Bernoulli32 {
 
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, double p, const u64* c) {
-    return fused(double(w), 0x1p-32, 0x1p-33) < p ? c[kOne] : 0;
+    return one_if(fused(double(w), 0x1p-32, 0x1p-33) < p, c);
   }
 };
 

@@ -20,10 +20,13 @@ struct Integers : Operation {
   FASTNOISE_INLINE u64 narrow(u32 w, u32 v, const u64* c) {
     return c[kLow] + ((times_range(w, c) + (times_range(v, c) >> 32)) >> 32);
   }
+  // (R * word + carry) >> 32, from 32-bit products, which vectorise. No sum can overflow.
+  FASTNOISE_INLINE u64 carried(u32 word, u64 carry, const u64* c) {
+    const u64 low = times_range(word, c) + (carry & 0xFFFFFFFF);
+    return u64(word) * u32(c[kLast] >> 32) + (carry >> 32) + (low >> 32);
+  }
   FASTNOISE_INLINE u64 wide(u32 w, u32 v, u32 h, const u64* c) {
-    const u64 fraction = u64(w) << 32 | v, range = c[kLast] + 1;
-    const u64 last = (range >> 32) * h + (u64(u32(range)) * h >> 32);
-    return c[kLow] + (range ? high_product(range, fraction) + (range * fraction > ~last) : fraction);
+    return c[kLow] + carried(w, carried(v, carried(h, 0, c), c), c);
   }
 
   // Whether the last word can carry into the result. If not, 0 may stand for it.

@@ -89,7 +89,7 @@ class Call {
  public:
   explicit Call(PyObject* const* args)
       : target_(args[0]), operation_(args[1]), arguments_(args[2]), generator_(args[3]),
-        seed_(args[4]), offset_(args[5]), formula_(args[7]), keys_(args[8]),
+        seed_(args[4]), offset_(args[5]), formula_(args[7]), kept_(args[8]),
         is_new_(yes(args[6])) {}
 
   bool accept() {
@@ -116,9 +116,9 @@ class Call {
   PyObject* run() {
     if (count_ >= kSerialElements && !read(threads(), threads_)) return nullptr;
     if (seed_ == Py_None && !take_key()) return nullptr;
-    if (const Key& key = job_.draw.key; keys_ != Py_None) {
-      const Ref kept(Py_BuildValue("KKK", key.seed, key.stream, key.offset));
-      if (!kept || PyList_Append(keys_, kept)) return nullptr;
+    if (const Key& key = job_.draw.key; kept_ != Py_None) {
+      const Ref words(Py_BuildValue("KKK", key.seed, key.stream, key.offset));
+      if (!words || PyList_Append(kept_, words)) return nullptr;
     }
     if (is_new_ && out_.device == kCpu) advise_huge_pages(out_.address, out_.end() - out_.address);
     if (formula_ != Py_None) return run_with_formula();
@@ -168,14 +168,23 @@ class Call {
     return lead >= 0;
   }
 
-  bool is_apart(const Layout& p) const { return p.end() <= out_.address || out_.end() <= p.address; }
+  bool is_apart(const Layout& p) const {
+    return p.end() <= out_.address || out_.end() <= p.address;
+  }
+
+  // If it has a 16-bit float type, `p` becomes that of a float32 copy.
+  bool widen(int k, PyObject* tensor, Layout& p) {
+    if (p.dtype >= kFloat32) return true;
+    return widened_[k].hold(PyObject_CallMethod(tensor, "float", nullptr)) && p.read(widened_[k]);
+  }
 
   // Unless it is trusted, an input holds probabilities.
   bool read_input(PyObject* tensor) {
     const Traits& traits = kTraits[job_.op];
     Layout p;
-    if (!(p.read(tensor) && p.is_backed(tensor) && p.type == traits.shift_type(dtype_) &&
-          p.device == out_.device && many_.empty() && broadcasts(1, p))) {
+    const Dtype wanted = traits.shift_type(dtype_);
+    if (!(p.read(tensor) && p.is_backed(tensor) && (wanted != kFloat32 || widen(1, tensor, p)) &&
+          p.type == wanted && p.device == out_.device && many_.empty() && broadcasts(1, p))) {
       return false;
     }
     if (!(job_.trusted || (is_untracked(tensor) && (p.device != kCpu || is_within(p, 1, 1))))) {
@@ -195,16 +204,15 @@ class Call {
     if (!(p.read(tensor) && p.is_backed(tensor) && (job_.trusted || is_untracked(tensor)))) {
       return false;
     }
-    if (p.dtype < kFloat32) {
-      const bool made = widened_[k].hold(PyObject_CallMethod(tensor, "float", nullptr));
-      if (!(made && p.read(widened_[k]))) return false;
-    }
+    if (!widen(k, tensor, p)) return false;
     if (p.dtype > kFloat64 || (p.ndim && (p.device != out_.device || !many_.empty())) ||
         !broadcasts(k, p)) {
       return false;
     }
     // The values are checked only on the CPU, as in Python.
-    if (k == 0 && !job_.trusted && p.device == kCpu && !is_within(p, FLT_MAX, DBL_MAX)) return false;
+    if (k == 0 && !job_.trusted && p.device == kCpu && !is_within(p, FLT_MAX, DBL_MAX)) {
+      return false;
+    }
     if (p.reach == 1 && p.device == kCpu) {
       const IeeeMode mode;
       return out_.dtype == kFloat64 ? fold(job_.draw.f64[k], k, p) : fold(job_.draw.f32[k], k, p);
@@ -361,7 +369,7 @@ class Call {
                                      draw.key.seed, draw.key.stream, draw.key.offset, draw.keys));
   }
 
-  PyObject *target_, *operation_, *arguments_, *generator_, *seed_, *offset_, *formula_, *keys_;
+  PyObject *target_, *operation_, *arguments_, *generator_, *seed_, *offset_, *formula_, *kept_;
   bool is_new_, alongside_ = false;  // The latter: whether a span can have the input.
   Dtype dtype_;
   Ref targets_, widened_[2], kernel_;

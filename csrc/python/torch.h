@@ -131,9 +131,10 @@ struct Layout {
     constexpr int kDlCpu = 1, kDlCuda = 2, kDlRocm = 10;
     constexpr int kTypeCount = kDtypeCount + 5;
     static constexpr u8 kTypes[kTypeCount][3] = {  // DLPack's code and bits, and the Dtype.
-        {2, 16, kFloat16}, {4, 16, kBfloat16}, {2, 32, kFloat32}, {2, 64, kFloat64}, {0, 64, kInt64},
-        {0, 32, kInt32},   {0, 16, kInt16},    {0, 8, kInt8},     {6, 8, kInt8},     {1, 8, kInt8},
-        {1, 16, kInt16},   {1, 32, kInt32},    {1, 64, kInt64}};
+        {2, 16, kFloat16}, {4, 16, kBfloat16}, {2, 32, kFloat32}, {2, 64, kFloat64},
+        {0, 64, kInt64},   {0, 32, kInt32},    {0, 16, kInt16},   {0, 8, kInt8},
+        {6, 8, kInt8},     {1, 8, kInt8},      {1, 16, kInt16},   {1, 32, kInt32},
+        {1, 64, kInt64}};
     DlTensor t;
     if (!(tensor_type.is_type_of(tensor) || parameter_type.is_type_of(tensor)) ||
         exchange->describe(tensor, &t) || t.ndim > kMostDims) {

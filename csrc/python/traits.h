@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "../ops/all.h"
 #include "../cpu/ieee.h"
+#include "../ops/all.h"
 #include "api.h"
 
 namespace fastnoise {

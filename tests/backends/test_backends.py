@@ -261,6 +261,8 @@ def test_more_dimensions_than_a_kernel_takes(backend):
     buffer = ramp(2**10 * 3, torch.float32, backend)
     order = [10, 0, 9, 1, 8, 2, 7, 3, 6, 4, 5]
     check("add", (1.0, 1.0), (1, 2, 3), buffer, lambda x: x.view(*[2] * 10, 3).permute(order))
+    x = ramp(2**10 * 3, torch.bfloat16, backend).view(*[2] * 10, 3).permute(order)
+    assert_same_bits(fastnoise.dropout(x, seed=1), expected("dropout", (0.5,), (1, 0, 0), x))
 
 
 @each("n", [1, 2, 5, 1500])
@@ -282,6 +284,7 @@ def test_dropout_reads_an_input_of_any_layout(backend, dtype):
             values[1:2700],  # Not aligned as its result is.
             values[:3000:3],
             values[:4608].view(2, 36, 8, 8).contiguous(memory_format=torch.channels_last),
+            values[:5957].view(161, 37).t(),
             values[:70].expand(3, 70),
             values[5].expand(9, 70),
             values.view(60, 100)[:, :3],

@@ -29,6 +29,11 @@ static inline __m256i _mm512_cvtps_ph(__m512 x, int) {
   return _mm256_set_m128i(half(HALF(bits, 1)), half(HALF(bits, 0)));
 }
 
+static inline __m512 _mm512_cvtepi32_ps(__m512i x) {
+  const auto real = [](__m256i half) { return _mm256_castps_si256(_mm256_cvtepi32_ps(half)); };
+  return _mm512_castsi512_ps(JOIN(real(HALF(x, 0)), real(HALF(x, 1))));
+}
+
 static inline __m512 _mm512_cvtph_ps(__m256i x) {
   const auto wide = [](__m128i half) { return _mm256_castps_si256(_mm256_cvtph_ps(half)); };
   return _mm512_castsi512_ps(

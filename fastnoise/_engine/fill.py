@@ -85,7 +85,10 @@ def fresh(tensor: Tensor) -> Tensor:
     """Prepares a tensor that was just allocated, and returns the one to fill."""
     if not tracing.eager():
         if tracing.transformed():  # Room for each member of a vmap.
-            return tensor + traced.batched_empty(tensor.device).new_zeros((), dtype=tensor.dtype)
+            dtype = tensor.dtype  # torch cannot add every kind of integer.
+            summed = dtype if dtype.is_floating_point or dtype.is_complex else torch.int8
+            zero = traced.batched_empty(tensor.device).new_zeros((), dtype=summed)
+            return (tensor.to(summed) + zero).to(dtype)
     elif tensor.is_cpu and checks.is_dense(tensor) and in_memory(tensor):
         _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -13,15 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .. import _C, _checks
+from .._backends.job import working_type
 from .._keys.cursor import key_table
 from .._keys.default import check_block_is_recomputed, per_thread
 from .._keys.generator import by_number
 from .._keys.source import TAKEN, Key, Source
 from .._torch import compilers
 from .._torch.devices import capturing
-from .._torch.tracing import untraced
+from .._torch.tensors import is_tracked
+from .._torch.tracing import below_autograd, transformed, untraced
 from .operation import BY_CODE, Request, is_known
 from .plan import Plan, Window, address_of, positions
 from .tensors import unshared
@@ -138,10 +141,12 @@ def _request(
     return Request(BY_CODE[op, trusted], tuple(scalars), sigma, mean)
 
 
-def _check(dtypes: list[torch.dtype], *rest: Any) -> Tensor:
+def _check(dtypes: list[Any], *rest: Any) -> Tensor:
     """Raises now what a fill would raise after its key was taken. `sigma` is what is doubted."""
     operation, scalars, sigma, _ = _request(*rest)
     for dtype in dtypes:
+        if isinstance(dtype, int):  # torch 2.11 hands over a list of dtypes as their numbers.
+            dtype = torch.ops.aten.empty([0], dtype=dtype, device="meta").dtype
         operation.constants(scalars, dtype)
     if sigma is not None and sigma.numel():
         address_of(sigma)
@@ -232,14 +237,45 @@ def _multiplied(input: Tensor, key: Tensor, op: int, scalars: list[float], *rest
     return out
 
 
-def _keep_key(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, key, ctx.op, ctx.scalars, variables = inputs
-    ctx.save_for_backward(key, variables)
+class Multiplied(torch.autograd.Function):
+    """`rest` returns the operator's `op` and `scalars`, which vmap must not look into."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(input: Tensor, key: Tensor, variables: Any, rest: Callable[[], Any]) -> Any:
+        return multiplied(input, key, *rest(), variables)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, key, variables, ctx.rest = inputs
+        ctx.save_for_backward(key, variables)
+        ctx.save_for_forward(key, variables)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Any:
+        return Multiplied.apply(tangent, *ctx.saved_tensors, ctx.rest)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return Multiplied.jvp(ctx, grad), None, None, None
 
 
-def _multiplied_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    key, variables = ctx.saved_tensors
-    return multiplied(grad, key, ctx.op, ctx.scalars, variables), None, None, None, None
+def _multiplied_autograd(
+    input: Tensor, key: Tensor, op: int, scalars: list[float], variables: Tensor | None
+) -> Any:
+    """torch.library's own way to register a gradient drops forward derivatives in silence."""
+    if transformed():  # torch.func allows no Function here, so the noise is a tensor of its own.
+        ones = torch.ones_like(input, dtype=working_type(input.dtype))
+        with below_autograd():
+            noise = multiplied(ones, key, op, scalars, variables)
+        return (input * noise).to(input.dtype)
+    # A graph opens a dual level without telling Python, so `is_tracked` may miss a tangent.
+    dual = not input.is_inference() and unpack_dual(input, level=0).tangent is not None
+    if dual or is_tracked(input):
+        return Multiplied.apply(input, key, variables, lambda: (op, scalars))
+    with below_autograd():
+        return multiplied(input, key, op, scalars, variables)
 
 
 multiplied = _define(
@@ -247,9 +283,7 @@ multiplied = _define(
     _multiplied,
     lambda input, *_: torch.empty_like(input),
 )
-torch.library.register_autograd(
-    multiplied, _multiplied_backward, setup_context=_keep_key, lib=_library
-)
+_library.impl("multiplied", untraced(_multiplied_autograd), "Autograd")
 
 
 def _batch_first(info: Any, value: Tensor, dim: int | None) -> Tensor:

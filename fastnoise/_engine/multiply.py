@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._backends.job import working_type
 from .._keys.source import TAKEN, Key, source
 from .._torch import tracing
-from .._torch.tensors import has_duals, in_memory, is_dtensor, is_tracked
+from .._torch.tensors import in_memory, is_dtensor, is_tracked, is_virtual
 from . import library, traced
 from . import tensors as checks
 from .fill import fill
@@ -92,7 +91,9 @@ class _Now(torch.autograd.Function):
 def _again(ctx: Any, input: Tensor, inplace: bool) -> Tensor:
     if not ctx.kept:  # There were no elements.
         return input
-    return multiply(input, *ctx.draw[:2], inplace, TAKEN, ctx.kept[0])  # type: ignore[call-arg]
+    operation, scalars, _ = ctx.draw
+    how = _traced if is_virtual(input) else multiply
+    return how(input, operation, scalars, inplace, TAKEN, ctx.kept[0], 0)
 
 
 def _traced(
@@ -102,44 +103,17 @@ def _traced(
     checks.listed(input, operation.dtypes)
     if keys.by_row:
         checks.rows(keys.rows(), input)
-    if not is_dynamo_compiling():
+    if not is_dynamo_compiling() and keys.taken is None:
         traced.check_now([input], request, keys, inplace)
+        if inplace and not in_memory(input):
+            input.copy_(input)  # Moves nothing, but raises if torch forbids writing to it.
     if input.is_meta or not keys.rows():
         return input if inplace else input.clone()
     count = input.numel() // keys.rows()
     key, scalars, variables, _ = traced.keyed([input], request, keys, count, False)
-    rest = key, operation.code, scalars, variables
-    if not (tracing.transformed() or has_duals()):
-        out = library.multiplied(input, *rest)
-    elif not is_dynamo_compiling():
-        out = _Transformed.apply(input, *rest)
-    else:  # Dynamo follows no such function, so here the noise is a tensor of its own.
-        ones = torch.ones_like(input, dtype=working_type(input.dtype))
-        with torch.no_grad():
-            noise = library.multiplied(ones, *rest)
-        out = (input * noise).to(input.dtype)
+    op = operation.code
+    if tracing.transformed() and tracing.allows_functions():
+        out = library.Multiplied.apply(input, key, variables, lambda: (op, scalars))
+    else:
+        out = library.multiplied(input, key, op, scalars, variables)
     return input.copy_(out) if inplace else cast(Tensor, out)
-
-
-class _Transformed(torch.autograd.Function):
-    """torch.func and forward mode cannot use the gradient that an operator registers."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(input: Tensor, key: Tensor, op: int, scalars: Scalars, _: None) -> Tensor:
-        return cast(Tensor, library.multiplied(input, key, op, scalars, None))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, key, *ctx.rest = inputs
-        ctx.save_for_backward(key)
-        ctx.save_for_forward(key)
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return cast(Tensor, _Transformed.apply(tangent, *ctx.saved_tensors, *ctx.rest))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return _Transformed.jvp(ctx, grad), None, None, None, None

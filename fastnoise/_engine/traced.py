@@ -147,7 +147,7 @@ def check_now(tensors: list[Tensor], request: Request, source: Source, write: bo
             "torch.jit.trace can record only a draw into one tensor with seed=; pass the noise in"
             " as an input, or use torch.export"
         )
-    if source.seed is None and source.taken is None and recording() and recomputation():
+    if source.seed is None and recording() and recomputation():
         raise RuntimeError(
             "this trace would record a checkpoint's recomputed draw as a new one, so the gradients"
             " would be wrong; use torch.compile, or draw outside the checkpoint"

@@ -12,6 +12,12 @@ Target = TypeVar("Target", bound=Tensor | Iterable[Tensor])
 Device = torch.device | str | int | None
 Seed = SupportsIndex | None
 Size = SupportsIndex | Sequence[SupportsIndex]
+_PRESERVE = torch.preserve_format
+
+
+def check_size(length: Any) -> None:
+    if type(length) is not torch.SymInt or length < 0:
+        _checks.integer("each size", length, 0, 2**63 - 1)
 
 
 def allocate(
@@ -27,8 +33,8 @@ def allocate(
     if type(sizes[0]) is not int and isinstance(sizes[0], (tuple, list)) and len(sizes) == 1:
         sizes = tuple(sizes[0])
     for length in sizes:
-        if (type(length) is not int and type(length) is not torch.SymInt) or length < 0:
-            _checks.integer("each size", length, 0, 2**63 - 1)
+        if type(length) is not int or length < 0:
+            check_size(length)
     if dtype is None and device is None and sizes:  # torch parses this form most quickly.
         return torch.empty(*sizes)
     return torch.empty(size=sizes, dtype=dtype, device=device)
@@ -37,6 +43,6 @@ def allocate(
 def allocate_like(
     input: Tensor, dtype: torch.dtype | None, device: Device, memory_format: torch.memory_format
 ) -> Tensor:
-    if dtype is None and device is None and memory_format is torch.preserve_format:
+    if dtype is None and device is None and memory_format is _PRESERVE:
         return torch.empty_like(input)  # torch parses this form most quickly.
     return torch.empty_like(input, dtype=dtype, device=device, memory_format=memory_format)

@@ -10,7 +10,6 @@ from .. import _checks
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
 from .._keys.source import Generators
-from .._torch.tensors import is_tracked
 from .arguments import Seed, Target
 
 _ONES = dict.fromkeys(_checks.INTEGRAL, 1) | {  # As bits.
@@ -36,6 +35,7 @@ BERNOULLI32, BERNOULLI64 = (
     Operation(name, (*_ONES,), lambda: (), lambda dtype: (_ONES[dtype],), input_name="p")
     for name in ("bernoulli32", "bernoulli64")
 )
+_BY_DTYPE = dict.fromkeys(_checks.REAL, BERNOULLI32) | {torch.float64: BERNOULLI64}
 
 
 def bernoulli_(
@@ -57,7 +57,6 @@ def bernoulli_(
     """
     if type(p) is float or not isinstance(p, Tensor):
         return fill(tensor, BERNOULLI, (p,), generator, seed, offset)
-    if p.dtype not in _checks.REAL:
+    if (operation := _BY_DTYPE.get(p.dtype)) is None:
         raise TypeError(f"p must be float16, bfloat16, float32 or float64; got {p.dtype}")
-    operation = BERNOULLI64 if p.dtype == torch.float64 else BERNOULLI32
-    return fill(tensor, operation, (p.detach() if is_tracked(p) else p,), generator, seed, offset)
+    return fill(tensor, operation, (p.detach() if p.requires_grad else p,), generator, seed, offset)

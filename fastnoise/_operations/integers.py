@@ -10,8 +10,10 @@ from .. import _checks
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
 from .._keys.source import Generators
-from .arguments import Device, Seed, allocate, allocate_like
+from .._torch.tracing import transformed
+from .arguments import Device, Seed, allocate_like, check_size
 
+_SIZES = tuple, list
 _LIMITS = {
     dtype: (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     for dtype in _checks.INTEGRAL
@@ -49,20 +51,21 @@ def _constants(dtype: torch.dtype, low: Any, high: Any) -> Scalars:
 INTEGERS = Operation("integers", _checks.INTEGRAL, _check, _constants, exact=True)
 
 
-def integers(out: Tensor, low: Any, high: Any, generator: Any, seed: Any, offset: Any) -> Tensor:
+def integers(
+    out: Tensor, low: Any, high: Any, requires_grad: bool, generator: Any, seed: Any, offset: Any
+) -> Tensor:
     """The values for a tensor that was just allocated. The result may be another like it."""
     dtype = out.dtype
     if dtype not in _REAL:
+        if requires_grad:
+            raise TypeError(f"requires_grad needs a real floating-point dtype; got {dtype}")
         return fill(out, INTEGERS, (low, high), generator, seed, offset, True)
     integral, limit = _REAL[dtype]
     _fit(dtype, low, high, -limit, limit)
-    out = torch.empty_like(out, dtype=integral)
-    return fill(out, INTEGERS, (low, high), generator, seed, offset, True).to(dtype)
-
-
-def _check_requires_grad(dtype: torch.dtype) -> None:
-    if not dtype.is_floating_point:
-        raise TypeError(f"requires_grad needs a floating-point dtype; got {dtype}")
+    drawn = torch.empty_like(out, dtype=integral)
+    drawn = fill(drawn, INTEGERS, (low, high), generator, seed, offset, True)
+    out = drawn.to(dtype) if transformed() else out.copy_(drawn)  # vmap may have batched it.
+    return out.requires_grad_() if requires_grad else out
 
 
 def randint(
@@ -85,17 +88,21 @@ def randint(
     >>> fastnoise.randint(1, 7, (5,), seed=12345)
     tensor([5, 1, 1, 1, 5])
     """
-    if size is None and isinstance(high, (tuple, list)):
-        high, size = None, high
-    if high is None:
-        low, high = None, low
-    if not isinstance(size, (tuple, list)):
-        raise TypeError(f"size must be a tuple, as in randint(10, (3,)); got {size!r}")
-    out = allocate((), torch.int64 if dtype is None else dtype, device, size)
-    if requires_grad:
-        _check_requires_grad(out.dtype)
-    out = integers(out, 0 if low is None else low, high, generator, seed, offset)
-    return out.requires_grad_() if requires_grad else out
+    if size is None:
+        low, high, size = 0, low, high  # type: ignore[assignment]
+    elif low is None or high is None:
+        low, high = 0, low if high is None else high
+    if type(size) is not tuple:
+        if not isinstance(size, _SIZES):
+            raise TypeError(f"size must be a tuple, as in randint(10, (3,)); got {size!r}")
+        size = (*size,)  # torch is slower to parse its own Size.
+    for length in size:
+        if type(length) is not int or length < 0:
+            check_size(length)
+    out = torch.empty(size=size, dtype=dtype or torch.int64, device=device)
+    if requires_grad or dtype in _REAL:
+        return integers(out, low, high, requires_grad, generator, seed, offset)
+    return fill(out, INTEGERS, (low, high), generator, seed, offset, True)
 
 
 def randint_like(
@@ -112,10 +119,7 @@ def randint_like(
     offset: SupportsIndex = 0,
 ) -> Tensor:
     """As `randint`, with `input`'s shape and dtype. `randint_like(input, high)` starts at 0."""
-    if high is None:
-        low, high = None, low
+    if low is None or high is None:
+        low, high = 0, low if high is None else high
     out = allocate_like(input, dtype, device, memory_format)
-    if requires_grad:
-        _check_requires_grad(out.dtype)
-    out = integers(out, 0 if low is None else low, high, generator, seed, offset)
-    return out.requires_grad_() if requires_grad else out
+    return integers(out, low, high, requires_grad, generator, seed, offset)

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from .names import needs
 
 _WRAPPERS = "torch._C._functorch:is_functorch_wrapped_tensor", "torch:_is_functional_tensor"
+_VIRTUAL = "torch:_is_zerotensor", "torch._C._functorch:is_legacy_batchedtensor"
 _STAND_INS = "torch._subclasses:FakeTensor", "torch._subclasses.functional_tensor:FunctionalTensor"
 
 
@@ -21,6 +22,12 @@ def in_memory(tensor: Tensor) -> bool:
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         and not torch._is_functional_tensor(tensor)
     )
+
+
+@needs("derivatives of dropout", *_VIRTUAL)
+def is_virtual(grad: Tensor) -> bool:
+    """Autograd's lazy zeros and batched gradients look like plain tensors, but have no memory."""
+    return torch._is_zerotensor(grad) or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 @needs("traced draws", *_STAND_INS)
@@ -48,16 +55,11 @@ def is_read_only(view: Tensor) -> bool:
 
 
 @needs("every draw", "torch.autograd.forward_ad:_current_level")
-def has_duals() -> bool:
-    """Whether forward-mode differentiation is on."""
-    return forward_ad._current_level >= 0
-
-
 def is_tracked(tensor: Tensor) -> bool:
     """Whether autograd follows it, in either direction."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return has_duals() and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 @needs("Generators and the default key", "torch._C:DisableTorchFunction", "torch._C:_InferenceMode")

@@ -49,6 +49,15 @@ def traced() -> bool:
     return any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL)))
 
 
+@needs("dropout under torch.func", "torch._C._functorch:get_interpreter_stack")
+def allows_functions() -> bool:
+    """Whether an autograd.Function with a forward derivative can run here."""
+    if is_dynamo_compiling():
+        return False
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return all(level.key().name != "Functionalize" for level in levels)
+
+
 _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
@@ -71,6 +80,12 @@ def unwatched() -> Iterator[None]:
     """No dispatch mode or transform sees what is done inside."""
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
+
+
+@needs("traced dropout", "torch._C:_AutoDispatchBelowAutograd")
+def below_autograd() -> Any:
+    """A context in which an operator's autograd kernel can call the operator itself."""
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def end_graph(reason: str) -> None:

@@ -165,6 +165,10 @@ DRAWS = [
     functools.partial(fastnoise.trunc_normal_, sigma=0.5, low=-0.25),
     functools.partial(fastnoise.uniform_, low=-1.0, high=2.0),
     fastnoise.randn_like,
+    functools.partial(fastnoise.bernoulli_, p=0.3),
+    functools.partial(fastnoise.dropout, p=0.3),
+    functools.partial(fastnoise.randint_like, low=-5, high=100),
+    fastnoise.exponential_,
 ]
 
 
@@ -176,6 +180,27 @@ def check(mesh, placements, shape, draws=DRAWS, dtype=torch.float32):
         assert sharded.placements == tuple(placements)
         same(sharded, draw(whole, generator=theirs))
         assert ours.offset == theirs.offset  # Also with an empty shard, and outside the mesh.
+
+
+@on_ranks
+def test_dropout_and_its_gradient_equal_the_whole(world):
+    """The default key is the first rank's, and a gradient may be placed unlike its input."""
+    whole = ramp(5, 8)
+    with seeded_like(0):
+        want = fastnoise.dropout(whole, 0.3)
+    share = DTensor.from_local(whole / 4, line(), [Partial()])
+    for placement, grad in itertools.product(
+        [Shard(0), R], [spread(whole, line(), Shard(1)), share]
+    ):
+        x = spread(whole, line(), placement).requires_grad_()
+        with seeded_like(world):
+            y = fastnoise.dropout(x, 0.3)
+        same(y, want)
+        same(torch.autograd.grad(y, x, grad)[0], want)
+    same(fastnoise.dropout(share, seed=1), fastnoise.dropout(whole, seed=1))
+    p = whole / 4
+    got = fastnoise.bernoulli_(spread(whole, line(), Shard(0)), spread(p, line(), Shard(0)), seed=1)
+    same(got, fastnoise.bernoulli_(whole.clone(), p, seed=1))
 
 
 @pytest.mark.parametrize("ranks", [(2,), (1, 3), (0, 1, 2), (0, 1, 2, 3)], ids=str)

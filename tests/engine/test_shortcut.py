@@ -12,8 +12,13 @@ import torch
 import fastnoise
 from fastnoise import _C, Generator
 from fastnoise._backends.job import Variant
-from fastnoise._checks import REAL
+from fastnoise._checks import INTEGRAL, REAL
 from fastnoise._engine import shortcut
+from fastnoise._keys.source import TAKEN
+from fastnoise._operations.bernoulli import BERNOULLI, BERNOULLI32, BERNOULLI64
+from fastnoise._operations.dropout import DROPOUT
+from fastnoise._operations.exponential import EXPONENTIAL
+from fastnoise._operations.integers import INTEGERS
 from fastnoise._operations.normal import ADD, NORMAL, SAMPLE
 from fastnoise._operations.permutation import SORT_KEYS
 from fastnoise._operations.truncated import TRUNCATED
@@ -38,6 +43,26 @@ def takes(target, operation, arguments, generator=None, seed=None, offset=0):
 @pytest.fixture(autouse=True)
 def _a_back_end_has_been_chosen():
     fastnoise.randn(1, seed=0)
+
+
+@pytest.mark.parametrize("dtype", [*INTEGRAL, *REAL], ids=str)
+def test_it_takes_exact_constants_and_inputs(dtype):
+    p = torch.linspace(0, 1, 9, dtype=torch.float64)
+    cases = [(BERNOULLI, "bernoulli", (0.3,)), (BERNOULLI64, "bernoulli", (p,))]
+    cases += [(BERNOULLI32, "bernoulli", (p.float(),))]
+    if dtype in REAL:
+        cases += [(EXPONENTIAL, "exponential", (3,))]
+    else:
+        high = 2 if dtype == torch.bool else min(torch.iinfo(dtype).max, 2**63 - 1)
+        cases += [(INTEGERS, "integers", (0, high)), (INTEGERS, "integers", (1, high))]
+    for out in (torch.ones(30, 9, dtype=dtype), torch.ones(9, 60, dtype=dtype).T[::2]):
+        for operation, draw, arguments in cases:
+            assert takes(out, operation, arguments, seed=7)
+            assert_same_bits(out, expected(draw, arguments, (7, 0, 0), out))
+        for x in [out, out.clone(), out[0].clone().expand(30, 9)] if dtype in REAL else ():
+            want = expected("dropout", (0.3,), (7, 8, 9), x)
+            assert takes(out, DROPOUT, (0.3, x), TAKEN, (7, 8, 9))
+            assert_same_bits(out, want)
 
 
 def test_importing_the_package_sets_it_up():

@@ -54,6 +54,16 @@ DRAWS = {
     "add_normal_": lambda x, **key: fastnoise.add_normal_(x * x, 0.3, alpha=-0.7, **key),
     "trunc_normal_": lambda x, **key: fastnoise.trunc_normal_(x.double(), low=0.5, **key).float(),
     "uniform_": lambda x, **key: fastnoise.uniform_(x.clone(), -3, 5, **key),
+    "rand_like": lambda x, **key: x * fastnoise.rand_like(x.T, **key).T,
+    "bernoulli_": lambda x, **key: x * fastnoise.bernoulli_(x > 0, 0.6, **key),
+    "probabilities": lambda x, **key: fastnoise.bernoulli_(x.clone(), x[0].double() / 256, **key),
+    "exponential_": lambda x, **key: fastnoise.exponential_(x.clone(), 0.3, **key),
+    "randint": lambda x, **key: (
+        x * (fastnoise.randint(-(2**63), 2**63, (2, 3), device=x.device, **key) % 1000)
+    ),
+    "randint_like": lambda x, **key: x * fastnoise.randint_like(x.T, -9, 999, **key).T,
+    "dropout": lambda x, **key: fastnoise.dropout(x.T, 0.3, **key).T,
+    "dropout in place": lambda x, **key: fastnoise.dropout(x * x, 0.5, inplace=True, **key),
     "list": halves,
     "own_sigma": own_sigma,
 }
@@ -96,7 +106,7 @@ class Watch(TorchDispatchMode):
 def watched(f, x):
     with Watch() as mode:
         y = f(x)
-    assert any(name.startswith("fastnoise.fill") for name in mode.seen)
+    assert any(name.startswith(("fastnoise.fill", "fastnoise.multiplied")) for name in mode.seen)
     return y
 
 

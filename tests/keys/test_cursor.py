@@ -12,7 +12,7 @@ import fastnoise
 from fastnoise import Generator
 from fastnoise._keys import cursor, source
 from tests import targets
-from tests.oracle import assert_same_bits
+from tests.oracle import assert_same_bits, expected
 
 
 class Graph(TorchFunctionMode):
@@ -103,6 +103,19 @@ def test_a_generator_for_each_row():
         graph.replay()
         assert_same_bits(out, reference(3, 5, generator=eager))
     assert [g.offset for g in rows] == [20, 10, 20]
+
+
+def test_dropout_and_its_backward_share_each_replays_key():
+    g, x = Generator(1), torch.ones(50, requires_grad=True)
+    fastnoise.dropout(x, seed=0), fastnoise.dropout(torch.ones(1).expand(50), seed=0)
+    grad = torch.ones(50)
+    with capture() as graph:
+        y = fastnoise.dropout(x, generator=g)
+        back = y.grad_fn.apply(grad)[0]
+    for offset in (0, 50):
+        graph.replay()
+        want = expected("dropout", (0.5,), (1, 0, offset), grad)
+        assert_same_bits(torch.stack([y, back]), torch.stack([want, want]))
 
 
 def test_what_a_capture_refuses():

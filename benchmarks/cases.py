@@ -6,7 +6,7 @@ import os
 import torch
 
 import fastnoise
-from benchmarks import peers, small
+from benchmarks import draws, peers, small
 from benchmarks.row import DEFAULT_KEY, LIMIT, OURS, TORCH, Row, plain, zeros
 from fastnoise._checks import REAL
 
@@ -147,5 +147,6 @@ def rows(device, threads):
     yield from tensors(device, g)
     if device == "cuda" or threads == 1:
         yield from small.rows(device, g)
+        yield from draws.rows(device, g)
     if device == "cuda" or threads == os.cpu_count():
         yield from distributions(device)

@@ -20,4 +20,5 @@ def extents(job, keys):
         (job.shifts, (reach("shift") if job.dims else counts[0]) * shift),
         (keys and keys + 24 * job.row, reach("key") * 24),
     ]
-    return found + [extent for extent in optional if extent[0]]
+    # An input may be the output itself.
+    return found + [extent for extent in optional if extent[0] and extent not in found[:1]]

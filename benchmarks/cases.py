@@ -6,7 +6,7 @@ import os
 import torch
 
 import fastnoise
-from benchmarks import draws, peers, small
+from benchmarks import draws, multinomial, peers, small
 from benchmarks.row import DEFAULT_KEY, LIMIT, OURS, TORCH, Row, plain, zeros
 from fastnoise._checks import REAL
 
@@ -148,5 +148,6 @@ def rows(device, threads):
     if device == "cuda" or threads == 1:
         yield from small.rows(device, g)
         yield from draws.rows(device, g)
+        yield from multinomial.rows(g)
     if device == "cuda" or threads == os.cpu_count():
         yield from distributions(device)

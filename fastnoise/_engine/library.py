@@ -29,15 +29,15 @@ from .operation import BY_CODE, Request, is_known
 from .plan import Plan, Window, address_of, positions
 from .tensors import unshared
 
-_library = torch.library.Library("fastnoise", "DEF")
+LIBRARY = torch.library.Library("fastnoise", "DEF")
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
     # Inductor's own CUDA graphs must leave these out, since they do part of their work on the host.
     tags = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag, *tags)
-    name = _library.define(schema, tags=tags)
-    _library.impl(name, untraced(kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fastnoise::{name}", fake, lib=_library)
+    name = LIBRARY.define(schema, tags=tags)
+    LIBRARY.impl(name, untraced(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastnoise::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.fastnoise, name).default
 
 
@@ -106,19 +106,19 @@ def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
     return table
 
 
-take = _define(
+take = define(
     "take(Tensor like, SymInt count, Tensor[] generators, bool by_row, Tensor? after=None)"
     " -> Tensor",
     _take,
     _take_fake,
     torch.Tag.nondeterministic_seeded,
 )
-window = _define(
+window = define(
     "window(Tensor like, SymInt count, SymInt[] halves) -> Tensor",
     _window,
     lambda like, *_: _table(like),
 )
-compilers.run_once(_library, take)
+compilers.run_once(LIBRARY, take)
 
 
 # The fills. `start` counts from each key's offset. Scalars that vary between calls of a graph come
@@ -218,14 +218,14 @@ _REQUEST = (
     " SymInt[]? halves=None"
 )
 _FILL = f"Tensor key, SymInt start, {_REQUEST}"
-check = _define(
+check = define(
     f"check(ScalarType[] dtypes, {_REQUEST}) -> Tensor",
     _check,
     lambda *_: torch.empty(0, device="cpu"),
 )
-fill_ = _define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fake)
+fill_ = define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fake)
 # For tensors that can be written only by torch's own copy_.
-filled = _define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
+filled = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
 
 
 # A draw that multiplies its input by noise, so that its derivative is the same draw.
@@ -278,20 +278,20 @@ def _multiplied_autograd(
         return multiplied(input, key, op, scalars, variables)
 
 
-multiplied = _define(
+multiplied = define(
     "multiplied(Tensor input, Tensor key, int op, float[] scalars, Tensor? variables) -> Tensor",
     _multiplied,
     lambda input, *_: torch.empty_like(input),
 )
-_library.impl("multiplied", untraced(_multiplied_autograd), "Autograd")
+LIBRARY.impl("multiplied", untraced(_multiplied_autograd), "Autograd")
 
 
-def _batch_first(info: Any, value: Tensor, dim: int | None) -> Tensor:
+def batch_first(info: Any, value: Tensor, dim: int | None) -> Tensor:
     return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
 
 
 def _batch_multiplied(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-    input, key = (_batch_first(info, args[k], dims[k]) for k in (0, 1))
+    input, key = (batch_first(info, args[k], dims[k]) for k in (0, 1))
     return multiplied(input, key, *args[2:]), 0
 
 
@@ -311,12 +311,12 @@ def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor,
         gap = (None,) * (tensor.dim() - value.dim())
         return value.movedim(dim, 0)[(slice(None), *gap)].to(tensor.device)
 
-    tensor, key = _batch_first(info, tensor, dims[0]), _batch_first(info, key, dims[1])
+    tensor, key = batch_first(info, tensor, dims[0]), batch_first(info, key, dims[1])
     sigma, mean = aligned(sigma, dims[5]), aligned(mean, dims[6])
     return filled(tensor, key, start, op, scalars, sigma, mean, *rest), 0
 
 
-torch.library.register_vmap(take, _batch_keys(take), lib=_library)
-torch.library.register_vmap(window, _batch_keys(window), lib=_library)
-torch.library.register_vmap(filled, _batch_filled, lib=_library)
-torch.library.register_vmap(multiplied, _batch_multiplied, lib=_library)
+torch.library.register_vmap(take, _batch_keys(take), lib=LIBRARY)
+torch.library.register_vmap(window, _batch_keys(window), lib=LIBRARY)
+torch.library.register_vmap(filled, _batch_filled, lib=LIBRARY)
+torch.library.register_vmap(multiplied, _batch_multiplied, lib=LIBRARY)

@@ -90,7 +90,7 @@ def keyed(
         if doubted is not None or not _is_static(request):
             dtypes, op, trusted = [t.dtype for t in tensors], operation.code, operation.trusted
             checked = library.check(dtypes, op, scalars, doubted, None, trusted, variables, halves)
-    return _key(source, count, tensors[0].device, checked), scalars, variables, halves
+    return take_key(source, count, tensors[0].device, checked), scalars, variables, halves
 
 
 def _is_static(request: Request) -> bool:
@@ -107,7 +107,7 @@ def _encoded(request: Request) -> tuple[Any, ...]:
     return (), torch.stack([one * each for each in request.scalars]), None
 
 
-def _key(source: Source, count: int, device: torch.device, after: Tensor | None) -> Tensor:
+def take_key(source: Source, count: int, device: torch.device, after: Tensor | None) -> Tensor:
     if source.taken is not None:  # By an eager draw, whose derivative is now being traced.
         taken = source.taken if isinstance(source.taken, Tensor) else key_table([source.taken])
         return (taken if source.by_row else taken.view(3)).to(device)

@@ -204,7 +204,7 @@ def _traced(weights: Tensor, samples: int, replacement: bool, *key: Any) -> Tens
     count = each if keys.by_row else each * math.prod(weights.shape[:-1])
     # The operator checks too, but only after a generator has moved.
     checked = _check_operator(weights, samples, replacement) if keys.seed is None else None
-    table = traced._key(keys, count, weights.device, checked)
+    table = traced.take_key(keys, count, weights.device, checked)
     return cast(Tensor, _operator(weights, table, samples, replacement))
 
 
@@ -224,7 +224,7 @@ def _check(weights: Tensor, samples: int, replacement: bool) -> Tensor:
 
 
 def _batch(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-    weights, key = (library._batch_first(info, args[k], dims[k]) for k in (0, 1))
+    weights, key = (library.batch_first(info, args[k], dims[k]) for k in (0, 1))
     return _operator(weights, key, *args[2:]), 0
 
 
@@ -232,15 +232,15 @@ def _batch_check(info: Any, dims: tuple[Any, ...], weights: Tensor, *rest: Any) 
     return _check_operator(weights.movedim(dims[0], 0), *rest), None
 
 
-_operator = library._define(
+_operator = library.define(
     "multinomial(Tensor weights, Tensor key, SymInt samples, bool replacement) -> Tensor",
     _run,
     lambda weights, key, samples, replacement: _empty(weights, samples),
 )
-_check_operator = library._define(
+_check_operator = library.define(
     "check_weights(Tensor weights, SymInt samples, bool replacement) -> Tensor",
     _check,
     lambda *_: torch.empty(0, device="cpu"),
 )
-torch.library.register_vmap(_operator, _batch, lib=library._library)
-torch.library.register_vmap(_check_operator, _batch_check, lib=library._library)
+torch.library.register_vmap(_operator, _batch, lib=library.LIBRARY)
+torch.library.register_vmap(_check_operator, _batch_check, lib=library.LIBRARY)

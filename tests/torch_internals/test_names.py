@@ -15,7 +15,7 @@ TREES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8"))
     for path in PACKAGE.rglob("*.py")
 }
-NAMED_TUPLE = {"_asdict", "_make", "_replace"}
+NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 STANDARD_LIBRARY = {"_at_fork_reinit"}
 STACK = {"_getframe", "f_back", "f_code", "f_locals", "currentframe", "extract_stack"}
 

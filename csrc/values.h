@@ -61,7 +61,7 @@ FASTNOISE_INLINE const u64* constants(const Draw& draw, u64) { return draw.integ
 FASTNOISE_INLINE float signed_uniform(u32 w, u32 extra, float) {
 #if defined(__CUDACC__)
   // f * 2^24 as a bit pattern is the float f * 2^-125, and subnormals cost a GPU nothing.
-  return fused(bit_cast<float>(__byte_perm(extra, 0x8000, 0x4054)), 0x1p125f, float(i32(w)));
+  return fused(bit_cast<float>(__byte_perm(0x8000, extra, 0x0410)), 0x1p125f, float(i32(w)));
 #else
   return fused(float(i32(extra & 255)) + 0.5f, 0x1p-8f, float(i32(w)));
 #endif

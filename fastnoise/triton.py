@@ -1,4 +1,4 @@
-"""The normal stream inside your own Triton kernels. Importing this module needs Triton."""
+"""Normal values and dropout masks inside your own Triton kernels. Importing this needs Triton."""
 
 # Triton reads the annotations of a jitted function, so they cannot be Python's types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
@@ -13,9 +13,11 @@ from ._backends.capture import outside_capture
 from ._backends.job import CODES, TRAITS
 from ._backends.triton.stream import new_table, quantile, signed_uniform, words
 
-__all__ = ["randn", "table"]
+__all__ = ["keep_mask", "randn", "table"]
 
 _KIND = tl.constexpr(TRAITS[CODES["normal"]].kind)
+_DROPOUT = TRAITS[CODES["dropout"]]
+_DROPOUT_KIND, _DROPOUT_SALT = tl.constexpr(_DROPOUT.kind), tl.constexpr(_DROPOUT.salt)
 
 
 def table(device: torch.device | str | int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -60,10 +62,43 @@ def randn(table, seed, stream, offset, index):
         "table must be the result of fastnoise.triton.table(device, dtype)",
     )
     REAL: tl.constexpr = table.dtype.element_ty
+    w, extra = _words_at(seed, _word(stream, "stream"), offset, index, _KIND, REAL.is_fp64())
+    return quantile(signed_uniform(w, extra, REAL), table)
+
+
+@triton.jit
+def keep_mask(p, seed, stream, offset, index):
+    """Whether dropout keeps the elements at positions `offset + index`. Call it from a kernel.
+
+    It is true where `fastnoise.bernoulli_(..., 1 - p)` with that key gives 1, and so where
+    `fastnoise.dropout(..., p)` keeps its input. The key's arguments are as in `randn`.
+
+    `p` is a constant, or a float64 scalar or tensor. Triton would round a Python float to float32,
+    which gives another mask, so annotate the kernel's argument as `p: tl.float64`.
+    """
+    if isinstance(p, tl.tensor):
+        tl.static_assert(
+            p.dtype == tl.float64,
+            "fastnoise needs p as a float64 or a constant, since rounding it would change the mask:"
+            " annotate the kernel's argument as `p: tl.float64`, or cast a tensor that you load",
+        )
+        exact = p
+    else:
+        exact = tl.full([], p, tl.float64)
+    # (1 - p) * 2^33, rounded as 1 - p is. A NaN keeps nothing.
+    scaled = tl.fma(exact, -(2.0**33), 2.0**33)
+    threshold = tl.ceil(tl.where(scaled > 0, tl.minimum(scaled, 2.0**33), 0)).to(tl.int64) >> 1
+    salted = _word(stream, "stream") ^ _DROPOUT_SALT
+    w, _ = _words_at(seed, salted, offset, index, _DROPOUT_KIND, False)
+    return w.to(tl.int64) < threshold
+
+
+@triton.jit
+def _words_at(seed, stream, offset, index, KIND: tl.constexpr, SECOND: tl.constexpr):
     position = _word(offset, "offset") + _word(index, "index")
     low, high = (position >> 2).to(tl.uint32), (position >> 34).to(tl.uint32)
-    w, extra = words(low, high, _word(seed, "seed"), _word(stream, "stream"), _KIND, REAL)
-    return quantile(signed_uniform(_pick(w, position), _pick(extra, position), REAL), table)
+    w, extra = words(low, high, _word(seed, "seed"), stream, KIND, SECOND)
+    return _pick(w, position), _pick(extra, position)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from fastnoise._backends import cuda
 from fastnoise._backends.cuda import cache, driver, nvrtc
 from fastnoise._backends.cuda.tuning import default_tuning
 from tests.extents import extents
-from tests.sim import StandInDriver
+from tests.sim import StandInDriver, lasting_module
 
 BUILD = Path(__file__).parent.parent / "build"
 NVRTC_12 = BUILD / "nvrtc12/nvidia/cuda_nvrtc/lib"  # `make test` unpacks it.
@@ -32,10 +32,13 @@ def compiler(arch):
     return nvrtc.Nvrtc(str(NVRTC_12 / "libnvrtc.so.12"))
 
 
+def one_at_a_time(*what):
+    """Test processes wait for one another, so that all but the first find a kernel in the cache."""
+    return filelock.FileLock(BUILD / "locks" / hashlib.sha256(repr(what).encode()).hexdigest())
+
+
 def program(variant, arch, tuning=None):
-    """Test processes wait for one another, so that all but the first find it in the cache."""
-    name = hashlib.sha256(repr((variant, arch)).encode()).hexdigest()
-    with filelock.FileLock(BUILD / "locks" / name):
+    with one_at_a_time("cuda", variant, arch):
         return compiler(arch).compile(variant, arch, tuning)
 
 
@@ -43,7 +46,8 @@ class Machine:
     """Simulated GPUs, each given as (arch, multiprocessors)."""
 
     def __init__(self, *gpus):
-        self.driver = StandInDriver([(divmod(arch, 10), count) for arch, count in gpus])
+        devices = [(divmod(arch, 10), count) for arch, count in gpus]
+        self.driver = StandInDriver(devices, lasting_module)
         self.api = driver.Driver(str(self.driver.path))
         self.streams = [0] * len(gpus)  # Each device's current one.
 

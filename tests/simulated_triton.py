@@ -1,6 +1,5 @@
 """The Triton back end without a GPU: its own launcher logic, and its PTX in the interpreter."""
 
-import functools
 import struct
 
 import torch
@@ -8,7 +7,8 @@ from triton.backends.compiler import GPUTarget
 
 from fastnoise._backends import triton as backend
 
-from .sim import Module
+from .sim import lasting_module
+from .simulated_cuda import one_at_a_time
 
 
 def target(arch):
@@ -16,11 +16,16 @@ def target(arch):
     return GPUTarget("cuda", arch, 32) if isinstance(arch, int) else GPUTarget("hip", arch, 64)
 
 
+def program(variant, arch, tuning=None):
+    with one_at_a_time("triton", variant, arch):
+        return backend.compile(variant, target(arch), tuning)
+
+
 def load(variant, arch, memory, **tuning):
     """A Kernel. The caller maps the job's tensors; `tuning` replaces fields of backend.Tuning."""
     tuning = backend.default_tuning(variant)._replace(**tuning)
-    compiled = backend.compile(variant, target(arch), tuning)
-    table = backend.table(torch.device("cpu"), backend.real_type(variant))
+    compiled = program(variant, arch, tuning)
+    table = backend.table(torch.device("cpu"), variant)
 
     def launch(programs, args):
         with memory.mapped((table.data_ptr(), table.nbytes)):
@@ -32,14 +37,11 @@ def load(variant, arch, memory, **tuning):
 def run(compiled, memory, programs, args, **options):
     """Does what Triton's launcher does, given the arguments that are not constexpr."""
     metadata = compiled.metadata
-    kernel = _module(compiled.asm["ptx"]).kernels[metadata.name]
+    kernel = lasting_module(compiled.asm["ptx"]).kernels[metadata.name]
     types = tuple(kind for kind in compiled.src.signature.values() if kind != "constexpr")
     scratch = [bytes(8)] * 2  # Pointers that Triton appends.
     packed = [*_pack(types, args), *scratch]
     kernel.launch(memory, programs, 32 * metadata.num_warps, packed, metadata.shared, **options)
-
-
-_module = functools.lru_cache(maxsize=64)(Module)
 
 
 def _pack(kind, value):
@@ -48,8 +50,8 @@ def _pack(kind, value):
         assert type(value) is tuple
         for pair in zip(kind, value, strict=True):
             yield from _pack(*pair)
-    elif kind == "fp32":
-        yield struct.pack("<f", value)
+    elif kind in ("fp32", "fp64"):
+        yield struct.pack("<f" if kind == "fp32" else "<d", value)
     else:
         size = 8 if kind[0] == "*" else int(kind[1:]) // 8
         yield value.to_bytes(size, "little", signed=kind[0] == "i")

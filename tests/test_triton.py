@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import itertools
+import math
 import runpy
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, views  # n
 from fastnoise._stream import reference  # noqa: E402
 
 from . import simulated_triton  # noqa: E402
+from .oracle import key_with_words  # noqa: E402
 from .sim import Memory, audit_amdgcn, audit_ptx  # noqa: E402
 from .sim.memory import GlobalSpace  # noqa: E402
 
@@ -142,17 +144,70 @@ def test_randn_leaves_nothing_to_fuse(dtype):
 def test_randn_refuses_wrong_types(dtype, arguments, message):
     with pytest.raises(triton.CompilationError) as caught:
         compile_gather(fastnoise.triton.table("cpu").to(dtype), **arguments)
-    error = caught.value
-    while error.__cause__:
-        error = error.__cause__
-    assert message in error.error_message
+    assert message in first_message(caught.value)
+
+
+def first_message(error):
+    return first_message(error.__cause__) if error.__cause__ else error.error_message
+
+
+@triton.jit(do_not_specialize=["seed", "stream", "offset"])
+def mask(out, p: tl.float64, seed: tl.uint64, stream: tl.uint64, offset: tl.uint64):
+    k = tl.arange(0, 128)
+    tl.store(out + k, fastnoise.triton.keep_mask(p, seed, stream, offset, k))
+
+
+@triton.jit
+def masks(out, ps, P: tl.constexpr, seed, stream, offset):
+    k = tl.arange(0, 128)
+    tl.store(out + k, fastnoise.triton.keep_mask(P, seed, stream, offset, k))
+    tl.store(out + 128 + k, fastnoise.triton.keep_mask(tl.load(ps + k), seed, stream, offset, k))
+
+
+def kept(p, seed, stream, offset):
+    generator = fastnoise.Generator(seed, stream=stream, offset=offset)
+    return fastnoise.bernoulli_(torch.empty(128, dtype=torch.bool), 1 - p, generator=generator)
+
+
+@pytest.mark.parametrize("word", [0, 12345, 2**31, 0xE6666666, 2**32 - 1])
+def test_keep_mask_is_bernoulli_on_each_side_of_a_word(device, word):
+    key, edge = key_with_words("bernoulli", word, 0), 1 - (word + 0.5) / 2**32
+    out, firsts = torch.zeros(128, dtype=torch.bool, device=device), []
+    # The fourth differs from the third only until 1 - p is rounded, if the word is large.
+    for p in (0.0, edge - 2**-53, edge, math.nextafter(edge, 0), 0.1, 1e-300, 1.0):
+        on(device, mask)[(1,)](out, p, *key)
+        assert torch.equal(out.cpu(), kept(p, *key)), p
+        firsts.append(out[0].item())
+    assert firsts[:3] == [True, True, False]
+
+
+def test_keep_mask_takes_a_constant_or_a_tensor(device):
+    p, key = 1 - (12345.5 + 2**-10) / 2**32, key_with_words("bernoulli", 12345, 0)  # No float32.
+    ps = torch.tensor([p, 0.3, -1, 2, math.nan, 0.5, 0, 1] * 16, dtype=torch.float64)
+    out = torch.zeros(2, 128, dtype=torch.bool, device=device)
+    on(device, masks)[(1,)](out, ps.to(device), p, *key)
+    assert out[0, 0]
+    assert torch.equal(out[0].cpu(), kept(p, *key))
+    assert torch.equal(out[1].cpu(), kept(ps.nan_to_num(1).clamp(0, 1), *key))
+
+
+def test_keep_mask_refuses_a_rounded_p_and_leaves_nothing_to_fuse():
+    out = torch.zeros(256, dtype=torch.bool)
+    with pytest.raises(triton.CompilationError) as caught:
+        specialise(masks, 90, out, torch.zeros(128), 0.1, 2, 3, 5)
+    assert "`p: tl.float64`" in first_message(caught.value)
+    assert audit_ptx(specialise(mask, 90, out, 0.1, 2, 3, 5)[0].asm["ptx"]) == []
+    assert audit_amdgcn(specialise(mask, "gfx942", out, 0.1, 2, 3, 5)[0].asm["amdgcn"]) == []
 
 
 def test_table_is_made_once_and_is_not_the_back_ends(device):
     table = fastnoise.triton.table(device)
     assert (table.device, table.dtype) == (device, torch.float32)
     assert fastnoise.triton.table(device.type) is table
-    assert backend.table(device, torch.float32).data_ptr() != table.data_ptr()
+    assert (
+        backend.table(device, Variant(CODES["normal"], FLOAT32, False)).data_ptr()
+        != table.data_ptr()
+    )
     with pytest.raises(TypeError, match="got torch.bfloat16. For a 16-bit type"):
         fastnoise.triton.table(device, torch.bfloat16)
 
@@ -198,8 +253,8 @@ def test_the_end_of_a_span_of_over_2_to_the_32(offset):
     variant, tail = Variant(CODES["normal"], BFLOAT16, False), 5000
     buffer = torch.zeros(tail + 128, dtype=torch.bfloat16)
     out = buffer[64 + -buffer.data_ptr() % 128 // 2 :][:tail]
-    compiled = backend.compile(variant, simulated_triton.target(90))
-    table = backend.table(torch.device("cpu"), torch.float32)
+    compiled = simulated_triton.program(variant, 90)
+    table = backend.table(torch.device("cpu"), variant)
     memory = Memory()
     memory.map(table.data_ptr(), table.nbytes)
     memory.map(out.data_ptr() - 2 * offset, out.nbytes + 2 * offset)  # It starts on a Philox block.
@@ -239,6 +294,13 @@ def test_a_warp_writes_neighbouring_elements(monkeypatch, dtype, offset, dims, w
     simulate(next(views(job, dims)) if dims else job, (1, 0, offset), out)
     width = width or out.itemsize
     assert list(steps) == [(width, width)]
+
+
+@pytest.mark.parametrize(("op", "dtype"), [("dropout", BFLOAT16), ("bernoulli", len(DTYPES) - 1)])
+def test_narrow_types_move_16_bytes_at_a_time(op, dtype):
+    compiled = simulated_triton.program(Variant(CODES[op], dtype, False), 90)
+    assert "st.global.v4.b32" in compiled.asm["ptx"]
+    assert ("ld.global.v4.b32" in compiled.asm["ptx"]) == (op == "dropout")
 
 
 def test_constants_keep_subnormals_and_the_sign_of_zero():

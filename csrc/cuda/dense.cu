@@ -5,32 +5,40 @@ namespace fastnoise {
 
 // A tile is what a warp computes at once. A team of warps takes neighbouring tiles in turn.
 constexpr u32 kTile = FASTNOISE_TILE, kTeam = FASTNOISE_TEAM;
-constexpr int kPerVector = sizeof(Stored) == 2 ? 8 : 4;  // Neighbouring elements of one thread.
+constexpr int kPerVector = sizeof(Stored) < 4 ? 16 / sizeof(Stored) : 4;  // A thread's neighbours.
 constexpr int kVectors = kTile / 32 / kPerVector;
+static_assert(kVectors > 0, "the tile is too short for this dtype");
 constexpr u64 kCarry = 1ull << 34;  // Counter word 1 is constant for this many positions.
 
 // One warp's view of a span: element j lies at out[j] and has position origin + j.
 struct Writer {
   const RoundKeys& keys;
   const SharedTable& rows;
-  const Real* c;
-  u64 stream, origin;
+  Constants c;
+  u64 stream, origin, to_input;
   Stored* out;
   u32 member, lane;  // Its place in the team, and the thread's in the warp.
+
+  // Where the shifts of these elements lie.
+  template <class T>
+  __device__ __forceinline__ const T* source(const T* elements) const {
+    const char* bytes = reinterpret_cast<const char*>(elements) + (Op::kInput ? to_input : 0);
+    return reinterpret_cast<const T*>(bytes);
+  }
 
   // Any elements, one at a time.
   __device__ __forceinline__ void edge(u64 begin, u64 end) const {
     const u64 first = (origin + begin) / 4 + 32 * member + lane;
 #pragma unroll 1
     for (u64 block = first; block * 4 < origin + end; block += 32 * kTeam) {
-      Real z[4];
+      Value z[4];
       block_values(keys, stream, block, c, rows, z);
       FASTNOISE_UNROLL
       for (int k = 0; k < 4; ++k) {
         const u64 j = block * 4 + k - origin;
         if (j - begin >= end - begin) continue;
-        const Real shift = Op::kReadsOutput ? widen(out[j]) : c[kShift];
-        out[j] = narrow(Op::finish(z[k], c[kScale], shift, c));
+        const Wide shift = kReads ? widen(*source(out + j)) : c.shift();
+        out[j] = narrow(Op::finish(z[k], c.scale(), shift, c.all));
       }
     }
   }
@@ -42,7 +50,7 @@ struct Writer {
     constexpr u32 kStep = kTeam * kTile / 4;
     begin += member * kTile;
     const u64 first = (origin + begin + lag) / 4;
-    Real before[4];  // Lane n holds the block before the warp's nth tile, so it may take 32.
+    Value before[4];  // Lane n holds the block before the warp's nth tile, so it may take 32.
     if (lag) block_values(keys, stream, first + lane * kStep - 1, c, rows, before);
     const Blocks blocks(keys, stream, first);
     u32 low = u32(first) + lane * (kPerVector / 4), turn = 0;
@@ -54,24 +62,24 @@ struct Writer {
       Elements<kPerVector> old[kVectors];
       FASTNOISE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (Op::kReadsOutput) old[v] = vectors[32 * v];
+        if (kReads) old[v] = source(vectors)[32 * v];
       }
-      Real owed[4];  // What lane 31 passes to lane 0.
+      Value owed[4];  // What lane 31 passes to lane 0.
       FASTNOISE_UNROLL
       for (int k = 0; k < lag; ++k) owed[k] = __shfl_sync(~0u, before[4 - lag + k], turn);
       FASTNOISE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        Real z[lag + kPerVector];
+        Value z[lag + kPerVector];
         FASTNOISE_UNROLL
         for (int b = 0; b < kPerVector / 4; ++b) {
-          blocks.values(low + 32 * v * (kPerVector / 4) + b, c, rows, z + lag + 4 * b);
+          blocks.values(low + 32 * v * (kPerVector / 4) + b, c.all, rows, z + lag + 4 * b);
         }
         FASTNOISE_UNROLL
         for (int k = 0; k < lag; ++k) {
           z[k] = __shfl_sync(~0u, lane == 31 ? owed[k] : z[kPerVector + k], (lane + 31) % 32);
           owed[k] = z[kPerVector + k];
         }
-        vectors[32 * v] = finished(z, c[kScale], c[kShift], old[v], c);
+        vectors[32 * v] = finished(z, old[v], c);
       }
       vectors += 32 * kVectors * kTeam;
       ++turn;
@@ -123,8 +131,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     Stored* out = reinterpret_cast<Stored*>(span.address / kLine * kLine);
     __builtin_assume(__isGlobal(out));
     const u32 member = (warp + kTeam - tile % kTeam) % kTeam;  // So that short spans go round.
-    const Writer writer{keys, rows, constants(p.draw, Real()), key.stream,
-                        key.offset + span.start - lead, out, member, threadIdx.x % 32};
+    const Writer writer{keys, rows, Constants(p.draw), key.stream, key.offset + span.start - lead,
+                        p.draw.to_input, out, member, threadIdx.x % 32};
     writer.write(max((tile - first) * kTile, lead), min((end - first) * kTile, lead + span.count));
   }
 }

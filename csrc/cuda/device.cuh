@@ -3,25 +3,20 @@
 // choices in fastnoise/_backends/cuda/tuning.py.
 #pragma once
 
-#include "params.h"
-
-namespace fastnoise {
-
-// For signed_uniform. With the constant second, the assembler loads the selector at every use.
-FASTNOISE_INLINE u32 __byte_perm(u32 x, u32 constant, u32 selector) {
-  return ::__byte_perm(constant, x, selector ^ 0x4444);
-}
-
-}  // namespace fastnoise
-
 #include "../ops/all.h"
+#include "params.h"
 
 namespace fastnoise {
 
 using Op = decltype(operation_at<FASTNOISE_OP>(Operations()));
 constexpr Dtype dtype = Dtype(FASTNOISE_DTYPE);
-using Real = Types<dtype>::Real;
-using Stored = Types<dtype>::Stored;
+using Real = TypesOf<Op, dtype>::Real;
+using Stored = TypesOf<Op, dtype>::Stored;
+using Shift = TypesOf<Op, dtype>::Shift;
+using Wide = Either<sizeof(Shift) == 2, float, Shift>::Type;  // A shift, once it is loaded.
+// What from_words gives. A narrower output needs only the low word of an integer.
+using Integer = Either<(Op::kWords > 1 && sizeof(Stored) == 8), u64, u32>::Type;
+using Value = Either<Op::kWords == 0, Real, Integer>::Type;
 constexpr u32 kThreads = FASTNOISE_THREADS;
 
 // Moves in as few instructions as its size allows.
@@ -35,7 +30,20 @@ using Row = Vector<Real, sizeof(Real) == 4 ? 4 : 10>;
 __device__ const Row table[] = {FASTNOISE_TABLE};
 
 struct GlobalTable {
-  __device__ Row operator()(Real t) const { return table[table_row(t)]; }
+  __device__ Row operator()(Real t) const {
+    return table[Op::kTable == kExponentialTable ? exponential_row(t) : table_row(t)];
+  }
+};
+
+// A draw's constants, as the operation takes them.
+struct Constants {
+  __device__ explicit Constants(const Draw& draw)
+      : all(constants(draw, TypesOf<Op, dtype>::Constant())), rounded(constants(draw, Real())) {}
+  __device__ Real scale() const { return rounded[kScale]; }
+  __device__ Wide shift() const { return Wide(rounded[kShift]); }
+
+  const TypesOf<Op, dtype>::Constant* all;
+  const Real* rounded;
 };
 
 struct Thread {
@@ -48,7 +56,8 @@ struct Thread {
 };
 
 FASTNOISE_INLINE Key read_key(const Draw& draw, u64 index) {
-  return draw.keys ? reinterpret_cast<const Key*>(draw.keys)[index] : draw.key;
+  const Key key = draw.keys ? reinterpret_cast<const Key*>(draw.keys)[index] : draw.key;
+  return {key.seed, key.stream ^ Op::kSalt, key.offset};
 }
 
 // For a whole warp. The shuffles keep the assembler from adding the keys up again in every loop.
@@ -70,60 +79,107 @@ class Blocks {
       Thread::multiply(u32(stream), kPhilox2, high, low);
       common_[n][0] = u32(stream >> 32) ^ keys.k[0][1];
       common_[n][1] = low ^ keys.k[1][0];
-      Thread::multiply(high ^ counter_high<Op>(any_block, n) ^ keys.k[0][0], kPhilox0, high, low);
+      const u32 word1 = counter_high<Op>(any_block, n == 1) | (n == 2 ? kThirdWord : 0);
+      Thread::multiply(high ^ word1 ^ keys.k[0][0], kPhilox0, high, low);
       common_[n][2] = high ^ keys.k[1][1];
       common_[n][3] = low;
     }
   }
 
   // The four unscaled values of the block whose word 0 is `low`.
-  template <class Table>
-  __device__ __forceinline__ void values(u32 low, const Real* c, const Table& rows, Real* z) const {
-    u32 x[kCount][4], high0, low0, high2, low2;
-    Thread::multiply(low, kPhilox0, high0, low0);
-    Thread::multiply(high0 ^ common_[0][0], kPhilox2, high2, low2);
-    FASTNOISE_UNROLL
-    for (int n = 0; n < kCount; ++n) {
-      x[n][0] = high2 ^ common_[0][1];
-      x[n][1] = low2;
-      x[n][2] = low0 ^ common_[n][2];
-      x[n][3] = common_[n][3];
-    }
-    FASTNOISE_UNROLL
-    for (int round = 2; round < 10; ++round) philox_round<Thread>(x, keys_.k[round]);
-    FASTNOISE_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      z[j] = Op::from_words(x[0][j], x[kCount - 1][kCount == 1 ? j ^ 1 : j], c);
-      if constexpr (Op::kTable) z[j] = quantile(z[j], rows(z[j]).at);
+  template <class O = Op, class Constant, class Table>
+  __device__ __forceinline__ void values(u32 low, const Constant* c, const Table& rows,
+                                         Value* z) const {
+    if constexpr (O::kWords == 3) {
+      sparing_values<O>(low, c, z);
+    } else {
+      u32 x[kCount][4];
+      words<0>(low, x);
+      FASTNOISE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        if constexpr (O::kWords) {
+          z[j] = O::from_words(x[0][j], x[kCount - 1][j], 0, c);
+        } else {
+          z[j] = O::from_words(x[0][j], x[kCount - 1][kCount == 1 ? j ^ 1 : j], c);
+          if constexpr (O::kTable == kNormalTable) z[j] = quantile(z[j], rows(z[j]).at);
+          if constexpr (O::kTable == kExponentialTable) z[j] = polynomial(z[j], rows(z[j]).at);
+        }
+      }
     }
   }
 
  private:
-  static constexpr int kCount = sizeof(Real) / 4;  // A 64-bit value takes a second block.
+  // The block of the last word is computed only if one of its four could carry.
+  template <class O>
+  __device__ __forceinline__ void sparing_values(u32 low, const u64* c, Value* z) const {
+    u32 last[1][4];
+    bool needed = false;
+    if (sizeof(Stored) == 8 && O::is_wide(c)) {
+      u32 x[2][4];
+      words<0>(low, x);
+      FASTNOISE_UNROLL
+      for (int j = 0; j < 4; ++j) last[0][j] = 0, needed |= O::wide_needs_h(x[0][j], x[1][j], c);
+      if (needed) words<2>(low, last);
+      FASTNOISE_UNROLL
+      for (int j = 0; j < 4; ++j) z[j] = O::wide(x[0][j], x[1][j], last[0][j], c);
+      return;
+    }
+    u32 w[1][4];
+    words<0>(low, w);
+    FASTNOISE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      z[j] = O::narrow(w[0][j], 0, c);
+      needed |= O::narrow_needs_v(w[0][j], c);
+    }
+    if (!needed) return;
+    words<1>(low, last);
+    FASTNOISE_UNROLL
+    for (int j = 0; j < 4; ++j) z[j] = O::narrow(w[0][j], last[0][j], c);
+  }
+
+  // N of the blocks of w, v and h, from the `first` on.
+  template <int first, int N>
+  __device__ __forceinline__ void words(u32 low, u32 (&x)[N][4]) const {
+    u32 high0, low0, high2, low2;
+    Thread::multiply(low, kPhilox0, high0, low0);
+    Thread::multiply(high0 ^ common_[0][0], kPhilox2, high2, low2);
+    FASTNOISE_UNROLL
+    for (int n = 0; n < N; ++n) {
+      x[n][0] = high2 ^ common_[0][1];
+      x[n][1] = low2;
+      x[n][2] = low0 ^ common_[first + n][2];
+      x[n][3] = common_[first + n][3];
+    }
+    FASTNOISE_UNROLL
+    for (int round = 2; round < 10; ++round) philox_round<Thread>(x, keys_.k[round]);
+  }
+
+  static constexpr int kCount = Op::kWords ? Op::kWords : sizeof(Real) / 4;
   const RoundKeys& keys_;
   u32 common_[kCount][4];
 };
 
 template <class Table>
-FASTNOISE_INLINE void block_values(const RoundKeys& keys, u64 stream, u64 block, const Real* c,
-                                   const Table& rows, Real* z) {
-  Blocks(keys, stream, block).values(u32(block), c, rows, z);
+FASTNOISE_INLINE void block_values(const RoundKeys& keys, u64 stream, u64 block, Constants c,
+                                   const Table& rows, Value* z) {
+  Blocks(keys, stream, block).values(u32(block), c.all, rows, z);
 }
 
 template <class T>
-FASTNOISE_INLINE Real widen(T x) {
-  if constexpr (dtype == kFloat16) {
+FASTNOISE_INLINE Wide widen(T x) {
+  if constexpr (sizeof x == 2 && dtype == kFloat16) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(u16(x)));
     return wide;
-  } else if constexpr (dtype == kBfloat16) {
+  } else if constexpr (sizeof x == 2 && dtype == kBfloat16) {
     return from_bfloat16(x);
   } else {
     return x;
   }
 }
 
-FASTNOISE_INLINE Stored narrow(Real x) {
+template <class T>
+FASTNOISE_INLINE Stored narrow(T x) {
   if constexpr (dtype == kFloat16) {
     u16 half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(float(x)));
@@ -135,32 +191,45 @@ FASTNOISE_INLINE Stored narrow(Real x) {
   }
 }
 
-// N aligned elements. The 16-bit types go in pairs, which convert in one instruction.
+// N aligned elements. The 16-bit floats go in pairs, which convert in one instruction.
 template <int N>
 struct Elements {
-  static constexpr bool kPaired = sizeof(Stored) == 2;
+  static constexpr bool kPaired = dtype == kFloat16 || dtype == kBfloat16;
   Vector<u32, N * sizeof(Stored) / 4> words;
 
-  __device__ Real get(int j) const {
+  __device__ Wide get(int j) const {
     if constexpr (dtype == kBfloat16) {
       return bit_cast<float>(j % 2 ? words.at[j / 2] & 0xFFFF0000u : words.at[j / 2] << 16);
     } else if constexpr (kPaired) {
       return widen(u16(words.at[j / 2] >> 16 * (j % 2)));
     } else {
-      Real x;
+      Stored x;
       memcpy(&x, words.at + j * sizeof x / 4, sizeof x);
       return x;
     }
   }
 
-  __device__ void set(const Real* y) {
+  template <class T>
+  __device__ void set(const T* y) {
     if constexpr (kPaired) {
       FASTNOISE_UNROLL
       for (int j = 0; j < N / 2; ++j) words.at[j] = pair(y[2 * j], y[2 * j + 1]);
+    } else if constexpr (sizeof(Stored) < 4) {
+      constexpr int kEach = 4 / sizeof(Stored);
+      FASTNOISE_UNROLL
+      for (int j = 0; j < N / kEach; ++j, y += kEach) {
+        if constexpr (kEach == 2) words.at[j] = __byte_perm(y[0], y[1], 0x5410);
+        else words.at[j] = __byte_perm(bytes(y[0], y[1]), bytes(y[2], y[3]), 0x5410);
+      }
     } else {
-      memcpy(words.at, y, sizeof words);
+      Stored each[N];
+      FASTNOISE_UNROLL
+      for (int j = 0; j < N; ++j) each[j] = narrow(y[j]);
+      memcpy(words.at, each, sizeof words);
     }
   }
+
+  FASTNOISE_INLINE u32 bytes(u32 low, u32 high) { return __byte_perm(low, high, 0x40); }
 
   FASTNOISE_INLINE u32 pair(float low, float high) {
 #if __CUDA_ARCH__ >= 800
@@ -174,18 +243,24 @@ struct Elements {
   }
 };
 
-// `old` matters only to an operation that reads its output.
-template <int N>
-FASTNOISE_INLINE Elements<N> finished(const Real* z, Real scale, Real shift, const Elements<N>& old,
-                                      const Real* c) {
-  Real y[N];
+// `shift_of(k)` gives element k's shift.
+template <int N, class Shifts>
+FASTNOISE_INLINE Elements<N> finished(const Value* z, Real scale, Shifts shift_of, Constants c) {
+  decltype(Op::finish(*z, scale, Wide(), c.all)) y[N];
   FASTNOISE_UNROLL
-  for (int k = 0; k < N; ++k) {
-    y[k] = Op::finish(z[k], scale, Op::kReadsOutput ? old.get(k) : shift, c);
-  }
+  for (int k = 0; k < N; ++k) y[k] = Op::finish(z[k], scale, shift_of(k), c.all);
   Elements<N> result;
   result.set(y);
   return result;
+}
+
+// Whether a shift is read from elements like the output's: its own, or those of a span's input.
+constexpr bool kReads = Op::kReadsOutput || Op::kInput;
+
+// `old` matters only then.
+template <int N>
+FASTNOISE_INLINE Elements<N> finished(const Value* z, const Elements<N>& old, Constants c) {
+  return finished<N>(z, c.scale(), [&](int k) { return kReads ? old.get(k) : c.shift(); }, c);
 }
 
 }  // namespace fastnoise

@@ -6,6 +6,16 @@ namespace fastnoise {
 FASTNOISE_INLINE float product(float a, float b) { return __fmul_rn(a, b); }
 FASTNOISE_INLINE double product(double a, double b) { return __dmul_rn(a, b); }
 
+// An input may be the output, so it cannot go through the read-only cache.
+FASTNOISE_INLINE Wide read(const Shift* shift) { return widen(Op::kInput ? *shift : __ldg(shift)); }
+
+// Four elements of an input, which need not be aligned as the output is.
+FASTNOISE_INLINE Vector<Shift, 4> gather(const Shift* first, u64 step) {
+  using Four = Vector<Shift, 4>;
+  if (step == 1 && u64(first) % alignof(Four) == 0) return *reinterpret_cast<const Four*>(first);
+  return {{first[0], first[step], first[2 * step], first[3 * step]}};
+}
+
 // Moves `at` to the start of an item's run, and returns the item's first block along it. An item
 // covers `width` runs, side by side in dimension 0.
 FASTNOISE_INLINE u32 locate(const StridedParams& p, u32 item, u32 width, Steps& at) {
@@ -32,38 +42,46 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   const u32 along = locate(p, item, 1, at);
   const Key key = read_key(p.draw, at.key);
   const RoundKeys keys = round_keys(key.seed);
-  const Real* c = constants(p.draw, Real());
+  const Constants c(p.draw);
   const u64 start = key.offset + p.view.start + at.position;
   const Steps& step = p.run.steps;
   const i32 size = i32(p.run.size);
   Stored* const run = reinterpret_cast<Stored*>(p.view.address) + at.out;
   __builtin_assume(__isGlobal(run));
   const Real* const scales = reinterpret_cast<const Real*>(p.view.scales) + at.scale;
-  const Real* const shifts = reinterpret_cast<const Real*>(p.view.shifts) + at.shift;
+  const Shift* const shifts = reinterpret_cast<const Shift*>(p.view.shifts) + at.shift;
+  if (Op::kInput) __builtin_assume(__isGlobal(shifts));
   const bool has_scales = Op::kScales && p.view.scales;
-  const bool has_shifts = Op::kShifts && p.view.shifts;
+  const bool has_shifts = Op::kInput || (Op::kShifts && p.view.shifts);
   // Parameters that are constant along the run are read once.
-  const Real scale = has_scales ? product(c[kScale], __ldg(scales)) : c[kScale];
-  const Real shift = has_shifts ? __ldg(shifts) : c[kShift];
+  const Real scale = has_scales ? product(c.scale(), __ldg(scales)) : c.scale();
+  const Wide shift = has_shifts && !Op::kInput ? read(shifts) : c.shift();
 
   // `first` is the block's first element along the run, and may be below 0.
 #pragma unroll 1
   for (i32 first = 4 * along - start % 4; first < size; first += p.run_step) {
     const u64 block = (start + first) / 4;
-    Real z[4];
+    Value z[4];
     block_values(keys, key.stream, block, c, GlobalTable(), z);
     Stored* const out = run + first * step.out;
     const bool whole = first >= 0 && first + 4 <= size;
-    if (whole && !(step.scale | step.shift)) {
+    if (whole && !(step.scale | (Op::kInput ? 0 : step.shift))) {
+      Vector<Shift, 4> input;
+      if (Op::kInput) input = gather(shifts + first * step.shift, step.shift);
+      const auto given = [&](int k) { return Op::kInput ? widen(input.at[k]) : shift; };
       if (step.out == 1 && u64(out) % alignof(Elements<4>) == 0) {
         Elements<4>& vector = *reinterpret_cast<Elements<4>*>(out);
-        vector = finished(z, scale, shift, Op::kReadsOutput ? vector : Elements<4>(), c);
+        const Elements<4> old = Op::kReadsOutput ? vector : Elements<4>();
+        const auto shift_of = [&](int k) { return Op::kReadsOutput ? old.get(k) : given(k); };
+        vector = finished<4>(z, scale, shift_of, c);
       } else {
-        Real old[4];
+        Wide old[4];
         FASTNOISE_UNROLL
-        for (int k = 0; k < 4; ++k) old[k] = Op::kReadsOutput ? widen(out[k * step.out]) : shift;
+        for (int k = 0; k < 4; ++k) old[k] = Op::kReadsOutput ? widen(out[k * step.out]) : given(k);
         FASTNOISE_UNROLL
-        for (int k = 0; k < 4; ++k) out[k * step.out] = narrow(Op::finish(z[k], scale, old[k], c));
+        for (int k = 0; k < 4; ++k) {
+          out[k * step.out] = narrow(Op::finish(z[k], scale, old[k], c.all));
+        }
       }
       continue;
     }
@@ -71,10 +89,10 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
     for (int k = 0; k < 4; ++k) {
       const u32 j = first + k;
       if (j >= u32(size)) continue;
-      const Real a = has_scales ? product(c[kScale], __ldg(scales + j * step.scale)) : scale;
-      const Real b = has_shifts ? __ldg(shifts + j * step.shift) : shift;
+      const Real a = has_scales ? product(c.scale(), __ldg(scales + j * step.scale)) : scale;
+      const Wide b = has_shifts ? read(shifts + j * step.shift) : shift;
       Stored& element = out[k * step.out];
-      element = narrow(Op::finish(z[k], a, Op::kReadsOutput ? widen(element) : b, c));
+      element = narrow(Op::finish(z[k], a, Op::kReadsOutput ? widen(element) : b, c.all));
     }
   }
 }
@@ -97,12 +115,13 @@ FASTNOISE_INLINE void each_inside(i32 first, i32 size, Body body) {
 // a block of each of a few runs, and stores them crosswise.
 extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     fastnoise_transposing(const StridedParams p) {
+  if (Op::kInput) return;  // It takes no shifts.
   constexpr int kColumns = columns(sizeof(Stored));
   using Across = Elements<kColumns>;
   const SharedTable rows;
   const Key key = read_key(p.draw, 0);
   const RoundKeys keys = lasting_keys(key.seed);
-  const Real* c = constants(p.draw, Real());
+  const Constants c(p.draw);
   const i32 size = i32(p.run.size);
   const u64 pitch = p.run.steps.out / kColumns, apart = p.view.dims[0].steps.position / 4;
   const u32 threads = gridDim.x * kThreads;
@@ -118,17 +137,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     for (; first < size; first += p.run_step, block += p.run_step / 4, out += p.run_step * pitch) {
       Across old[4];
       if (Op::kReadsOutput) each_inside(first, size, [&](int k) { old[k] = out[k * pitch]; });
-      Real z[4][kColumns];
+      Value z[4][kColumns];
       FASTNOISE_UNROLL
       for (int column = 0; column < kColumns; ++column) {
-        Real down[4];
+        Value down[4];
         block_values(keys, key.stream, block + column * apart, c, rows, down);
         FASTNOISE_UNROLL
         for (int k = 0; k < 4; ++k) z[k][column] = down[k];
       }
       Across result[4];
       FASTNOISE_UNROLL
-      for (int k = 0; k < 4; ++k) result[k] = finished(z[k], c[kScale], c[kShift], old[k], c);
+      for (int k = 0; k < 4; ++k) result[k] = finished(z[k], old[k], c);
       each_inside(first, size, [&](int k) { out[k * pitch] = result[k]; });
     }
   }

@@ -6,9 +6,11 @@ import torch
 
 from . import cpu
 from .cuda.order import Sort
-from .job import CODES, DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, views, working_type
+from .job import CODES, DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, views
+from .tables import EXPONENTIAL, real_type
 
 _ELEMENTS = 16384
+_HALVES = DTYPE_CODES[torch.float16], DTYPE_CODES[torch.bfloat16]
 # Every bit of the key matters, and the window crosses the carry into counter word 1.
 _KEYS = [
     (-0x2152411035014542, 0x0123456789ABCDEF, 2**34 - 4002),
@@ -16,17 +18,31 @@ _KEYS = [
 ]
 # Those of a normal cut to about [-1, 2], then scaled, shifted and clamped.
 _CONSTANTS = (1.3, 0.25, -1.0, 2.5, 0.8186, 6.814e8, 4.197e9, 3.6135e9, 9.771e7)
+_ONE, _THRESHOLD = 0x8877665544332211, 0xB3333333  # Every byte of a 1 shows.
+# The exact constants of each operation that has any. The ranges are such that the last word is
+# needed for some blocks and not for others. Only an 8-byte dtype takes the second.
+_EXACT: dict[str, list[tuple[int, ...]]] = {
+    "bernoulli": [(_ONE, _THRESHOLD)],
+    "bernoulli32": [(_ONE,)],
+    "bernoulli64": [(_ONE,)],
+    "dropout": [(_THRESHOLD,)],
+    "integers": [(_ONE, 0x23456789), (_ONE, 0x23456789ABCDEF01)],
+}
 
 
 def check(kernel: Kernel, device: torch.device, variant: Variant) -> None:
     """Raises on a mismatch. It uses fixed keys, so no generator moves."""
-    old = _old_values(variant)
-    expected, got = (
-        _probe(each, old.to(where, copy=True), variant).view(torch.uint8).view(_ELEMENTS, -1)
-        for each, where in ((cpu.load(), old.device), (kernel, device))
-    )
-    if wrong := int((got != expected).any(1).sum()):
-        raise RuntimeError(f"its results differ from the CPU's in {wrong} of {_ELEMENTS} places")
+    old, traits = _old_values(variant), TRAITS[variant.op]
+    cases = _EXACT[traits.name] if traits.integers else [()]
+    for exact in cases[: 2 if old.itemsize == 8 else 1]:
+        expected, got = (
+            _probe(each, old.to(where, copy=True), variant, exact).view(torch.uint8)
+            for each, where in ((cpu.load(), old.device), (kernel, device))
+        )
+        if wrong := int((got != expected).view(_ELEMENTS, -1).any(1).sum()):
+            raise RuntimeError(
+                f"its results differ from the CPU's in {wrong} of {_ELEMENTS} places"
+            )
 
 
 def sort(load: Callable[[torch.device], Sort], device: torch.device) -> Sort:
@@ -51,24 +67,51 @@ def _old_values(variant: Variant) -> torch.Tensor:
     dtype, old = DTYPES[variant.dtype], _ramp()
     if dtype.itemsize == 2 and TRAITS[variant.op].reads_output:
         wide = variant._replace(dtype=DTYPE_CODES[torch.float32])
-        added = _probe(cpu.load(), torch.zeros_like(old), wide)
+        added = _probe(cpu.load(), torch.zeros_like(old), wide, ())
         half = int(torch.finfo(dtype).eps * 2**22)  # Of a step, in float32's last place.
         halfway = (added.view(torch.int32) & -2 * half | half).view(torch.float32)
         old[::3] = (halfway - added)[::3]
     return old.to(dtype)
 
 
-def _probe(kernel: Kernel, out: torch.Tensor, variant: Variant) -> torch.Tensor:
+def _inputs(variant: Variant) -> torch.Tensor:
+    """Sums of up to 63 bits, or floats from 0 to a little over 1 that include subnormals.
+
+    Times the scale of 1.3, some 16-bit ones are rounded to halfway between two 16-bit values.
+    """
+    traits = TRAITS[variant.op]
+    dtype = DTYPES[traits.shift_type[variant.dtype]]
+    scrambled = torch.arange(_ELEMENTS, device="cpu") * 40503 % 65521
+    if not dtype.is_floating_point:
+        return scrambled * (2**47 - 12345) + 1
+    values = scrambled.double() / 60000
+    values[::5] *= torch.finfo(dtype).tiny
+    if traits.words:  # A weight is never negative.
+        values[::7] *= -1
+    return values.to(dtype)
+
+
+def _probe(
+    kernel: Kernel, out: torch.Tensor, variant: Variant, exact: tuple[int, ...]
+) -> torch.Tensor:
     """Takes every branch of the kernel. Returns the whole of `out`, gaps included, on the CPU."""
     dtype, traits = out.dtype, TRAITS[variant.op]
-    parameters = _ramp().to(working_type(dtype)).to(out.device)
+    parameters = _inputs(variant) if traits.input else _ramp().to(real_type(variant))
+    parameters = parameters.to(out.device)
+    # The exponential's long tail must not be clamped away.
+    highest = 9.0 if traits.table == EXPONENTIAL else _CONSTANTS[3]
+    constants = (*exact, *_CONSTANTS[:3], highest, *_CONSTANTS[4:])
     keys = torch.tensor(_KEYS, device="cpu").to(out.device)
     by_value = (*(word % 2**64 for word in _KEYS[0]), 0)
     from_memory = (0, 0, 0, keys.data_ptr())
 
     def job(*spans: tuple[int, int, int]) -> Job:
         flat = ((out.data_ptr() + at * dtype.itemsize, start, n) for at, start, n in spans)
-        return Job(variant.op, variant.dtype, _CONSTANTS, sum(flat, ()))
+        return Job(variant.op, variant.dtype, constants, sum(flat, ()))
+
+    def fed(job: Job, first: int) -> Job:
+        """With an input that starts at that element, if the operation has one."""
+        return job._replace(shifts=parameters[first:].data_ptr() * traits.input)
 
     def run(job: Job, key: tuple[int, ...], *dims: Dim) -> None:
         for part in views(job, dims) if dims else [job]:
@@ -77,18 +120,26 @@ def _probe(kernel: Kernel, out: torch.Tensor, variant: Variant) -> torch.Tensor:
     if variant.strided:
         scales = parameters.data_ptr() if traits.scales else 0
         shifts = parameters.data_ptr() if traits.shifts else 0
-        run(job((0, 3802, 0)), by_value, Dim(403, 1, 1))
+        step = int(traits.input)
+        run(fed(job((0, 3802, 0)), 0), by_value, Dim(403, 1, 1, 0, 0, step))
         rows = Dim(2, 300, 0, 1, 7 * bool(scales))
         dims = rows, Dim(7, 1, 37, 0, 0, bool(shifts)), Dim(37, 8, 1, 0, bool(scales))
         run(job((501, 5, 0))._replace(scales=scales, shifts=shifts), from_memory, *dims)
         # Transposed, across the carry, and with part of a block at each end of a run.
-        run(job((1280, 1, 0)), from_memory, Dim(12, 1, 344), Dim(342, 16, 1))
-    else:  # Each of the four phases between pointer and position.
-        run(job((1280, 1, 1100), (2560, 1200, 1100), (3840, 3, 1100)), by_value)
-        run(job((1, 3500, 1200)), from_memory)  # Across the carry.
-        run(job((5120, 4002, 5500)), by_value)  # In phase, and several of the largest tiles.
-    if dtype.itemsize == 2 and not traits.reads_output:  # Here the shift puts every result halfway.
-        constants = 2.0**-30, 1 + torch.finfo(dtype).eps / 2, *_CONSTANTS[2:]
-        ties = job((10752, 4002, 5500))._replace(constants=constants)
+        crosswise = Dim(12, 1, 344, 0, 0, step), Dim(342, 16, 1, 0, 0, 12 * step)
+        run(fed(job((1280, 1, 0)), 3), from_memory, *crosswise)
+        if traits.input:  # Whole vectors, from an input that is not aligned as they are.
+            run(fed(job((8192, 2, 0)), 1), by_value, Dim(1000, 1, 1, 0, 0, 1))
+    else:
+        phases = (1280, 1, 1100), (2560, 1200, 1100), (3840, 3, 1100)  # Of pointer and position.
+        for spans in zip(phases) if traits.input else [phases]:  # An input serves one span.
+            run(fed(job(*spans), 8), by_value)
+        across = job((1, 3500, 1200))  # The carry, and in place.
+        run(across._replace(shifts=across.spans[0] * traits.input), from_memory)
+        # In phase, and several of the largest tiles.
+        run(fed(job((5120, 4002, 5500)), 40), by_value)
+    if variant.dtype in _HALVES and not (traits.reads_output or traits.input):
+        halfway = 2.0**-30, 1 + torch.finfo(dtype).eps / 2  # This shift puts every result there.
+        ties = job((10752, 4002, 5500))._replace(constants=(*halfway, *constants[2:]))
         run(ties, by_value, *[Dim(403, 1, 1)] * variant.strided)
     return out.cpu()

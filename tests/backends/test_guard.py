@@ -173,6 +173,26 @@ def test_the_guard_sees_faults_in_every_variant(variant):
         lambda job, seed, stream, offset, keys: kernel(job, seed, stream, offset % 2**32, keys),
         lambda job, seed, stream, offset, keys: keys or kernel(job, seed, stream, offset, 0),
     ]
+    traits = TRAITS[variant.op]
+
+    def changing(change):
+        return lambda job, *key: kernel(change(job), *key)
+
+    def constant_flipped(k, bit):
+        def change(job):
+            constants = list(job.constants)
+            constants[k] ^= 1 << bit
+            return job._replace(constants=tuple(constants))
+
+        return changing(change)
+
+    if traits.input:
+        faults.append(changing(lambda job: job._replace(shifts=job.shifts + 16)))
+    if traits.integers:  # The top bit of a 1 or of `low`, and then a threshold or a range.
+        if traits.name != "dropout":
+            faults.append(constant_flipped(0, 8 * DTYPES[variant.dtype].itemsize - 1))
+        if traits.dense:
+            faults.append(constant_flipped(traits.integers - 1, 27))
     for fault in faults:
         with pytest.raises(RuntimeError, match="differ"):
             guard.check(fault, targets.CPU, variant)
@@ -180,9 +200,16 @@ def test_the_guard_sees_faults_in_every_variant(variant):
 
 @pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant.dtype < 2], ids=str)
 def test_the_guard_sees_a_result_that_is_rounded_once(variant):
-    """As it would be if a compiler folded the last fma into the conversion to 16 bits."""
+    """As it would be if a compiler folded an fma or a product into the conversion to 16 bits."""
     kernel, dtype = cpu.load(), DTYPES[variant.dtype]
     changed = []
+
+    def round_once(out, exact, twice):
+        other = 2 * twice - out.double()  # At a tie, the neighbour that was not chosen.
+        tie = (other.to(dtype) == other) & (exact.float() == twice)
+        closer = tie & ((exact - other).abs() < (exact - out.double()).abs())
+        out[closer] = other[closer].to(dtype)
+        changed.append(int(closer.sum()))
 
     def rounding_once(job, *key):
         ends = [at + size for at, size in extents(job, 0)[: len(job.spans) // 3]]
@@ -191,7 +218,13 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         out = torch.frombuffer(memory, dtype=dtype)
         old = out.float()
         kernel(job, *key)
-        if job.scales:
+        if job.scales or (len(job.dims) > 1 and TRAITS[variant.op].input):
+            return
+        if TRAITS[variant.op].input:
+            given = (ctypes.c_char * out.nbytes).from_address(job.shifts)
+            x = old if job.shifts == start else torch.frombuffer(given, dtype=dtype)
+            exact = float(torch.tensor(job.constants[1])) * x.double() * (out != 0)
+            round_once(out, exact, exact.float().double())
             return
 
         def wide(buffer, *constants):
@@ -204,11 +237,7 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         z = wide(torch.zeros_like(old), 1.0, 0.0, -9.0, 9.0, *job.constants[4:])
         shift = old.double() if TRAITS[variant.op].reads_output else job.constants[1]
         exact = float(torch.tensor(job.constants[0])) * z + shift
-        other = 2 * twice - out.double()  # At a tie, the neighbour that was not chosen.
-        tie = (other.to(dtype) == other) & (exact.float() == twice)
-        closer = tie & ((exact - other).abs() < (exact - out.double()).abs())
-        out[closer] = other[closer].to(dtype)
-        changed.append(int(closer.sum()))
+        round_once(out, exact, twice)
 
     with pytest.raises(RuntimeError, match="differ"):
         guard.check(rounding_once, targets.CPU, variant)
@@ -234,11 +263,13 @@ def test_a_device_with_no_back_end_is_filled_by_a_copy(monkeypatch):
     assert list(kernels) == []
 
 
-@pytest.mark.parametrize("dtype", [1, 2])
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("normal", 1), ("normal", 2), ("dropout", 1), ("bernoulli", 7)]
+)
 @pytest.mark.parametrize("name", ["cuda", "triton"])
-def test_the_guard_reaches_each_hot_loop_of_the_dense_kernel(name, dtype, monkeypatch):
+def test_the_guard_reaches_each_hot_loop_of_the_dense_kernel(name, op, dtype, monkeypatch):
     """A wide store is dropped from the PTX, as if a compiler had broken its loop."""
-    variant = Variant(CODES["normal"], dtype, False)
+    variant = Variant(CODES[op], dtype, False)
     if name == "cuda":
         program = simulated_cuda.program(variant, 90)
         ptx = program.ptx.decode()
@@ -251,10 +282,10 @@ def test_the_guard_reaches_each_hot_loop_of_the_dense_kernel(name, dtype, monkey
         loader = targets.triton_loader(90)
         from tests import simulated_triton
 
-        ptx = simulated_triton.backend.compile(variant, simulated_triton.target(90)).asm["ptx"]
+        ptx = simulated_triton.program(variant, 90).asm["ptx"]
 
         def load(text):
-            monkeypatch.setattr(simulated_triton, "_module", lambda _: Module(text))
+            monkeypatch.setattr(simulated_triton, "lasting_module", lambda _: Module(text))
             return loader(None, variant)
 
     stores = list(re.finditer(r"(@%p\d+ )?st\.global\S*\.v[24]\S*\s[^;]*;", ptx))

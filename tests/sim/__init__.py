@@ -4,7 +4,7 @@ from .audit import audit_amdgcn, audit_ptx
 from .driver import DriverError, Launch, StandInDriver
 from .errors import AccessError, LaunchError, MisalignedError, PtxError, SimError, SyncError
 from .memory import Memory
-from .module import Kernel, Module
+from .module import Kernel, Module, lasting_module
 from .shim import Result
 
 __all__ = [
@@ -23,4 +23,5 @@ __all__ = [
     "SyncError",
     "audit_amdgcn",
     "audit_ptx",
+    "lasting_module",
 ]

@@ -133,9 +133,13 @@ class _PerThread(threading.local):
 
 
 class StandInDriver:
-    """`devices` lists ((major, minor), multiprocessor count). Load the library from `path`."""
+    """`devices` lists ((major, minor), multiprocessor count). Load the library from `path`.
 
-    def __init__(self, devices: Sequence[tuple[tuple[int, int], int]]):
+    `decode` turns PTX into a Module.
+    """
+
+    def __init__(self, devices: Sequence[tuple[tuple[int, int], int]], decode=Module):
+        self._decode = decode
         self.devices = [Device(i, tuple(cc), count) for i, (cc, count) in enumerate(devices)]
         self.launches: list[Launch] = []
         self.errors: list[BaseException] = []  # Why each call failed, injected failures aside.
@@ -284,7 +288,7 @@ class StandInDriver:
         is_cubin = text.startswith(b"\x7fELF")
         _require(is_cubin or b".version" in text, Result.INVALID_IMAGE, "neither cubin nor PTX")
         try:
-            module = Module(self._ptx_of_cubin(image) if is_cubin else text.decode())
+            module = self._decode(self._ptx_of_cubin(image) if is_cubin else text.decode())
         except PtxError as error:
             raise DriverError(Result.INVALID_PTX, str(error)) from error
         _give(out, self._create("library", None, (module, is_cubin)))

@@ -1,6 +1,8 @@
 """Loads PTX and launches its kernels."""
 
 import dataclasses
+import functools
+import gc
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,6 +39,21 @@ class Module:
         self.kernels = {
             entry.name: Kernel(entry, program.variables, storage) for entry in program.entries
         }
+
+
+@functools.lru_cache(maxsize=128)
+def lasting_module(ptx_text: str) -> Module:
+    """For code that never writes its own variables, and so may be shared.
+
+    A module is some 100,000 objects. Unless they are frozen, collecting garbage takes longer than
+    decoding them does.
+    """
+    gc.disable()
+    try:
+        return Module(ptx_text)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Global(Region):

@@ -58,6 +58,10 @@ def sample(out, x, n, m, CASE: tl.constexpr):
         a = tl.fma(a, a, tl.load(x + i // n + i % m)) * a + a
     elif CASE == "narrow":
         a = tl.fma(a, a, tl.load(x + i + n))
+    elif CASE == "narrow product":
+        a *= tl.load(x + i + n)
+    elif CASE == "divide in float64":
+        a = (a.to(tl.float64) / m.to(tl.float64)).to(tl.int32).to(tl.float32)
     elif CASE == "exp":
         a = tl.exp2(a)
     elif CASE == "divide":
@@ -86,8 +90,16 @@ def test_triton(arch, case, expected):
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])
-def test_amd_folds_an_fma_into_the_conversion_after_it(arch):
-    assert reasons(audit_amdgcn(compiled("narrow", arch)["amdgcn"])) == {"fused with a conversion"}
+@pytest.mark.parametrize("case", ["narrow", "narrow product"])
+def test_amd_folds_an_fma_or_a_product_into_the_conversion_after_it(arch, case):
+    assert reasons(audit_amdgcn(compiled(case, arch)["amdgcn"])) == {"fused with a conversion"}
+
+
+def test_amds_float64_reciprocal_passes_only_within_a_whole_division():
+    code = compiled("divide in float64", "gfx942")["amdgcn"]
+    assert "v_rcp_f64" in code
+    assert audit_amdgcn(code) == []
+    assert reasons(audit_amdgcn(code.replace("v_div_scale_f64", "v_fma_f64"))) == {"approximate"}
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..._stream import table32, table64
-from ..job import DTYPES, Variant
+from ..job import TRAITS, Variant
+from ..tables import coefficients, real_type
 from . import cache
 from .tuning import Tuning, default_tuning
 
@@ -41,7 +41,7 @@ def headers() -> dict[str, str]:
 
 def source(variant: Variant, tuning: Tuning | None = None) -> str:
     """The translation unit. The rest is in the headers."""
-    table = table64() if DTYPES[variant.dtype] == torch.float64 else table32()
+    table = coefficients(TRAITS[variant.op].table, real_type(variant))
     rows = ",".join("{{" + ",".join(map(float.hex, row)) + "}}" for row in table.tolist())
     tuning = tuning or default_tuning(variant, 90)
     macros = {"op": variant.op, "dtype": variant.dtype, "table": rows, **tuning.compiled()}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..._stream import table32, table64
+from .. import tables
 from ..job import DTYPES, TRAITS, Variant
 
 
@@ -13,7 +13,7 @@ class Tuning(NamedTuple):
     resident: int = 1  # The blocks that a multiprocessor must hold, which limits their registers.
     tile: int = 512  # The elements that a warp computes at once.
     team: int = 16  # The warps that take neighbouring tiles in turn. It divides a block's.
-    copies: int = 8  # Of each table row in shared memory...
+    copies: int = 8  # Of each table row in shared memory (0 leaves it in global memory)...
     single_rows: int = 0  # ...but for this many of the rarest.
     chunk: int = 4096  # The most turns that a thread takes on one set-up. 0 turns transposing off.
     view_threads: int = 128
@@ -24,23 +24,29 @@ class Tuning(NamedTuple):
         return {name: value for name, value in self._asdict().items() if name in self._fields[:6]}
 
     def shared_bytes(self, variant: Variant) -> int:
-        if not TRAITS[variant.op].table:
+        table, real = TRAITS[variant.op].table, tables.real_type(variant)
+        if not (table and self.copies):
             return 0
-        rows, size = (len(table64()), 80) if _is_wide(variant) else (len(table32()), 16)
-        return (self.single_rows + (rows - self.single_rows) * self.copies) * size
+        singles = self.single_rows * (2 if table == tables.EXPONENTIAL else 1)
+        copied = len(tables.coefficients(table, real)) - singles
+        return (singles + copied * self.copies) * (80 if real.itemsize == 8 else 16)
 
 
-def _is_wide(variant: Variant) -> bool:
-    return DTYPES[variant.dtype].itemsize == 8
+def most_shared_bytes(arch: int) -> int:
+    """A block may have at least this many."""
+    return 1024 * (227 if arch in (90, 100) else 99 if arch >= 80 else 48)
 
 
 def default_tuning(variant: Variant, arch: int) -> Tuning:
-    tuning = Tuning(chunk=8) if variant.strided else Tuning()
-    if not (variant.strided or TRAITS[variant.op].table):
+    traits = TRAITS[variant.op]
+    # The transposing kernel takes no input.
+    tuning = Tuning(chunk=0 if traits.input else 8) if variant.strided else Tuning()
+    if not (variant.strided or traits.table):
         # With no table to copy, short-lived blocks cost little. Triton's kernel has them too.
         tuning = tuning._replace(threads=256, resident=2, team=8, chunk=16)
-    if _is_wide(variant):
-        # All but one value in 256 fall in the last 65 rows. With their copies the table takes
-        # 77,440 bytes, which a block may have on every card from sm_80 on.
-        tuning = tuning._replace(tile=128, single_rows=448, copies=8 if arch >= 80 else 1)
-    return tuning
+    if DTYPES[variant.dtype].itemsize == 8:
+        tuning = tuning._replace(tile=128)
+    if tables.real_type(variant).itemsize == 8:
+        tuning = tuning._replace(single_rows=448)  # All but one value in 256 fall in the last 65.
+    choices = (tuning._replace(copies=copies) for copies in (8, 4, 1, 0))
+    return next(each for each in choices if each.shared_bytes(variant) <= most_shared_bytes(arch))

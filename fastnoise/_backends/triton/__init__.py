@@ -20,6 +20,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from ... import _C
 from ..._torch.devices import device_switch
 from ..job import DTYPES, MAX_DIMS, TRAITS, Dim, Job, Kernel, Variant
+from ..tables import real_type
 from .kernels import LINE, fastnoise_dense, fastnoise_strided
 from .ops import STEPS
 from .stream import new_table
@@ -30,8 +31,8 @@ DENSE_PROGRAMS = 2048  # A program gets more than one tile only while this many 
 STRIDED_BLOCK, STRIDED_WARPS = 512, 4
 MAX_SPANS = 32  # In one launch. Each is four arguments, which every dense launch pays for.
 
-_CONSTANTS = 9
-_STORED = (tl.float16, tl.bfloat16, tl.float32, tl.float64, tl.int64)  # In the order of DTYPES.
+_CONSTANTS, _INTEGERS = 9, 2
+_STORED = [getattr(tl, str(dtype).removeprefix("torch.")) for dtype in DTYPES]
 _NO_SPANS = (0, 0, 0, 2**31 - 1) * MAX_SPANS  # No program reaches them.
 
 # (programs, the kernel's run-time arguments)
@@ -55,7 +56,7 @@ class _Operation:
         steps = STEPS[traits.name]
         vars(self).update(traits._asdict() | steps._asdict())
         # Triton's cache tells constants apart by this.
-        self.cache_key = f"{traits}{steps.unscaled.cache_key}{steps.finish.cache_key}"
+        self.cache_key = f"{traits}{[getattr(step, 'cache_key', step) for step in steps]}"
 
     def __repr__(self) -> str:
         return str(vars(self)["name"])
@@ -69,11 +70,11 @@ def default_tuning(variant: Variant) -> Tuning:
     return Tuning(DENSE_BLOCK // cost, DENSE_WARPS, DENSE_TILES, DENSE_PROGRAMS)
 
 
-def real_type(variant: Variant) -> torch.dtype:
-    return torch.float64 if DTYPES[variant.dtype].itemsize == 8 else torch.float32
+_table = functools.cache(new_table)  # Never freed, since a graph may hold its address.
 
 
-table = functools.cache(new_table)  # Never freed, since a graph may hold its address.
+def table(device: torch.device, variant: Variant) -> torch.Tensor:
+    return _table(device, real_type(variant), TRAITS[variant.op].table)
 
 
 def load(device: torch.device, variant: Variant) -> Kernel:
@@ -98,7 +99,7 @@ def load(device: torch.device, variant: Variant) -> Kernel:
         finally:
             leave(previous)
 
-    return bind(variant, table(device, real_type(variant)).data_ptr(), launch)
+    return bind(variant, table(device, variant).data_ptr(), launch)
 
 
 def compile(
@@ -109,12 +110,15 @@ def compile(
     block, warps, _, _ = tuning or default_tuning(variant)
     bits = 8 * real_type(variant).itemsize
     types: list[Any] = [f"*fp{bits}", ("u64",) * 4, (f"u{bits}",) * _CONSTANTS]
+    types.append(("u64",) * _INTEGERS)
+    constants: dict[str, Any] = {}
     if variant.strided:
         dims = (("u32",) * 3 + ("i64",) * 5,) * MAX_DIMS
         types += ("u64", "i64", "u64", "u64"), ("i32",) * 4 + ("i64",) * 3 + (dims,)
+        constants["SHIFT"] = _STORED[TRAITS[variant.op].shift_type[variant.dtype]]
     else:
-        types += "i32", ("u64", "i64", "i64", "i32") * MAX_SPANS
-    constants = {
+        types += "u64", "i32", ("u64", "i64", "i64", "i32") * MAX_SPANS
+    constants |= {
         "OP": _Operation(variant.op),
         "DTYPE": _STORED[variant.dtype],
         "BLOCK": block,
@@ -131,15 +135,20 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
     """All of a Kernel but the launch itself. `table` is an address on the device."""
     block, _, most_tiles, least_programs = tuning or default_tuning(variant)
     itemsize, line = DTYPES[variant.dtype].itemsize, LINE.value
-    real, word = "dQ" if itemsize == 8 else "fI"
+    real, word = "dQ" if real_type(variant) == torch.float64 else "fI"
     unpack, zeros = struct.Struct(word * _CONSTANTS).unpack, (0.0,) * _CONSTANTS
+    integers, no_integers = TRAITS[variant.op].integers, (0,) * _INTEGERS
 
-    def patterns(constants: tuple[float, ...]) -> tuple[int, ...]:
-        return unpack(_C.exactly(array.array, (real, (constants + zeros)[:_CONSTANTS])))
+    def packed(constants: tuple[Any, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The rounded constants as bit patterns, and the exact ones."""
+        rounded = (constants[integers:] + zeros)[:_CONSTANTS]
+        exact = (*[each % 2**64 for each in constants[:integers]], *no_integers[integers:])
+        return unpack(_C.exactly(array.array, (real, rounded))), exact
 
     def dense(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
         constants, all_spans = job[2:4]
-        common = table, (seed, stream, offset, keys), patterns(constants)
+        to_input = (job[7] - all_spans[0]) % 2**64
+        common = table, (seed, stream, offset, keys), *packed(constants), to_input
         for done in range(0, len(all_spans), 3 * MAX_SPANS):
             batch = all_spans[done : done + 3 * MAX_SPANS]
             tiles = min(sum(batch[2::3]) // (block * least_programs) or 1, most_tiles)
@@ -158,7 +167,7 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
         shape = _shape(dims, run, not keys and (offset + start) % 4 == 0)
         key = seed, stream, offset, keys and keys + 24 * row
         view = address, start, scales, shifts
-        launch(-(-4 * shape[0] // block), (table, key, patterns(constants), view, shape))
+        launch(-(-4 * shape[0] // block), (table, key, *packed(constants), view, shape))
 
     return strided if variant.strided else dense
 

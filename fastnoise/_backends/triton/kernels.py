@@ -11,7 +11,7 @@ alone: the values are right in any layout.
 import triton
 import triton.language as tl
 
-from .stream import words
+from .stream import philox, words
 
 LINE = tl.constexpr(128)  # Tiles start on a cache line, in bytes.
 
@@ -21,6 +21,8 @@ def fastnoise_dense(
     table,
     key,
     constants,
+    exact,
+    to_input,
     tiles,
     spans,
     OP: tl.constexpr,
@@ -40,8 +42,9 @@ def fastnoise_dense(
             start = tl.where(reached, spans[s + 1], start)
             count = tl.where(reached, spans[s + 2], count)
             first_program = tl.where(reached, spans[s + 3], first_program)
-    seed, stream, offset = _read_key(key, 0)
-    c = _floats(constants, table)
+    seed, stream, offset = _read_key(key, 0, OP)
+    rounded = _floats(constants, table)
+    c = exact if OP.words else rounded
 
     # Tiles begin on a Philox block, at or just before a cache line.
     lead = (address % LINE // SIZE).to(tl.int64)
@@ -49,33 +52,39 @@ def fastnoise_dense(
     begin = (program - first_program).to(tl.int64) * tiles * BLOCK - lead - lag
     block = (offset + start + begin) >> 2
     base = address.to(tl.pointer_type(DTYPE)) + begin
+    source = (address + to_input).to(base.dtype) + begin if OP.input else base
     skip = tl.maximum(-begin, 0).to(tl.int32)
     end = tl.minimum(count - begin, tiles * BLOCK).to(tl.int32)
 
     # Whole, aligned tiles, within which counter word 1 is constant.
     quick = (lag == 0) & (skip == 0) & (block >> 32 == (block + end // 4 - 1) >> 32)
     whole = tl.where(quick, end // BLOCK * BLOCK, 0)
-    # To store 16 bytes of a 16-bit type, a thread needs two neighbouring blocks.
-    PAIR: tl.constexpr = 2 if SIZE == 2 and BLOCK >= 8 * THREADS else 1
+    # To store 16 bytes of a narrow type, a thread needs a group of neighbouring blocks.
+    GROUP: tl.constexpr = max(min(4 // SIZE, BLOCK // 4 // THREADS), 1)
     j = tl.arange(0, BLOCK // 4)
-    if PAIR == 2:
-        j = j // (2 * THREADS) * (2 * THREADS) + j % THREADS * 2 + j // THREADS % 2
+    if GROUP > 1:
+        j = j // (GROUP * THREADS) * (GROUP * THREADS) + j % THREADS * GROUP + j // THREADS % GROUP
     low, high = (block + j).to(tl.uint32), (block >> 32).to(tl.uint32)
     for i in tl.range(0, whole, BLOCK):
         z = _values(low + (i.to(tl.uint32) >> 2), high, seed, stream, table, c, OP)
-        if PAIR == 2:
-            z = tl.permute(tl.reshape(z, BLOCK // 8 // THREADS, 2, THREADS, 4), 0, 2, 1, 3)
+        if GROUP > 1:
+            z = tl.reshape(z, BLOCK // 4 // GROUP // THREADS, GROUP, THREADS, 4)
+            z = tl.permute(z, 0, 2, 1, 3)
         out = tl.multiple_of(base + i, 16) + tl.arange(0, BLOCK)
-        tl.store(out, _result(out, None, tl.reshape(z, BLOCK), c[0], c[1], c, OP))
+        shift = rounded[1]
+        if OP.reads_output or OP.input:
+            shift = tl.load(tl.multiple_of(source + i, 16) + tl.arange(0, BLOCK))
+        tl.store(out, _result(tl.reshape(z, BLOCK), rounded[0], shift, c, OP, DTYPE))
 
     # Any elements, with narrow stores.
     for i in tl.range(whole, end, 4 * THREADS):
         blocks = block + i // 4 + tl.arange(0, THREADS)
         z = _values(blocks.to(tl.uint32), (blocks >> 32).to(tl.uint32), seed, stream, table, c, OP)
         k = i + tl.arange(0, 4 * THREADS)
-        out = base + k
         mask = (k >= skip) & (k < end)
-        tl.store(out, _result(out, mask, tl.reshape(z, 4 * THREADS), c[0], c[1], c, OP), mask)
+        shift = tl.load(source + k, mask) if OP.reads_output or OP.input else rounded[1]
+        result = _result(tl.reshape(z, 4 * THREADS), rounded[0], shift, c, OP, DTYPE)
+        tl.store(base + k, result, mask)
 
 
 @triton.jit
@@ -83,8 +92,10 @@ def fastnoise_strided(
     table,
     key,
     constants,
+    exact,
     view,
     shape,
+    SHIFT: tl.constexpr,
     OP: tl.constexpr,
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -111,8 +122,9 @@ def fastnoise_strided(
             at_scale += index * scale
             at_shift += index * shift
 
-    seed, stream, offset = _read_key(key, at_key)
-    c = _floats(constants, table)
+    seed, stream, offset = _read_key(key, at_key, OP)
+    rounded = _floats(constants, table)
+    c = exact if OP.words else rounded
     origin = offset + start + at_position
     block = (origin >> 2) + along
     z = _values(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream, table, c, OP)
@@ -122,16 +134,21 @@ def fastnoise_strided(
     first = tl.where(item < items, 4 * along - (origin & 3).to(tl.int32), -4)
     k = _repeat(first) + tl.arange(0, BLOCK) // N
     mask = (k >= 0) & (k < run_size)
-    scale, shift = tl.broadcast_to(c[0], BLOCK), tl.broadcast_to(c[1], BLOCK)
+    scale, shift = tl.broadcast_to(rounded[0], BLOCK), tl.broadcast_to(rounded[1], BLOCK)
     if OP.scales:  # noqa: SIM102
         if scales != 0:
             scale *= tl.load(scales.to(table.dtype) + (_repeat(at_scale) + k * run_scale), mask)
-    if OP.shifts:  # noqa: SIM102
+    given = shifts.to(tl.pointer_type(SHIFT)) + (_repeat(at_shift) + k * run_shift)
+    if OP.input:
+        shift = tl.load(given, mask)
+    elif OP.shifts:  # noqa: SIM102
         if shifts != 0:
-            shift = tl.load(shifts.to(table.dtype) + (_repeat(at_shift) + k * run_shift), mask)
+            shift = tl.load(given, mask)
     at = _repeat(at_out) + k * run_out
     out = address.to(tl.pointer_type(DTYPE))
-    result = _result(out + at, mask, z, scale, shift, c, OP)
+    if OP.reads_output:
+        shift = tl.load(out + at, mask)
+    result = _result(z, scale, shift, c, OP, DTYPE)
     at = tl.where(mask, at, -1)
     if run == 0:  # An item's own elements are the neighbours in memory, so threads swap them.
         at, result = _by_item(at), _by_item(result)
@@ -139,12 +156,12 @@ def fastnoise_strided(
 
 
 @triton.jit
-def _read_key(key, row):
+def _read_key(key, row, OP: tl.constexpr):
     """From memory if there is an address, else from the arguments."""
     seed, stream, offset, keys = key
     stored = keys.to(tl.pointer_type(tl.int64)) + 3 * row
     seed = tl.load(stored, keys != 0, seed.to(tl.int64)).to(tl.uint64)
-    stream = tl.load(stored + 1, keys != 0, stream.to(tl.int64)).to(tl.uint64)
+    stream = tl.load(stored + 1, keys != 0, stream.to(tl.int64)).to(tl.uint64) ^ OP.salt
     return seed, stream, tl.load(stored + 2, keys != 0, offset.to(tl.int64))
 
 
@@ -156,9 +173,17 @@ def _floats(patterns, table):
 @triton.jit
 def _values(low, high, seed, stream, table, c, OP: tl.constexpr):
     """The unscaled values of N blocks, with shape [N, 4]."""
-    w, extra = words(low, high, seed, stream, OP.kind, table.dtype.element_ty)
+    WIDE: tl.constexpr = table.dtype.element_ty.is_fp64()  # As it is for every 8-byte integer.
+    w, extra = words(low, high, seed, stream, OP.kind, OP.words > 1 if OP.words else WIDE)
     N: tl.constexpr = low.shape[0]
-    z = OP.unscaled(_stack(w), _stack(extra), table, c)
+    w, extra = _stack(w), _stack(extra)
+    if OP.words == 3 and WIDE:
+        if c[1] >> 32 != 0:
+            z = OP.wide(w, extra, _stack(philox(low, high | 1 << 29, seed, stream)), c)
+        else:
+            z = OP.unscaled(w, extra, table, c)
+    else:
+        z = OP.unscaled(w, extra, table, c)
     return tl.trans(tl.reshape(z, 4, N))
 
 
@@ -181,13 +206,14 @@ def _by_item(x):
 
 
 @triton.jit
-def _result(out, mask, z, scale, shift, c, OP: tl.constexpr):
-    if OP.reads_output:
-        shift = tl.load(out, mask).to(z.dtype)
+def _result(z, scale, shift, c, OP: tl.constexpr, DTYPE: tl.constexpr):
+    if shift.dtype.primitive_bitwidth == 16:
+        shift = shift.to(tl.float32)
     result = OP.finish(z, scale, shift, c)
-    if out.dtype.element_ty.is_fp16():
-        # For AMD, the compiler would fold an fma and this conversion into one instruction that
-        # rounds once. The grid has one dimension, so this is an xor with a 0 that it cannot see.
+    if DTYPE.is_fp16():
+        # For AMD, the compiler would fold an fma or a product and this conversion into one
+        # instruction that rounds once. The grid has one dimension, so this is an xor with a 0 that
+        # it cannot see.
         bits = result.to(tl.int32, bitcast=True) ^ tl.program_id(1)
         result = bits.to(tl.float32, bitcast=True)
-    return result.to(out.dtype.element_ty)
+    return result.to(DTYPE)

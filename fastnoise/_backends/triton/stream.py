@@ -12,12 +12,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._stream import table32, table64
+from ..tables import NORMAL, coefficients
 
 
-def new_table(device: torch.device, real: torch.dtype) -> torch.Tensor:
-    """What `quantile` reads. A float64 row is padded, so that it too loads 16 bytes at a time."""
-    rows = table32() if real == torch.float32 else np.pad(table64(), ((0, 0), (0, 1)))
+def new_table(device: torch.device, real: torch.dtype, which: int = NORMAL) -> torch.Tensor:
+    """What `polynomial` reads. A float64 row is padded, so that it too loads 16 bytes at a time."""
+    rows = np.pad(coefficients(which, real), ((0, 0), (0, int(real == torch.float64))))
     table = torch.empty(rows.shape, dtype=real, device=device)  # Aligned, unlike NumPy's memory.
     return table.copy_(torch.from_numpy(rows))
 
@@ -37,12 +37,12 @@ def philox(x0, x1, seed, stream):
 
 
 @triton.jit
-def words(low, high, seed, stream, KIND: tl.constexpr, REAL: tl.constexpr):
-    """A block's four words w[i], then four extras: w[i ^ 1] for float32, and v[i] for float64."""
+def words(low, high, seed, stream, KIND: tl.constexpr, SECOND: tl.constexpr):
+    """A block's four words w[i], then four extras: v[i] with SECOND, and otherwise w[i ^ 1]."""
     high |= KIND << 29
     w = philox(low, high, seed, stream)
     extra = (w[1], w[0], w[3], w[2])
-    if REAL.is_fp64():
+    if SECOND:
         extra = philox(low, high | 1 << 31, seed, stream)
     return w, extra
 
@@ -57,28 +57,35 @@ def signed_uniform(w, extra, REAL: tl.constexpr):
 
 
 @triton.jit
-def quantile(t, table):
-    """The normal value that t stands for."""
+def polynomial(t, table, skipped):
+    """That of t's row, counted after `skipped` rows."""
     if t.dtype.is_fp64():
         bits = t.to(tl.uint64, bitcast=True)
-        row = table - (1023 - 33) * 8 * 10 + ((bits >> 49).to(tl.int32) & 0x3FFF) * 10
+        row = table - (1023 - 33) * 8 * 10 + (((bits >> 49).to(tl.int32) & 0x3FFF) + skipped) * 10
         x = tl.fma((bits & (2**49 - 1) | 1024 << 52).to(tl.float64, bitcast=True), 0.5, -1.0625)
         pairs = tl.expand_dims(row, -1) + tl.arange(0, 2)
         z, _ = tl.split(tl.load(pairs + 8))
         for k in tl.static_range(6, -2, -2):
             even, odd = tl.split(tl.load(pairs + k))
             z = tl.fma(tl.fma(z, x, odd), x, even)
-        return (z.to(tl.uint64, bitcast=True) ^ bits & 1 << 63).to(tl.float64, bitcast=True)
+        return z
     else:
         bits = t.to(tl.uint32, bitcast=True)
-        row = table - (127 - 9) * 8 * 4 + (bits >> 20 & 0x7FF).to(tl.int32) * 4
+        row = table - (127 - 9) * 8 * 4 + ((bits >> 20 & 0x7FF).to(tl.int32) + skipped) * 4
         c = tl.load(tl.expand_dims(row, -1) + tl.arange(0, 4))
         even, odd = tl.split(tl.reshape(c, c.shape[:-1] + [2, 2]))  # noqa: RUF005
         c0, c2 = tl.split(even)
         c1, c3 = tl.split(odd)
         x = tl.abs(t)
-        z = tl.fma(tl.fma(tl.fma(c3, x, c2), x, c1), x, c0)
-        return (z.to(tl.uint32, bitcast=True) ^ bits & 1 << 31).to(tl.float32, bitcast=True)
+        return tl.fma(tl.fma(tl.fma(c3, x, c2), x, c1), x, c0)
+
+
+@triton.jit
+def quantile(t, table):
+    """The normal value that t stands for."""
+    BITS: tl.constexpr = tl.uint64 if t.dtype.is_fp64() else tl.uint32
+    sign = t.to(BITS, bitcast=True) & 1 << t.dtype.primitive_bitwidth - 1
+    return (polynomial(t, table, 0).to(BITS, bitcast=True) ^ sign).to(t.dtype, bitcast=True)
 
 
 @triton.jit

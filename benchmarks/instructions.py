@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks import sass
 from fastnoise._backends import triton
 from fastnoise._backends.cuda import nvrtc
-from fastnoise._backends.job import CODES, DTYPE_CODES, Variant
+from fastnoise._backends.job import CODES, TRAITS, Variant
 
 # Instructions for each element: at an offset in phase with the memory, and then at any other.
 BUDGETS = {
@@ -27,10 +27,24 @@ BUDGETS = {
         "CUDA add": (22.5, 24),
         "CUDA uniform": (19,),
         "CUDA truncated": (36,),
+        "CUDA dropout": (14.5, 16),
+        "CUDA exponential": (28,),
+        "CUDA bernoulli": (13,),
         "Triton fill": (26,),
+        "Triton dropout": (16,),
+        "Triton exponential": (33,),
     },
-    torch.bfloat16: {"CUDA fill": (21.6, 23.5), "CUDA add": (23.5, 24.5), "Triton fill": (26,)},
-    torch.float64: {"CUDA fill": (50, 56)},
+    torch.bfloat16: {
+        "CUDA fill": (21.6, 23.5),
+        "CUDA add": (23.5, 24.5),
+        "CUDA dropout": (15.5, 16.5),
+        "Triton fill": (26,),
+        "Triton dropout": (17,),
+    },
+    torch.float64: {"CUDA fill": (50, 56), "CUDA race": (59,)},
+    torch.bool: {"CUDA bernoulli": (13.5,), "Triton bernoulli": (14.5,)},
+    torch.int32: {"CUDA integers": (18,), "Triton integers": (27,)},
+    torch.int64: {"CUDA integers": (23,), "CUDA choice": (46,)},
 }
 TORCHS = {torch.float32: b"Iff", torch.bfloat16: b"IN3c108BFloat16Ef"}  # As in mangled names.
 
@@ -59,12 +73,15 @@ def ours(dtype):
         backend, _, draw = name.partition(" ")
         transposing = draw.endswith("channels_last")
         operation = draw.removesuffix(", channels_last").replace("fill", "normal")
-        variant = Variant(CODES[operation], DTYPE_CODES[dtype], transposing)
+        traits = TRAITS[CODES[operation]]
+        strided = transposing or not traits.dense
+        variant = Variant(CODES[operation], traits.dtype_code(dtype), strided)
         if backend == "CUDA":
             cubin = nvrtc.installed().compile(variant, 90).cubin
         else:
             cubin = triton.compile(variant, GPUTarget("cuda", 90, 32)).asm["cubin"]
-        code = sass.disassemble(cubin, "fastnoise_transposing" * transposing)
+        kernel = "transposing" if transposing else "strided" if strided else "dense"
+        code = sass.disassemble(cubin, f"fastnoise_{kernel}")
         wide = list(filter(sass.is_wide, sass.loops(code)))
         shuffling = [body for body in wide if any("SHFL" in line for line in body)]
         yield count(name, dtype, code, budgets[0], [b for b in wide if b not in shuffling])

@@ -44,7 +44,8 @@ def branch_target(line):
 def stored_bytes(line):
     if not (found := re.search(r"\bSTG\.\S*", line)):
         return 0
-    return next((size for mark, size in [("128", 16), ("64", 8), ("16", 2)] if mark in found[0]), 4)
+    bits = re.search(r"\.[US]?(8|16|64|128)\b", found[0])
+    return int(bits[1]) // 8 if bits else 4
 
 
 def loops(code):

@@ -49,7 +49,7 @@ def check(gpu, case, kernels):
     got = torch.empty_like(want)
     for name, kernel in kernels.items():
         kernel(case.job(got.fill_(1)), *KEY)
-        if not torch.equal(got.view(torch.int16), want.view(torch.int16)):
+        if not torch.equal(got.view(torch.uint8), want.view(torch.uint8)):
             raise RuntimeError(f"{name!r} gives wrong bits for {case}")
 
 

@@ -58,10 +58,10 @@ def candidates(variant, arch):
         changes = [
             {"threads": threads, "resident": resident, "team": threads // 32, "tile": t, "chunk": c}
             for threads, resident in shapes[: 5 if table else 6]
-            for t in ((128,) if itemsize == 8 else (256, 512))
+            for t in {8: (128,), 1: (512, 1024)}.get(itemsize, (256, 512))
             for c in (2, 8, 32, 4096)
         ]
-    changes += [{"copies": 4}] * table
+    changes += [{"copies": 4}] * bool(table)
     found = {usual: IN_USE}
     for change in changes:
         new = {field: value for field, value in change.items() if getattr(usual, field) != value}

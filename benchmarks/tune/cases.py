@@ -4,10 +4,15 @@ from typing import NamedTuple
 
 import torch
 
-from fastnoise._backends.job import CODES, DTYPE_CODES, Dim, Job, Variant, views
+from fastnoise._backends.job import CODES, TRAITS, Dim, Job, Variant, views
 
-# Those of a standard normal cut to [-2, 2]. The other operations use the first few.
+# Those of a standard normal cut to [-2, 2]. Most other operations use the first few.
 CONSTANTS = (1.0, 0.0, -2.0, 2.0, 0.9545, 9.771e7, 4.197e9, 4.197e9, 9.771e7)
+OWN_CONSTANTS = {
+    "dropout": (0xE6666666, 1 / 0.9),
+    "bernoulli": (1, 0xE6666666),
+    "exponential": (1.0, 0.0, 2.0**-149, 3e38),
+}
 
 
 class Case(NamedTuple):
@@ -23,12 +28,15 @@ class Case(NamedTuple):
     @property
     def variant(self):
         strided = self.layout in ("channels_last", "transposed")
-        return Variant(CODES[self.operation], DTYPE_CODES[self.dtype], strided)
+        op = CODES[self.operation]
+        return Variant(op, TRAITS[op].dtype_code(self.dtype), strided)
 
     def job(self, out):
-        """Fills the flat tensor `out`."""
+        """Fills the flat tensor `out`, which is also any input."""
         count, address = len(out), out.data_ptr()
-        job = Job(*self.variant[:2], CONSTANTS, (address, self.layout == "odd offset", count))
+        constants = OWN_CONSTANTS.get(self.operation, CONSTANTS)
+        job = Job(*self.variant[:2], constants, (address, self.layout == "odd offset", count))
+        job = job._replace(shifts=address * TRAITS[job.op].input)
         if self.layout == "list":
             size = count // 64
             parts = [(address + at * out.itemsize, at, size) for at in range(0, count, size)]
@@ -60,6 +68,9 @@ CASES = [
         for dtype in (torch.float32, torch.bfloat16)
     ),
     Case("truncated", torch.float32, 26),
+    *(Case("dropout", dtype, 26) for dtype in (torch.float32, torch.bfloat16)),
+    Case("bernoulli", torch.uint8, 26),
+    Case("exponential", torch.float32, 26),
     Case("add", torch.float32, 22, "list"),
     Case("normal", torch.float32, 26, "transposed"),
     Case("normal", torch.float32, 18, "channels_last"),

@@ -14,7 +14,9 @@ def test_budgets(dtype):
     assert len(counts) == sum(map(len, instructions.BUDGETS[dtype].values()))
     assert [count for count in counts if not count.within_budget] == []
     # Philox alone takes nine, so less would mean that the wrong loop was read.
-    assert min(count.per_element for count in counts) > 15
+    cheap = "bernoulli", "dropout", "integers"
+    for count in counts:
+        assert count.per_element > (11 if any(name in count.kernel for name in cheap) else 15)
 
 
 def test_the_counter_follows_the_path_that_stores():
@@ -30,5 +32,7 @@ def test_the_counter_follows_the_path_that_stores():
     ]
     (body,) = sass.loops(sass.Code(dict(zip(range(0, 128, 16), lines, strict=True)), 8, 0))
     assert (sass.is_wide(body), sass.per_element(body, 2)) == (True, 0.5)
+    stores = [f"STG.E{size} [R2], R4" for size in (".U8", ".U16", "", ".64", ".128.STRONG.GPU")]
+    assert list(map(sass.stored_bytes, stores)) == [1, 2, 4, 8, 16]
     assert not instructions.Count("", torch.float32, 24.1, 24, 8, 0).within_budget
     assert not instructions.Count("", torch.float32, 20.0, 24, 8, 4).within_budget

@@ -52,6 +52,19 @@ def test_it_checks_times_and_names_the_winners(monkeypatch, capsys):
     assert "    512.0 1.000x FP64 multiplies" in lines
 
 
+def test_it_takes_an_input_and_bytes(monkeypatch, capsys):
+    monkeypatch.setattr(tune, "candidates", in_use)
+    cases = [Case("dropout", torch.bfloat16, 12), Case("bernoulli", torch.uint8, 12)]
+    assert tune.main(["--turns=1"], SimulatedGpu(), cases) == 0
+    assert capsys.readouterr().out.count("| 256.0 | 256.0 | 1.0 | none |") == 2
+
+
+def in_use(variant, arch):
+    """Under both names, so that nothing new is compiled."""
+    first = candidates.candidates(variant, arch)[0]
+    return first, first._replace(name=candidates.RELEASED)
+
+
 def test_wrong_bits_stop_it():
     kernel = cpu.load()
     kernels = {"right": kernel, "wrong": lambda job, seed, *rest: kernel(job, seed + 1, *rest)}

@@ -12,7 +12,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist work
 unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
-.PHONY: demo test lint cpu-check package-check torch-check gpu-check gpu-tune
+.PHONY: demo test lint cpu-check matrix-check package-check torch-check gpu-check gpu-tune
 .PHONY: bench instructions quality
 
 demo: $(EXTENSION)
@@ -30,6 +30,10 @@ lint: $(VENV)/lint
 # NEON under qemu, AVX-512 through SIMDe, clang, and the sanitizers. .ci/run lists Debian's packages.
 cpu-check: $(EXTENSION) $(VENV)/test
 	$(PYTEST) -m cross
+
+# Every kernel on every GPU target. For most targets, `make test` takes only some.
+matrix-check: $(EXTENSION) $(VENV)/test build/nvrtc12
+	$(PYTEST) -m "matrix or not cross" tests/backends/test_targets.py
 
 # A wheel, an sdist and a git URL of the last commit, each beside an older torch.
 package-check:

@@ -92,7 +92,7 @@ def check(draw, scalars, key, buffer, view):
 
 
 def test_known_answers(backend):
-    assert answers.wrong_answers(backend) == []
+    assert answers.wrong_answers(backend) == answers.wrong_answers(backend, 2) == []
 
 
 @each(("draw", "dtype"), KINDS)

@@ -40,7 +40,7 @@ package-check:
 	$(PYTHON) -m tests.packages "$(CPU_TORCH)"
 
 # The tests that touch torch, on the oldest release supported and on the newest, each with its own
-# Triton. It downloads gigabytes. The kernels' own tests run here only in part.
+# Triton. It downloads gigabytes. Of the simulated GPUs' shared tests it runs only Triton's answers.
 torch-check: $(EXTENSION)
 	$(call check-torch,oldest,$(OLDEST_TORCH))
 	$(call check-torch,newest,$(NEWEST_TORCH))
@@ -51,7 +51,7 @@ $(VENV)-$1/bin/python $(PIP) --upgrade "$2" --editable ".[test]"
 $(VENV)-$1/bin/python -m fastnoise info
 $(VENV)-$1/bin/python examples/demo.py
 $(subst $(VENV),$(VENV)-$1,$(PYTEST)) --ignore tests/sim --ignore tests/benchmarks \
-  -k "not (every_variant and not sm90) and not (test_backends and sm90 and not known_answers)"
+  -k "not every_variant and (not sm90 or (triton and known_answers))"
 endef
 
 # These two use the torch that $(PYTHON) has, and no network.

@@ -25,7 +25,9 @@ SAVED = {}
 
 def load(name, data):
     if name.endswith(".pt"):  # This form of loading finds a class by its module's name.
-        with torch.serialization.safe_globals(CLASSES):
+        # On leaving, the context would also forget those that fastnoise has allowed itself.
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([c for c in CLASSES if c not in allowed]):
             return torch.load(io.BytesIO(data), weights_only=True)
     if name.endswith(".pt2"):
         return torch.export.load(io.BytesIO(data)).module()

@@ -10,17 +10,14 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
 
 import torch
 
 from . import cpu, cuda, guard
 from .capture import outside_capture
-from .cuda import order
-from .job import CODES, DTYPE_CODES, Kernel, Variant
+from .job import Kernel, Variant
 
-T = TypeVar("T")
 NAMES = ("auto", "cuda", "triton", "cpu", "cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-portable")
 
 
@@ -42,15 +39,12 @@ def _valid(name: str, what: str) -> str:
 _DEFAULT = _valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACKEND")
 forced = contextvars.ContextVar("forced", default=_DEFAULT)
 failures: dict[tuple[str, torch.device], str] = {}
-_kernels: dict[tuple[str, torch.device, object], Any] = {}
+_kernels: dict[tuple[str, torch.device, Variant], Kernel] = {}
 # What `choose` has said, for the shortcut in csrc/python, which takes nothing else. A GPU back
 # end's kernel goes by (forced name, device index, *variant), and a CPU path's number by that name.
 chosen: dict[tuple[object, ...], Kernel] = {}
 cpu_paths: dict[str, int] = {}
 _loading = threading.RLock()
-_SORT_KEYS = Variant(CODES["permutation"], DTYPE_CODES[torch.int64], False)
-# Below this torch sorts in one launch. Above it, scattered reads would no longer hit the cache.
-_OWN_SORT = range(2**12 + 1, 2**21 + 1)
 # No fault of a back end's: memory is short, or another thread is capturing a graph. The driver,
 # NVRTC, Triton and torch each raise these as plain RuntimeErrors, so only the words tell.
 _PASSING = re.compile("out.of.memory|stream.(is.)?captur", re.IGNORECASE)
@@ -130,25 +124,15 @@ def _refusal(name: str, device: torch.device) -> str:
 
 
 def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None:
-    def load() -> Kernel:
-        kernel = LOADERS[name](device, variant)
-        guard.check(kernel, device, variant)
-        return kernel
-
-    kernel = _once(name, device, variant, load)
-    if kernel and device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
-        chosen[(forced.get(), device.index, *variant)] = kernel
-    return kernel
-
-
-def _once(name: str, device: torch.device, what: object, load: Callable[[], T]) -> T | None:
-    """One lasting failure disqualifies all that goes by `name` on that device."""
-    key = name, device, what
+    """One lasting failure disqualifies all of a back end's kernels on that device."""
+    key = name, device, variant
     if key not in _kernels and (name, device) not in failures:
         with _loading, _waiting_allowed(device), outside_capture(device):
             try:
                 if key not in _kernels:
-                    _kernels[key] = load()
+                    kernel = LOADERS[name](device, variant)
+                    guard.check(kernel, device, variant)
+                    _kernels[key] = kernel
             except (torch.OutOfMemoryError, MemoryError, RecursionError):
                 raise
             except Exception as error:
@@ -157,19 +141,8 @@ def _once(name: str, device: torch.device, what: object, load: Callable[[], T]) 
                     raise RuntimeError(f"{message}. The next draw will try again.") from error
                 failures[name, device] = f"{type(error).__name__}: {error}"
                 chosen.clear()
-    return None if (name, device) in failures else _kernels[key]
-
-
-def sorter(device: torch.device, size: int) -> order.Sort:
-    """A function for the stable argsort of a permutation's keys, in a plain contiguous tensor.
-
-    Call this before the keys are drawn, since a first use may raise.
-    """
-    if size in _OWN_SORT and choose(device, _SORT_KEYS)[0] == "cuda":
-        warned = ("cuda sorting", device) in failures
-        if sort := _once("cuda sorting", device, None, lambda: guard.sort(order.load, device)):
-            return sort
-        if not warned:
-            message = f"{_refusal('cuda sorting', device)}. torch's sort gives the same values."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return functools.partial(torch.argsort, stable=True)
+    if (name, device) in failures:
+        return None
+    if device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
+        chosen[(forced.get(), device.index, *variant)] = _kernels[key]
+    return _kernels[key]

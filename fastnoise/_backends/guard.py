@@ -1,12 +1,9 @@
 """Compares a newly compiled kernel with the CPU before any user's tensor is trusted to it."""
 
-from collections.abc import Callable
-
 import torch
 
 from . import cpu
-from .cuda.order import Sort
-from .job import CODES, DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, views
+from .job import DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, views
 from .tables import EXPONENTIAL, real_type
 
 _ELEMENTS = 16384
@@ -43,18 +40,6 @@ def check(kernel: Kernel, device: torch.device, variant: Variant) -> None:
             raise RuntimeError(
                 f"its results differ from the CPU's in {wrong} of {_ELEMENTS} places"
             )
-
-
-def sort(load: Callable[[torch.device], Sort], device: torch.device) -> Sort:
-    """Loads a sort, and raises if it misplaces keys that tie, or that share their top bits."""
-    keys = torch.empty(1500, dtype=torch.int64, device="cpu")
-    job = Job(CODES["permutation"], DTYPE_CODES[keys.dtype], (), (keys.data_ptr(), 0, len(keys)))
-    cpu.load()(job, 1, 2, 3, 0)
-    keys = torch.cat([keys, keys[:300], keys[200:500] ^ 1])
-    loaded = load(device)
-    if not torch.equal(loaded(keys.to(device)).cpu(), keys.argsort(stable=True)):
-        raise RuntimeError("its order differs from the CPU's")
-    return loaded
 
 
 def _ramp() -> torch.Tensor:

@@ -91,27 +91,6 @@ def _store(operands, space, policy, count, kind):
     return run
 
 
-@opcode("atom(?:.(global))?.(add.u32|exch.b32)")
-def _atomic(operands, space, name):
-    """Threads take their turns last to first, so that a kernel cannot rely on the obvious order."""
-    destination, location, source = operands.expect(3)
-    write, read = operands.writer(destination, "u32"), operands.reader(source, "u32")
-    address = operands.address(location)
-
-    def run(threads):
-        addresses, values = threads.spread(address(threads)), threads.spread(read(threads))
-        found, waiting = np.zeros(threads.count, np.uint32), np.flatnonzero(threads.mask)[::-1]
-        while len(waiting):
-            first = np.unique(addresses[waiting], return_index=True)[1]
-            who, waiting = waiting[first], np.delete(waiting, first)
-            found[who] = gather(threads, space, who, addresses[who], 4).view(np.uint32)
-            new = values[who] + found[who] * (name == "add.u32")
-            scatter(threads, space, who, addresses[who], new.view("V4"))
-        write(threads, found)
-
-    return run
-
-
 @opcode("createpolicy.fractional.L2::evict_(?:normal|unchanged|first|last).b64")
 def _cache_policy(operands):
     write = operands.writer(operands.texts[0], "b64")

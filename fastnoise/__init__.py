@@ -9,6 +9,7 @@ import sys as _sys
 from . import data, distributions, nn, replay
 from ._backends import use_backend
 from ._checkpoint import checkpoint
+from ._install import install, uninstall
 from ._keys.generator import Generator
 from ._operations.bernoulli import bernoulli_
 from ._operations.dropout import dropout
@@ -33,6 +34,7 @@ __all__ = [
     "distributions",
     "dropout",
     "exponential_",
+    "install",
     "multinomial",
     "nn",
     "normal_",
@@ -47,6 +49,7 @@ __all__ = [
     "replay",
     "trunc_normal_",
     "uniform_",
+    "uninstall",
     "use_backend",
 ]
 

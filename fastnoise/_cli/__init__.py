@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+import sys
 import warnings
 from collections.abc import Sequence
 from importlib import metadata, util
@@ -16,7 +17,7 @@ from .._backends import cpu
 from .._backends.job import DTYPE_CODES, Variant
 from .._operations.normal import NORMAL
 from .._stream import VERSION
-from . import answers, timing
+from . import answers, run, timing
 
 Report = dict[str, Any]
 
@@ -140,6 +141,9 @@ def bench() -> tuple[Report, list[str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":  # What follows is another program's, so it is not parsed here.
+        return run.main(argv[1:])
     parser = argparse.ArgumentParser(
         prog="fastnoise",
         description="Inspect, check and time fastnoise on this machine.",
@@ -151,6 +155,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         about = command.__doc__
         parsers.append(commands.add_parser(command.__name__, help=about, description=about))
         parsers[-1].set_defaults(command=command)
+    commands.add_parser("run", help=run.__doc__)
     for each in parsers:
         each.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"

@@ -146,7 +146,7 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
     tracked = [value for value in tensors if is_tracked(value)]
     shape, first = torch.broadcast_shapes(*(value.shape for value in tensors)), tensors[0]
     mean = mean.detach() if isinstance(mean, Tensor) else float(mean)
-    std = _stds(std.detach()) if isinstance(std, Tensor) else _std(std)
+    std = stds(std.detach()) if isinstance(std, Tensor) else _std(std)
     if (out := kw.get("out")) is not None:
         if tracked:
             raise RuntimeError("out= does not support autograd; detach mean and std")
@@ -171,7 +171,7 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
     return out
 
 
-def _stds(std: Tensor) -> Tensor:
+def stds(std: Tensor) -> Tensor:
     if std.is_complex():
         raise RuntimeError(f"normal expects a real std; got {std.dtype}")
     readable = in_memory(std) and not std.is_meta and not traced()

@@ -23,7 +23,7 @@ class Strict(DispatchMode):  # type: ignore[misc]
         if is_higher_order(func):  # It runs its bodies with no mode on.
             args = [self._watched(a) if isinstance(a, _BODIES) else a for a in args]
         random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        if random and _draws(*describe(func, args, kwargs), args):
+        if random and draws(*describe(func, args, kwargs), args):
             raise RuntimeError(
                 f"fastnoise.patch does not cover this call of {func}, which would draw from torch;"
                 " turn it off (model.eval() stops dropout), move it out of the block, or pass"
@@ -39,7 +39,7 @@ class Strict(DispatchMode):  # type: ignore[misc]
         return watched
 
 
-def _draws(name: str, given: dict[str, Any], args: Any) -> bool:
+def draws(name: str, given: dict[str, Any], args: Any) -> bool:
     if name.startswith(_NOT_DRAWS):
         return False
     if args and isinstance(first := args[0], Tensor):

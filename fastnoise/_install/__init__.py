@@ -1,0 +1,91 @@
+"""install: fastnoise as the kernel of torch's random operators. See docs/install.md."""
+
+import contextlib
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from .._torch import dispatcher, graphs
+from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, WRAPPERS
+from . import compiled, kernels, notices, seeding, sharded
+from .draws import FILLS
+from .table import Kind, kind_of
+
+_lock = threading.Lock()
+_undo: contextlib.ExitStack | None = None
+
+
+def install(strict: bool = False) -> None:
+    """Makes torch's own random operators draw from fastnoise, in the whole process.
+
+    `torch.manual_seed` then gives the same random numbers on every device. The few draws that
+    still depend on the device warn, or with `strict` raise. A second call can only add `strict`.
+
+    >>> fastnoise.install()
+    >>> _ = torch.manual_seed(0)
+    >>> noise = torch.randn(3)
+    >>> fastnoise.uninstall()
+    >>> _ = torch.manual_seed(0)
+    >>> torch.equal(noise, fastnoise.randn(3))
+    True
+    """
+    global _undo
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False; got {strict!r}")
+    with _lock:
+        if _undo is None:
+            undo = contextlib.ExitStack()
+            try:
+                undo.callback(notices.reset)
+                _register(undo)
+                graphs.keep_apart(undo, compiled.TAG)
+                seeding.watch(undo)
+                sharded.cover_factories(undo)
+            except BaseException:
+                undo.close()
+                raise
+            _undo = undo
+        notices.strict |= strict
+
+
+def uninstall() -> None:
+    """Gives torch its own random operators back. It does nothing unless `install` is in force."""
+    global _undo
+    with _lock:
+        if _undo is not None:
+            undo, _undo = _undo, None
+            undo.close()
+
+
+def _register(undo: contextlib.ExitStack) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    undo.callback(dispatcher.destroy, library)
+    for name, operator in dispatcher.random_operators().items():
+        _take_over(library, operator, name)
+
+
+def _take_over(library: Any, operator: Any, name: str) -> None:
+    def intercept(key: str, make: Any, with_keys: bool = True) -> None:
+        dispatcher.intercept(library, operator, key, functools.partial(make, operator), with_keys)
+
+    kind = kind_of(name)
+    if dispatcher.has_kernel(
+        operator, IMPLICIT
+    ):  # torch takes it apart before it gets to a device.
+        if kind is Kind.OURS:
+            intercept(IMPLICIT, kernels.dropout)
+    elif kind is Kind.WARNS:
+        intercept(EVERY_DEVICE, kernels.warning)
+    elif kind is not Kind.NO_DRAW:
+        if name in FILLS:
+            intercept(EVERY_DEVICE, kernels.filling, with_keys=False)
+        elif kind is not Kind.COMPOSITE:
+            intercept(EVERY_DEVICE, kernels.drawing)
+        intercept(WRAPPERS, sharded.kernel)
+        graphs.rewrite(library, operator, functools.partial(compiled.in_order, operator))
+    if kind is Kind.COMPOSITE:  # Unless some maker's device has a kernel for the whole of it.
+        for key in dispatcher.device_keys():
+            if dispatcher.has_kernel(operator, key):
+                intercept(key, kernels.warning)

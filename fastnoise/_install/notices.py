@@ -1,0 +1,25 @@
+"""What `install` says about a draw that it cannot make the same everywhere."""
+
+import warnings
+
+strict = False
+_said: set[str] = set()
+
+
+def reset() -> None:
+    global strict
+    strict = False
+    _said.clear()
+
+
+def warn_once(message: str) -> None:
+    if message not in _said:
+        warnings.warn(f"under fastnoise.install, {message}", RuntimeWarning, stacklevel=3)
+        _said.add(message)
+
+
+def not_reproduced(message: str) -> None:
+    """Call it before the draw."""
+    if strict:
+        raise RuntimeError(f"under fastnoise.install(strict=True), {message}")
+    warn_once(message)

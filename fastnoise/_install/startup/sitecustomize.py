@@ -1,0 +1,68 @@
+"""Python imports this as it starts, under `python -m fastnoise run` and in every child process.
+
+It installs fastnoise as soon as torch has been imported. So a program may still set torch's
+environment variables first, and a process that has no use for torch does not load it.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+VARIABLE = "FASTNOISE_RUN"  # "strict", or anything else.
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+
+
+def after_import(names: Sequence[str], action: Callable[[], None]) -> Callable[[], None]:
+    """Calls `action` once, when the first of these imports to begin has ended.
+
+    Returns a function that calls it off.
+    """
+    begun = False
+
+    def cancel() -> None:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+
+    class Finder:
+        def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+            if name not in names or begun:
+                return None
+            others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+            spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+            if spec is None or spec.loader is None:
+                return spec
+            execute = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                nonlocal begun
+                del spec.loader.exec_module
+                begun = True
+                try:
+                    execute(module)
+                finally:
+                    begun = False
+                cancel()
+                action()
+
+            spec.loader.exec_module = exec_module
+            return spec
+
+    sys.meta_path.insert(0, finder := Finder())
+    return cancel
+
+
+def _install() -> None:
+    importlib.import_module("fastnoise").install(os.environ.get(VARIABLE) == "strict")
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [each for each in sys.path if os.path.abspath(each) != FOLDER]
+    after_import(["torch", "fastnoise"], _install)
+    # Python loads only the first sitecustomize on its path.
+    this = sys.modules.pop(__name__)
+    if importlib.util.find_spec(__name__):
+        importlib.import_module(__name__)
+    else:
+        sys.modules[__name__] = this

@@ -1,0 +1,158 @@
+"""What `install` needs of torch's dispatcher: its random operators, and kernels in their way."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .names import needs, private
+
+Kernel = Callable[..., Any]  # It takes the call's dispatch keys, and then the operator's arguments.
+_FEATURE = "install"
+_TABLES = [
+    f"torch._C:{name}"
+    for name in (
+        "_dispatch_get_all_op_names",
+        "_dispatch_has_kernel_for_dispatch_key",
+        "_dispatch_keyset_full_after",
+        "_get_operation_overload",
+        "DispatchKeySet.raw_repr",
+    )
+]
+_FRAMES = [
+    f"torch._C._dynamo.eval_frame:{name}"
+    for name in ("set_code_exec_strategy", "_FrameAction.SKIP", "_FrameExecStrategy")
+]
+_SCHEMA = "torch:ops.aten.randn.default._schema"
+
+# Every call passes this key last, whatever its device, and only factories have a kernel there.
+EVERY_DEVICE = "BackendSelect"
+# Calls pass this one if a mode is on, or if an argument is a subclass that wraps other tensors.
+WRAPPERS = "Python"
+IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+# The module and the function through which a DTensor's factories call torch.rand and torch.randn.
+DTENSOR_FACTORY = "torch.distributed.tensor._api", "_dtensor_init_helper"
+keys_of = private("torch._C:_dispatch_keys", _FEATURE)  # Of a tensor.
+destroy = private("torch.library:Library._destroy", _FEATURE)
+
+
+@needs(_FEATURE, *_TABLES)
+@functools.cache
+def random_operators() -> dict[str, Any]:
+    """Each one that is tagged as random, by its name, such as "aten::normal.Tensor_float"."""
+    operators = {}
+    for name in torch._C._dispatch_get_all_op_names():
+        whole, _, overload = name.partition(".")
+        namespace, _, packet = whole.partition("::")
+        found: Any = namespace == "aten" and torch._C._get_operation_overload(whole, overload)
+        if found and torch.Tag.nondeterministic_seeded in found[2]:
+            overloads = getattr(torch.ops.aten, packet)
+            operators[name] = getattr(overloads, overload or "default")
+    return operators
+
+
+@needs(_FEATURE, *_TABLES)
+def has_kernel(operator: Any, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+
+@functools.cache
+def device_keys() -> list[str]:
+    """Those of dense tensors that have values."""
+    keys: Any = torch.DispatchKey.__members__
+    between = range(int(keys["CPU"]), int(keys["EndOfDenseBackends"]) + 1)
+    found = [name for name, key in keys.items() if int(key) in between]
+    return [name for name in found if name not in ("Meta", "EndOfDenseBackends")]
+
+
+class _Dense(dict[int, bool]):
+    def __missing__(self, raw: int) -> bool:
+        keys = torch.DispatchKeySet.from_raw_repr(raw) & _below(EVERY_DEVICE)
+        self[raw] = keys.highestPriorityTypeId().name in device_keys()
+        return self[raw]
+
+
+# By `keys.raw_repr()`: whether a call goes on to such a key. Sparse, meta and fake tensors do not.
+is_dense = _Dense()
+
+
+@functools.cache
+def _below(key: str) -> Any:
+    return torch._C._dispatch_keyset_full_after(getattr(torch.DispatchKey, key))
+
+
+@needs(_FEATURE, *_TABLES, *_FRAMES)
+def intercept(
+    library: Any, operator: Any, key: str, make: Callable[[Kernel], Kernel], with_keys: bool
+) -> None:
+    """Registers `make(torchs)`, where `torchs` does what would have been done without it."""
+    if key == EVERY_DEVICE and not has_kernel(operator, key):
+        below, redispatch = _below(key), operator.redispatch
+        kernel = make(lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs))
+    else:
+        kernel = make(kernel_of(operator, "CPU" if key == IMPLICIT else key))
+    # Dynamo would compile a kernel that runs between two graphs, and whatever it calls.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(operator, kernel, key, with_keyset=with_keys)
+
+
+def kernel_of(operator: Any, key: str) -> Kernel:
+    kernel: Any = torch.library.get_kernel(operator, key)
+    return kernel.call_boxed  # type: ignore[no-any-return]
+
+
+@functools.cache
+def on_cpu(operator: Any) -> Callable[..., Any]:
+    """torch's CPU kernel, which no mode, autograd or kernel of ours sees called."""
+    return functools.partial(
+        kernel_of(operator, "CPU"), torch.DispatchKeySet(torch.DispatchKey.CPU)
+    )
+
+
+@needs(_FEATURE, "torch._ops:OpOverload")
+def decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the kernel that torch builds from other operators, on any kind of tensor."""
+    key = EXPLICIT if has_kernel(operator, EXPLICIT) else f"{EXPLICIT}NonFunctional"
+    return operator._op_dk(getattr(torch.DispatchKey, key), *args, **kwargs)
+
+
+@needs(_FEATURE, _SCHEMA)
+@functools.cache
+def parameters(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]
+
+
+@needs(_FEATURE, _SCHEMA)
+@functools.cache
+def written(operator: Any) -> list[str]:
+    arguments = operator._schema.arguments
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+@needs(_FEATURE, _SCHEMA)
+def results(operator: Any) -> int:
+    return len(operator._schema.returns)
+
+
+def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The dispatcher leaves out the last arguments if they have their default values."""
+    return dict(zip(parameters(operator), args, strict=False)) | kwargs
+
+
+@needs(_FEATURE, _SCHEMA)
+@functools.cache
+def _positional(operator: Any) -> list[str]:
+    arguments = operator._schema.arguments
+    return [each.name for each in arguments if not each.kwarg_only and each.name != "generator"]
+
+
+def call(function: Callable[..., Any], operator: Any, given: dict[str, Any]) -> Any:
+    """Undoes `by_name`. No keyword may be `self`, and our functions lack some of torch's names."""
+    rest = given.copy()
+    return function(*[rest.pop(name) for name in _positional(operator) if name in rest], **rest)

@@ -1,0 +1,61 @@
+"""What `install` needs of torch.compile: a say in what it traces, and graphs of its own."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .compilers import _FUNCTIONAL, _SELECTIVE, _choose_kept
+from .names import needs, private
+from .tensors import in_memory, is_stand_in
+from .tracing import _MODES, exporting
+
+_FEATURE = "install"
+
+
+@needs(_FEATURE, _FUNCTIONAL, *_SELECTIVE, *_MODES)
+def rewrite(library: Any, operator: Any, replacement: Callable[..., Any]) -> None:
+    """AOTAutograd, on which Inductor is built, traces `replacement` in place of the operator.
+
+    That is after autograd has seen the call. `replacement` may decline with NotImplemented.
+    """
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        functional: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+        is_checkpoint = not isinstance(mode, kinds[0])
+        functional = functional if is_checkpoint else mode
+        if functional is None or functional.export or exporting():
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        # A subclass calls the operator again on its parts.
+        if all(is_stand_in(each) or in_memory(each) for each in tensors):
+            with mode:
+                if (result := replacement(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if is_checkpoint:
+            return _choose_kept(mode, func, types, args, kwargs)
+        return mode.__torch_dispatch__(func, types, args, kwargs)
+
+    # A checkpoint's modes come first, and would mark all that replaces the call for recomputation.
+    kinds = [private(name, _FEATURE) for name in (_FUNCTIONAL, *_SELECTIVE)]
+    for kind in kinds:
+        torch.library.register_torch_dispatch(operator, kind, rule, lib=library)
+
+
+@needs(_FEATURE, "torch.compiler.config:_config", "torch.compiler.config:cache_key_tag")
+def keep_apart(undo: contextlib.ExitStack, tag: str) -> None:
+    """Until `undo` closes, compiled code shares no graph with other times, even on disk."""
+    config: Any = torch.compiler.config
+    entry = config._config["cache_key_tag"]
+    undo.callback(_forget)
+    undo.callback(setattr, entry, "env_value_force", entry.env_value_force)
+    # An assignment to the setting would hold only in this thread, and only until the next.
+    entry.env_value_force = config.cache_key_tag + tag
+    _forget()
+
+
+def _forget() -> None:
+    if "torch._dynamo" in sys.modules:  # It is slow to import.
+        torch.compiler.reset()

@@ -1,0 +1,139 @@
+"""`python -m fastnoise run` is `python`, but for the draws."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastnoise
+from fastnoise._cli import main
+
+ROOT = Path(__file__).parents[2]
+SHOW = """
+import json, sys
+import __main__
+loaded = "torch" in sys.modules, getattr(sys, "customized", False)
+names = __name__, __file__, __package__, sorted(vars(__main__))
+print(json.dumps([sys.argv, sys.path, names, loaded, sys.stdin.read()]))
+if "fail" in sys.argv:
+    raise KeyError("no")
+sys.exit(7)
+"""
+# Two ranks, each with a forked and a spawned worker, and with DTensors.
+RANK = """
+import json, multiprocessing, os
+if os.environ["RANK"] == "1":
+    import fastnoise  # Here it is fastnoise that imports torch.
+import torch
+
+def draw(results):
+    torch.manual_seed(0)
+    results.put(torch.randn(3).tolist())
+
+def whole_and_sharded(function):
+    torch.manual_seed(0)
+    whole = function(torch.ones(5, 6))
+    torch.manual_seed(torch.distributed.get_rank())  # The first rank's key counts.
+    sharded = function(dtensor.ones(5, 6, device_mesh=mesh, placements=[dtensor.Shard(1)]))
+    assert torch.equal(sharded.full_tensor(), whole), function
+
+if __name__ == "__main__":
+    rank, found = os.environ["RANK"], {}
+    context = multiprocessing.get_context("spawn" if rank == "0" else "fork")
+    (worker := context.Process(target=draw, args=(results := context.Queue(),))).start()
+    found["worker"] = results.get(timeout=200)
+    worker.join()
+
+    import torch.distributed.tensor as dtensor
+    mesh = dtensor.init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    new = dtensor.randn(3, device_mesh=mesh, placements=[dtensor.Shard(0)])
+    found["factory"] = new.full_tensor().tolist()
+    for function in (
+        torch.nn.init.kaiming_uniform_, torch.nn.init.normal_, torch.rand_like, torch.randn_like,
+        torch.nn.functional.dropout, torch.Tensor.exponential_, lambda x: torch.bernoulli(x / 2),
+        lambda x: torch.randint_like(x, 9), lambda x: torch.native_dropout(x, 0.3, True)[0],
+        lambda x: torch.normal(x, 2.0),
+        lambda x: torch.nn.init.uniform_(torch.nn.Parameter(x)),
+        lambda x: torch.autograd.grad(torch.dropout(x.requires_grad_(), 0.3, True).sum(), x)[0],
+    ):
+        whole_and_sharded(function)
+    try:
+        whole_and_sharded(torch.Tensor.log_normal_)
+    except RuntimeError as error:
+        found["refused"] = str(error)
+    with open(f"{rank}.json", "w") as file:
+        json.dump(found, file)
+    torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    """Runs Python, or what `fastnoise run` turns into, with no second import of torch."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.customized = True")
+    (tmp_path / "show.py").write_text(SHOW)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (ROOT, tmp_path / "site"))))
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-um", "fastnoise"])
+    monkeypatch.setattr(sys, "argv", ["fastnoise"])
+
+    def execute(_, command, environment=None):
+        done = subprocess.run(command, env=environment, input="in", capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    monkeypatch.setattr(os, "execve", lambda *call: sys.exit(execute(*call)))
+    return lambda *arguments: execute(None, [sys.executable, *arguments])
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as end:
+        main(["run", *arguments])
+    return end.value.args
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it replaces exec")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["show.py", "--strict", "-h", "--", "a b"],
+        ["-m", "show", "-m"],
+        ["show.py", "fail"],
+        ["-c", "import show"],
+        ["no.py"],
+    ],
+)
+def test_it_behaves_as_python_does(python, arguments):
+    want = python(*arguments)
+    assert want[0] in (7, 1, 2)
+    assert "no.py" in arguments or json.loads(want[1])[3] == [False, True]
+    assert run(*arguments) == want
+
+
+@pytest.mark.parametrize("arguments", [[], ["--strict"], ["-E", "show.py"]])
+def test_bad_usage(arguments, capsys):
+    assert run(*arguments) == (2,)
+    assert "usage: fastnoise run" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_torchrun_with_workers_and_dtensors(tmp_path):
+    (tmp_path / "rank.py").write_text(RANK)
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = [sys.executable, *f"{torchrun} -m fastnoise run --strict rank.py".split()]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment, timeout=300, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    torch.manual_seed(0)
+    want = fastnoise.randn(3).tolist()
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert found["worker"] == found["factory"] == want
+        assert "do not equal the whole tensor" in found["refused"]

@@ -1,0 +1,59 @@
+"""A call of each random operator that takes plain tensors, made up from its schema."""
+
+import torch
+
+from fastnoise._install.table import Kind, kind_of
+from fastnoise._torch import dispatcher
+
+LAYERS = "attention", "lstm", "gru", "rnn_"
+OPERATORS = {
+    name.removeprefix("aten::"): operator
+    for name, operator in sorted(dispatcher.random_operators().items())
+    if kind_of(name) not in (Kind.WARNS, Kind.NO_DRAW) and not any(w in name for w in LAYERS)
+}
+NUMBERS = {"p": 0.3, "mean": 0.5, "std": 2.0, "low": 2, "high": 99, "from": 1, "to": 9, "n": 96}
+NUMBERS |= {"size": [8, 12], "num_samples": 3, "train": True, "training": True, "lambd": 2.0}
+NUMBERS |= {"lower": 0.1, "upper": 0.4}
+
+
+def arguments(name, device="cpu", transposed=False):
+    def tensor(values):
+        return (values.t().contiguous().t() if transposed else values).to(device)
+
+    rates, given = torch.arange(8, 104.0).view(8, 12) / 128, {}
+    for each in OPERATORS[name]._schema.arguments:
+        if each.name == "high" and str(each.type) == "Tensor":
+            given["high"] = torch.tensor(99)
+        elif each.name == "out" and name.startswith(("multinomial", "randperm")):
+            shape = (96,) if "perm" in name else (8, 3)
+            given["out"] = tensor(torch.zeros(shape, dtype=torch.int64))
+        elif str(each.type) == "Tensor":
+            values = {"count": rates * 128, "out1": rates > 0}.get(each.name, rates.clone())
+            given[each.name] = tensor(values - 0.5 if "rrelu" in name else values)
+        elif each.name == "device":
+            given["device"] = torch.device(device)
+        elif each.name in NUMBERS:
+            given[each.name] = NUMBERS[each.name]
+        elif not each.has_default_value():
+            given[each.name] = None
+    return given
+
+
+def call(name, given):
+    result = dispatcher.call(OPERATORS[name], OPERATORS[name], given)
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def seeded(function, *args, **kwargs):
+    """Its result, and where it left torch's CPU generator."""
+    torch.manual_seed(0)
+    return function(*args, **kwargs), torch.get_rng_state()
+
+
+def after_keys(count):
+    return seeded(torch.empty(2 * count, dtype=torch.int64).random_)[1]
+
+
+def assert_same(got, want, note=None):
+    message = None if note is None else lambda text: f"{note}: {text}"
+    torch.testing.assert_close(got, want, rtol=0, atol=0, check_device=False, msg=message)

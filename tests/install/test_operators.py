@@ -1,0 +1,253 @@
+"""Every random operator is accounted for, on every device."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fastnoise
+from fastnoise._install import table
+from fastnoise._install.table import Kind, kind_of
+from fastnoise._torch import dispatcher
+
+from .calls import OPERATORS, after_keys, arguments, assert_same, call, seeded
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+TAGGED = dispatcher.random_operators()
+ROWS = "fastnoise's", "CPU fallback", "Built on", "Draw nothing", "Depend on"
+
+
+def test_the_docs_list_every_tagged_operator_under_its_kind():
+    page = (Path(__file__).parents[2] / "docs/install.md").read_text("utf-8")
+    listed = {
+        kind: re.findall(r"`([\w.*]+)`", re.search(rf"^\| {row}.*?\|(.*?)\|", page, re.M)[1])
+        for kind, row in zip(Kind, ROWS, strict=True)
+    }
+    leaves = [*listed[Kind.OURS], *listed[Kind.FALLBACK]]
+    for name in TAGGED:
+        kind, short = kind_of(name), name.partition("::")[2]
+        packet = short.partition(".")[0]
+        if kind is not Kind.COMPOSITE or not {packet, f"{packet}_"} & {*leaves}:
+            assert any(re.fullmatch(each.replace("*", ".*"), packet) for each in listed[kind]), name
+    assert len(TAGGED) > 140
+
+
+def test_the_tagged_operators_outside_aten_draw_through_it(installed):
+    options = {"dtype": torch.float32, "device": torch.device("cpu")}
+    normal = seeded(torch.ops.prims.normal, [9], mean=0, std=1, requires_grad=False, **options)
+    assert_same(normal, seeded(fastnoise.randn, 9))
+    uniform = seeded(torch.ops.prims.uniform, [9], low=0, high=1, stride=[1], **options)
+    assert_same(uniform, seeded(fastnoise.rand, 9))
+    for name in torch._C._dispatch_get_all_op_names():
+        whole, _, overload = name.partition(".")
+        if (
+            torch.Tag.nondeterministic_seeded
+            in torch._C._get_operation_overload(whole, overload)[2]
+        ):
+            assert name in TAGGED or re.match(r"fastnoise::|\w*prims::", name)
+
+
+def test_those_that_are_built_on_others_have_no_kernel_for_any_device():
+    for name, operator in TAGGED.items():
+        own = [key for key in dispatcher.device_keys() if dispatcher.has_kernel(operator, key)]
+        assert kind_of(name) is not Kind.COMPOSITE or not {"CPU", "CUDA"} & {*own}, name
+    assert {"CPU", "CUDA", "XPU", "MPS", "PrivateUse1"} <= {*dispatcher.device_keys()}
+
+
+def test_the_others_are_caught_before_any_devices_kernel_until_uninstall():
+    def tables():
+        return {name: torch._C._dispatch_dump_table(name) for name in [*TAGGED, "aten::add.Tensor"]}
+
+    before = tables()
+    fastnoise.install()
+    during = tables()
+    assert during["aten::add.Tensor"] == before["aten::add.Tensor"]
+    for name in TAGGED:
+        if kind_of(name) in (Kind.OURS, Kind.FALLBACK, Kind.WARNS):
+            dropout = name in ("aten::dropout", "aten::dropout_")
+            for key in ("AutogradCUDA", "CUDA", "CPU") if dropout else ("BackendSelect",):
+                assert re.search(rf"^{key}: registered at \S*_install", during[name], re.M), name
+    fastnoise.uninstall()
+    assert tables() == before
+
+
+def test_each_takes_one_key_whatever_the_device_and_the_strides(installed, device):
+    for name in OPERATORS:
+        want, state = seeded(call, name, arguments(name))
+        assert torch.equal(state, after_keys(1)), name
+        assert not torch.equal(call(name, arguments(name))[0], want[0]), name
+        got, state = seeded(call, name, arguments(name, device, transposed=True))
+        assert got[0].device == device, name
+        assert torch.equal(state, after_keys(1)), name
+        assert device.type == "cpu" or not torch.cuda.default_generators[0].get_offset(), name
+        if "alpha" in name or "feature" in name:  # Only the mask is ours, and not the arithmetic.
+            torch.testing.assert_close(got, want, check_device=False)
+        else:
+            assert_same(got, want, name)
+
+
+def test_each_follows_a_torch_generator_and_leaves_the_default_one(installed, device):
+    for name in (name for name in OPERATORS if "generator" in str(OPERATORS[name]._schema)):
+        cpu, there = (torch.Generator(each).manual_seed(5) for each in ("cpu", device))
+        for _ in range(2):
+            want = call(name, arguments(name) | {"generator": cpu})
+            got, state = seeded(call, name, arguments(name, device) | {"generator": there})
+            assert_same(got, want, name)
+            assert torch.equal(state, after_keys(0)), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_dtypes(installed, device, dtype):
+    def draws(device):
+        x = torch.full((40, 50), 0.25, dtype=dtype, device=device)
+        wide = x if x.is_cuda else x.to(torch.promote_types(dtype, torch.float32))
+        gamma = torch._standard_gamma(wide * 8).to(dtype)
+        fills = [x.clone().normal_(), x.clone().random_(), x.clone().cauchy_(), x.bernoulli()]
+        return gamma, fills, functional.dropout(x, 0.3), torch.native_dropout(x, 0.3, True)
+
+    assert_same(seeded(draws, device), seeded(draws, "cpu"))
+
+
+def test_unbounded_int64s_are_those_of_torchs_cpu_generator(device):
+    def draws(device):
+        x = torch.empty(5, dtype=torch.int64, device=device)
+        return x.clone().random_(), x.clone().random_(-(2**63), None)
+
+    want = seeded(draws, "cpu")
+    fastnoise.install(strict=True)
+    assert_same(seeded(draws, device), want)
+
+
+def test_the_fallback_uses_its_whole_key(installed):
+    """Seeds that differ only in their high halves are one seed to torch's CPU generator."""
+    rates = torch.full((50,), 9.0)
+    a, b = (torch.poisson(rates, torch.Generator().manual_seed(s)) for s in (1, 1 + 2**32))
+    assert not torch.equal(a, b)
+    torch.manual_seed(0)
+    many = torch.poisson(torch.full((20000,), 9.0))
+    assert many.mean() == pytest.approx(9, abs=0.1)
+    assert many.var() == pytest.approx(9, abs=0.4)
+
+
+def layers(device):
+    x = torch.linspace(-1, 1, 2 * 2 * 4 * 8, device=device).view(2, 2, 4, 8)
+    yield lambda: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+    for kind in (nn.LSTM, nn.GRU, nn.RNN):
+        yield lambda net=kind(8, 8, 2, dropout=0.5, device=device): net(x[0])[0]  # noqa: B008
+
+
+def test_layers_that_are_not_fused_use_our_dropout(installed, device):
+    def outputs(device):
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+            return [seeded(layer) for layer in layers(device)]
+
+    got, want = seeded(outputs, device)[0], seeded(outputs, "cpu")[0]
+    torch.testing.assert_close(got, want, check_device=False, rtol=1e-3, atol=1e-3)
+    assert all(torch.equal(state, after_keys(1)) for _, state in got)
+
+
+@pytest.mark.gpu
+def test_layers_that_are_fused_say_so():
+    fastnoise.install()
+    attention, lstm, *others = layers("cuda")
+    for layer, way_out in ((attention, "sdpa_kernel"), (lstm, "cudnn.flags")):
+        with pytest.warns(RuntimeWarning, match=way_out):
+            assert layer().isfinite().all()
+    lstm().sum().backward()
+    fastnoise.install(strict=True)
+    for layer in (attention, lstm, *others):
+        with pytest.raises(RuntimeError, match="depends on the device"):
+            layer()
+    x = torch.randn(2, 2, 16, 64, device="cuda", dtype=torch.float16, requires_grad=True)
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        with sdpa_kernel(backend):
+            functional.scaled_dot_product_attention(x, x, x).sum().backward()
+    nn.LSTM(8, 8, 2, dropout=0.5, device="cuda").eval()(torch.ones(2, 2, 8, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_so_does_a_seed_from_a_gpus_generator(installed):
+    with pytest.raises(RuntimeError, match="give it bounds"):
+        torch.empty(2, dtype=torch.int64, device="cuda").random_(generator=torch.Generator("cuda"))
+
+
+def test_a_fused_kernel_says_so_before_it_runs():
+    """These have no CPU kernel, so a call that is let through ends in NotImplementedError."""
+    x, aten = torch.ones(1, 1, 2, 8), torch.ops.aten
+
+    def rnn(p, train=True):
+        return aten._cudnn_rnn(
+            x, [x], 1, None, x, None, 2, 8, 0, 2, False, p, train, False, [], None
+        )
+
+    calls = {
+        lambda p: aten._scaled_dot_product_flash_attention(x, x, x, p): "sdpa_kernel",
+        lambda p: aten._scaled_dot_product_efficient_attention(x, x, x, None, True, p): "MATH",
+        lambda p: aten._scaled_dot_product_cudnn_attention(x, x, x, None, True, p): "MATH",
+        rnn: "cudnn.flags",
+    }
+    for fused, way_out in calls.items():
+        fastnoise.install()
+        with pytest.warns(RuntimeWarning, match=way_out), pytest.raises(NotImplementedError):
+            fused(0.1)
+        with pytest.raises(NotImplementedError):
+            fused(0.1)
+        fastnoise.install(strict=True)
+        with pytest.raises(RuntimeError, match=f"fastnoise.install.*{way_out}"):
+            fused(0.1)
+        with pytest.raises(NotImplementedError):
+            fused(0.0)
+        with pytest.raises(NotImplementedError):
+            rnn(0.1, train=False)
+        fastnoise.uninstall()
+    with pytest.raises(RuntimeError, match="dropout"):
+        aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, 0.1)
+
+
+def test_an_operator_that_a_newer_torch_adds_warns(monkeypatch):
+    monkeypatch.setattr(table, "_FALLBACK", "")
+    monkeypatch.setattr(table, "_COMPOSITE", "")
+    x = torch.ones(3)
+    for unknown in (lambda: torch.poisson(x), lambda: torch.rand(3), lambda: torch.rand_like(x)):
+        fastnoise.install()
+        with pytest.warns(RuntimeWarning, match="is not covered"):
+            assert unknown().shape == (3,)
+        fastnoise.install(strict=True)
+        with pytest.raises(RuntimeError, match="is not covered"):
+            unknown()
+        fastnoise.uninstall()
+
+
+@pytest.mark.parametrize("device", ["meta", "fake cpu", "fake cuda"])
+def test_tensors_without_values_are_as_with_torch_and_take_no_key(device):
+    if device == "fake cuda" and not torch.backends.cuda.is_built():
+        pytest.skip("needs a CUDA build of torch")
+
+    def outcomes():
+        found = {}
+        for name in OPERATORS:
+            given, kind = arguments(name, "meta"), device.removeprefix("fake ")
+            fake = FakeTensorMode(allow_fallback_kernels=False)
+            with fake if "fake" in device else contextlib.nullcontext():
+                for key, value in given.items():
+                    if isinstance(value, torch.Tensor):
+                        given[key] = torch.empty(value.shape, dtype=value.dtype, device=kind)
+                given |= {"device": torch.device(kind)} if "device" in given else {}
+                try:
+                    found[name] = [(x.shape, x.dtype, x.device) for x in call(name, given)]
+                except Exception as error:
+                    found[name] = type(error)
+        return found
+
+    want = outcomes()
+    fastnoise.install(strict=True)
+    got, state = seeded(outcomes)
+    assert got == want
+    assert sum(isinstance(each, list) for each in got.values()) > 80
+    assert torch.equal(state, after_keys(0))

@@ -1,0 +1,238 @@
+"""Threads, backward, TorchScript, checkpoints, transforms and compilers, and the traps."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+import fastnoise
+from tests import targets
+
+from .calls import OPERATORS, arguments, assert_same, call, seeded
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def noisy(x):
+    return functional.dropout(x, 0.25) * torch.randn_like(x)
+
+
+def expected(x):
+    return fastnoise.dropout(x, 0.25) * fastnoise.randn_like(x)
+
+
+def in_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(noisy, x).result()
+
+
+def in_backward(x):
+    (leaf := x.clone().requires_grad_()).register_hook(noisy)
+    leaf.backward(x)
+    return leaf.grad
+
+
+def watched(x):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False):
+        return noisy(x)
+
+
+WAYS = {
+    "thread": in_thread,
+    "backward": in_backward,
+    "ops": lambda x: torch.ops.aten.dropout(x, 0.25, True) * torch.ops.aten.randn_like(x),
+    "script": lambda x: torch.jit.script(noisy)(x),
+    "inference": torch.inference_mode()(noisy),
+    "mode": watched,
+    "vmap": lambda x: torch.vmap(noisy, randomness="different")(x),
+    "jvp": lambda x: torch.func.jvp(noisy, (x,), (x,))[1],
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_it_reaches(installed, device, way):
+    if way == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    x = torch.ones(4, 25, device=device)
+    assert_same(seeded(WAYS[way], x), seeded(expected, x.cpu()))
+
+
+def with_gradient(function, x):
+    result = function(leaf := x.clone().requires_grad_())
+    result.sum().backward()
+    return result.detach(), leaf.grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints(installed, device, reentrant):
+    x = torch.ones(100, device=device)
+    got = seeded(with_gradient, lambda x: checkpoint(noisy, x, use_reentrant=reentrant), x)
+    assert_same(got, seeded(with_gradient, expected, x.cpu()))
+
+
+def test_fastnoises_checkpoint_replays_a_torch_generator(installed):
+    def gradient(call):
+        generator = torch.Generator().manual_seed(1)
+
+        def function(x):
+            return x * x * torch.randint(9, x.shape, generator=generator)
+
+        return with_gradient(lambda x: call(function, x), torch.ones(50)), generator.get_state()
+
+    assert_same(gradient(fastnoise.checkpoint), gradient(lambda function, x: function(x)))
+
+
+def test_every_operator_is_compiled_to_its_eager_noise(installed):
+    from functorch.compile import aot_function, nop
+
+    # torch cannot trace these.
+    names = [n for n in OPERATORS if "out" not in n.partition(".")[2] and "like.Tensor" not in n]
+    names = [n for n in names if "names" not in n] + ["randn.out", "bernoulli.out", "randperm.out"]
+    given = {name: arguments(name) for name in names}
+    tensors = {n: {k: v for k, v in given[n].items() if torch.is_tensor(v)} for n in names}
+
+    def draws(tensors):
+        copies = {n: {k: v.clone() for k, v in tensors[n].items()} for n in names}
+        return {name: call(name, given[name] | copies[name]) for name in names}
+
+    graphs = []
+    compiled = aot_function(draws, lambda graph, inputs: graphs.append(graph) or nop(graph, inputs))
+    assert_same(seeded(compiled, tensors), seeded(draws, tensors))
+    targets = [node.target for node in graphs[0].graph.nodes]
+    assert not [each for each in targets if each in OPERATORS.values()]
+
+
+def model(x):
+    torch.rand(3)  # Unused, but it takes a key.
+    early, late = torch.randint(5, x.shape, device=x.device), torch.empty_like(x).uniform_()
+    chosen = torch.multinomial(late, 1) + torch.randperm(len(x), device=x.device)[:, None]
+    x = checkpoint(lambda x: noisy(x) * x, x, use_reentrant=False)
+    return torch.where(late < 0.5, x, early + chosen)
+
+
+def test_inductor_gives_the_eager_noise_and_shares_no_graph(device):
+    x, compiled = torch.ones(6, 50, device=device), torch.compile(model, fullgraph=True)
+
+    def small(x):
+        return torch.rand_like(x)
+
+    other = torch.compile(small, fullgraph=True)
+    before = seeded(other, x)
+    fastnoise.install(strict=True)
+    with ThreadPoolExecutor(1) as pool:  # torch's settings may hold for one thread alone.
+        assert_same(pool.submit(seeded, other, x).result(), seeded(small, x))
+    assert_same(seeded(with_gradient, compiled, x), seeded(with_gradient, model, x.cpu()))
+    fastnoise.uninstall()
+    assert_same(seeded(other, x), before)
+
+
+def test_a_compiled_selective_checkpoint_does_not_draw_again(installed):
+    def contexts():
+        return create_selective_checkpoint_contexts(
+            lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE
+        )
+
+    def function(x):
+        return checkpoint(lambda x: noisy(x) * x, x, use_reentrant=False, context_fn=contexts)
+
+    x, compiled = torch.ones(50), torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert_same(seeded(with_gradient, compiled, x), seeded(with_gradient, function, x))
+
+
+def test_dynamic_shapes_and_graph_breaks(installed):
+    def function(x):
+        x = noisy(x) + torch.randint(len(x), (len(x),))
+        return x + torch.randn(len(x), generator=torch.Generator().manual_seed(1))
+
+    compiled = torch.compile(function, backend="aot_eager", dynamic=True)
+    for x in (torch.ones(10), torch.ones(20)):
+        assert_same(seeded(compiled, x), seeded(function, x))
+
+
+def test_an_exported_program_keeps_torchs_operators(installed):
+    x = torch.ones(50)
+    program = torch.export.export(torch.nn.Dropout(0.25), (x,)).run_decompositions()
+    assert "fastnoise" not in program.graph_module.code
+    assert_same(seeded(program.module(), x), seeded(fastnoise.dropout, x, 0.25))
+
+
+@pytest.fixture
+def gpu_state(monkeypatch):
+    """Without a GPU, torch would keep the state for later."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_rng_state()
+    monkeypatch.setattr(torch.cuda.random, "_lazy_call", lambda *args, **kwargs: None)
+    return torch.zeros(16, dtype=torch.uint8)
+
+
+def test_setting_only_a_gpus_generator_warns_once(installed, device, gpu_state):
+    torch.manual_seed(0), torch.rand(1)
+    for message, step in (
+        ("call torch.manual_seed", lambda: torch.cuda.manual_seed_all(0)),
+        ("replays nothing", lambda: torch.cuda.set_rng_state(gpu_state)),
+    ):
+        step()
+        with pytest.warns(RuntimeWarning, match=message):
+            torch.rand(1, device=device)
+        step(), torch.rand(1, device=device)
+
+
+def test_setting_both_does_not(installed, device, gpu_state):
+    state = torch.get_rng_state()
+    seeds = lambda: torch.manual_seed(-3), lambda: torch.cuda.manual_seed(-3)
+    states = lambda: torch.set_rng_state(state), lambda: torch.cuda.set_rng_state(gpu_state)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for steps in (seeds, seeds[::-1], states, states[::-1], seeds + states, [torch.seed]):
+            for step in steps:
+                step()
+            torch.rand(1, device=device)
+        torch.rand(1, generator=torch.manual_seed(0)), torch.rand(1, device=device)
+        torch.manual_seed(0).set_state(state), torch.rand(1, device=device)
+        with torch.random.fork_rng():
+            torch.rand(1, device=device)
+        torch.rand(1, device=device)
+
+
+CAPTURED = torch.randn_like, functional.dropout, torch.poisson, lambda x: x.multinomial(1)
+
+
+def test_a_capture_raises_and_names_the_way_out(installed, monkeypatch):
+    for module in ("_keys.source", "_install.kernels"):
+        monkeypatch.setattr(f"fastnoise.{module}.capturing", lambda device: True)
+    monkeypatch.setattr("fastnoise._install.kernels.shortcut", lambda *_: None)
+    state = torch.get_rng_state()
+    for draw in CAPTURED[:3]:
+        with targets.no_shortcut(), pytest.raises(RuntimeError, match="install.*fastnoise.Gen"):
+            draw(torch.ones(8))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.gpu
+def test_a_real_capture_does_too(installed):
+    x = torch.ones(8, device="cuda")
+    for draw in CAPTURED:
+        draw(x)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            y = x + 1
+            with pytest.raises(RuntimeError, match="install.*fastnoise.Generator"):
+                draw(y)
+
+
+@pytest.mark.gpu
+def test_inductors_cuda_graphs_leave_the_draws_out(installed):
+    x, compiled = torch.ones(100, device="cuda"), torch.compile(noisy, mode="reduce-overhead")
+
+    def steps(function, x):
+        return [function(x).clone() for _ in range(4)]
+
+    assert_same(seeded(steps, compiled, x), seeded(steps, expected, x.cpu()))

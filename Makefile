@@ -79,7 +79,7 @@ $(VENV)/base: pyproject.toml
 	touch $@
 
 $(VENV)/test $(VENV)/lint $(VENV)/peers: $(VENV)/base
-	$(BIN)/python $(PIP) --no-build-isolation --editable ".[$(@F)]"
+	$(BIN)/python $(PIP) --no-build-isolation "$(TORCH)" --editable ".[$(@F)]"
 	touch $@
 
 $(EXTENSION): setup.py $(shell find csrc -name '*.cpp' -o -name '*.h') | $(VENV)/base

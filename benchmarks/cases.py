@@ -6,7 +6,7 @@ import os
 import torch
 
 import fastnoise
-from benchmarks import draws, multinomial, peers, small
+from benchmarks import draws, installed, multinomial, peers, small
 from benchmarks.row import DEFAULT_KEY, LIMIT, OURS, TORCH, Row, plain, zeros
 from fastnoise._checks import REAL
 
@@ -149,5 +149,6 @@ def rows(device, threads):
         yield from small.rows(device, g)
         yield from draws.rows(device, g)
         yield from multinomial.rows(g)
+        yield from installed.rows(device)
     if device == "cuda" or threads == os.cpu_count():
         yield from distributions(device)

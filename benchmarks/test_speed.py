@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastnoise
-from benchmarks import cases
+from benchmarks import cases, installed
 from benchmarks.row import OURS, TORCH, TRITON
 
 SECONDS = {"cpu": 0.015, "cuda": 0.05}  # For each contender, in each turn.
@@ -108,7 +108,8 @@ def test_speed(benchmark, device, threads, row, name):
         dtype=str(row.dtype).removeprefix("torch."),
         contender=name,
     )
-    with fastnoise.use_backend("triton" if name == TRITON else "auto"):
+    backend = "triton" if name == TRITON else "auto"
+    with fastnoise.use_backend(backend), installed.setting(row, name):
         if name not in current:
             current[name] = prepare(row, name, device, current["arguments"])
         batch, count, rounds = current[name]

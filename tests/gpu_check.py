@@ -30,7 +30,7 @@ def steps(folder):
         importlib.util.find_spec("xdist")
     )
     yield "info", [sys.executable, "-m", "fastnoise", "info"], 30
-    yield "tests", [*PYTEST, "-m", "gpu", *parallel], 170
+    yield "tests", [*PYTEST, "-m", "gpu", *parallel], 400
     yield "verify", [sys.executable, "-m", "fastnoise", "verify"], 60
     tool = shutil.which("compute-sanitizer")
     memcheck = [tool, "--error-exitcode=1", "--report-api-errors=no", *PYTEST, "-m", "gpu"]
@@ -41,7 +41,7 @@ def steps(folder):
     )
     run = folder / "bench.json"
     options = ["-m", "gpu", "--benchmark-quiet", f"--benchmark-json={run}"]
-    yield "benchmarks", [*PYTEST, "benchmarks", *options], 110
+    yield "benchmarks", [*PYTEST, "benchmarks", *options], 300
     yield "results", [sys.executable, "-m", "benchmarks.report", "--print", str(run)], 15
 
 

@@ -488,7 +488,7 @@ def test_inductor_keeps_every_operator_out_of_its_cuda_graphs(monkeypatch):
 SCHEDULED = {
     "normal": lambda x, v, **key: fastnoise.normal_(x, v, mean=-v, **key),
     "add": lambda x, v, **key: fastnoise.add_normal_(x, v, alpha=1 - v, **key),
-    "uniform": lambda x, v, **key: fastnoise.uniform_(x, -v, 2 * v, **key),
+    "uniform": lambda x, v, **key: fastnoise.uniform_(x, -v, v, **key),
     "truncated": lambda x, v, **key: fastnoise.trunc_normal_(
         x, v, mean=v, low=-v, high=4 * v, **key
     ),

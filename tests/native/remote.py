@@ -6,6 +6,7 @@ import hashlib
 import runpy
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
@@ -18,11 +19,11 @@ from tests.extents import extents
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 SETUP = ROOT / "setup.py"
-SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZE = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Compiler, flags for every file, and the command that runs the result.
 BUILDS = {
     "aarch64": ("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]),
-    "simde": ("g++", ["-O1", "-DEMULATED_AVX512", "-Wno-psabi"], []),
+    "simde": ("g++", ["-DEMULATED_AVX512", "-Wno-psabi"], []),
     "sanitized": ("g++", SANITIZE, []),
     "clang": ("clang++", [], []),
 }
@@ -40,14 +41,20 @@ def build(name):
     folder = ROOT / "build" / f"runner-{name}-{stamp.hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
     program = folder / "runner"
+
+    def compile_one(source):
+        flags = setup["GNU"] if name == "aarch64" else setup["flags"](source, False)
+        if name == "simde" and source.stem == "avx512":
+            flags = [*setup["GNU"], "-O1", f"-I{HERE / 'simde'}"]
+        elif name == "simde":  # Its other paths are only linked.
+            flags = [*flags, "-O0"]
+        output = folder / f"{source.parent.name}-{source.stem}.o"
+        subprocess.run([compiler, *flags, *extra, "-c", source, "-o", output], check=True)
+
     with filelock.FileLock(folder / "lock"):
         if not program.exists():
-            for source in (path for path in inputs if path.suffix == ".cpp"):
-                flags = setup["GNU"] if name == "aarch64" else setup["flags"](source, False)
-                if name == "simde" and source.stem == "avx512":
-                    flags = [*setup["GNU"], f"-I{HERE / 'simde'}"]
-                output = folder / f"{source.parent.name}-{source.stem}.o"
-                subprocess.run([compiler, *flags, *extra, "-c", source, "-o", output], check=True)
+            with ThreadPoolExecutor(2) as pool:  # The other test process may be waiting for this.
+                list(pool.map(compile_one, (path for path in inputs if path.suffix == ".cpp")))
             link = [compiler, *extra, *folder.glob("*.o"), "-pthread", "-o", program]
             subprocess.run(link, check=True)
     return [*prefix, program]

@@ -74,6 +74,7 @@ def samples():
         scale, ones = torch.ones_like(loc, requires_grad=loc.requires_grad), torch.ones_like(loc)
         sample = getattr(kind, method)
         if backward:
+            (loc * 1).backward(ones)  # torch's first such call imports a module, slowly.
             return lambda _: sample(kind(loc, scale, False)).backward(ones)
         return lambda _: sample(kind(loc, scale, False))
 

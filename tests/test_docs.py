@@ -18,7 +18,7 @@ import fastnoise
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = {"triton", "diffusers", "transformers", "opacus", "torchdata"}
+OPTIONAL = {"triton", "diffusers", "transformers", "opacus", "torchdata", "pyro"}
 
 
 def each(paths):
@@ -31,6 +31,8 @@ def blocks(path, language):
 
 def require_imports(code):
     for name in OPTIONAL & set(re.findall(r"^(?:import|from) (\w+)", code, re.M)):
+        if name == "pyro" and not hasattr(torch.jit, "script"):
+            pytest.skip("Pyro needs TorchScript to be imported")
         pytest.importorskip(name)
 
 

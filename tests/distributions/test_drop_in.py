@@ -22,6 +22,9 @@ FORMS = {
     "dense": lambda: {"covariance_matrix": DENSE @ DENSE.T},
     "vector": lambda: {"scale_diag": torch.ones(2)},
 }
+scripted = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="the library needs TorchScript to be imported"
+)
 forms = pytest.mark.parametrize("form", FORMS)
 factors = pytest.mark.parametrize(
     "factor", [3 * DENSE, 10 * torch.eye(2)], ids=["dense", "diagonal"]
@@ -86,6 +89,7 @@ def test_a_module_holds_a_factor_that_is_a_parameter_under_torchs_name():
 
 
 @pytest.mark.parametrize("form", ["diagonal covariance", "dense"])
+@scripted
 def test_beneath_gpytorchs_priors(form):
     priors = pytest.importorskip("gpytorch.priors")
 
@@ -128,6 +132,7 @@ def test_the_dtype_under_autocast_is_that_of_the_parameters(loc_dtype, factor_dt
     assert dtypes == {torch.promote_types(loc_dtype, factor_dtype)}
 
 
+@scripted
 def test_normal_in_a_pyro_model():
     pyro = pytest.importorskip("pyro")
 

@@ -154,7 +154,10 @@ def test_modules_that_own_generators_share_a_graph():
 
 
 @compilers
-def test_rsample(compiler, device):
+def test_rsample(compiler, device, monkeypatch):
+    # Only a process's first compilation does this, and another test's fixture may have undone it.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)
+
     def function(x, g):
         return fastnoise.Normal(x, x.detach() * 2, generator=g).rsample() * 2 + 0 * x
 

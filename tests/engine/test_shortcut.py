@@ -224,21 +224,23 @@ def test_what_it_leaves_to_the_general_way(gpu):
     assert takes(x, NORMAL, standard, seed=4)
 
 
-def test_the_interpreter_exits_while_daemon_threads_draw():
+def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_kernel():
+    """The thread makes no call of torch's, since any that releases the GIL can itself abort."""
     program = """
-import threading, time, torch, fastnoise
+import threading, time, torch
+from fastnoise._engine.plan import Plan, Window
+from fastnoise._operations.normal import NORMAL
 
-def draw(x, started):
+plan = Plan(NORMAL, (1.0, 0.0), [Window(torch.empty(1024, 1024).T, 0)], False)
+started = threading.Event()
+
+def draw():
     while True:
-        fastnoise.normal_(x, seed=0)
+        plan.run((0, 0, 0))
         started.set()
 
-# Through the shortcut, and the general way.
-for dtype in (torch.float32, torch.complex64):
-    started = threading.Event()
-    x = torch.empty(1024, 1024, dtype=dtype).T
-    threading.Thread(target=draw, args=(x, started), daemon=True).start()
-    started.wait()
+threading.Thread(target=draw, daemon=True).start()
+assert started.wait(60)
 time.sleep(0.05)
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == 0

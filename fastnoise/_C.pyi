@@ -46,6 +46,12 @@ def shortcut(
 ) -> Any:
     """As `_engine.fill.fill`, or None if it declines."""
 
+def plain_key() -> tuple[int, int, int] | None:
+    """The next default key, unless it has to come through `Tensor.random_` or an override."""
+
+def key_is_plain() -> bool:
+    """Whether `plain_key` would give the key of a draw that has none, which it takes unseen."""
+
 def take(words: list[bytearray], count: int, /) -> list[tuple[int, int, int]] | int:
     """Moves these Generators' words and returns their keys, in one step that nothing interrupts.
 

@@ -7,63 +7,24 @@
 
 #include "../cpu/categories.h"
 #include "../cpu/threads.h"
-#include "torch.h"
-#include "traits.h"
+#include "prepared.h"
+#include "twister.h"
 
 namespace fastnoise {
 namespace {
 
-Known generator_type("Generator"), dtypes("dtypes"), small("small"), threads("threads");
+Known generator_type("Generator"), small("small"), threads("threads");
 Known forced("forced"), cpu_paths("cpu_paths"), chosen("chosen"), capturing("capturing");
-Known per_thread("per_thread"), tapes("tapes"), bump_version("bump_version"), taken("taken");
-Attribute prepare{"prepare"}, block_generator{"generator"}, redraw{"redraw"}, torch_words{"words"};
-Attribute generator_words{"_words"}, take{"_take"};
+Known per_thread("per_thread"), tapes("tapes"), taken("taken");
+Attribute block_generator{"generator"};
+Attribute generator_words{"_words"}, take{"_take"}, key_override{"override"};
+Known from_torch("from_torch"), unchecked("unchecked"), twister_given("twister"), native_given("native");
+Twister twister;
 
-// What `Operation.prepare` said of some arguments.
-struct Prepared {
-  struct Question {
-    PyObject* operation;
-    u64 kinds;  // The dtype, then each argument's type.
-    u64 values[4];
-  } question;
-  u32 op;
-  u32 dtype;  // The kernel's.
-  int trusted;
-  Draw draw;
-} remembered[256];
-
-bool find_prepared(PyObject* operation, PyObject* arguments, int dtype, Prepared& found) {
-  auto& question = found.question = {operation, u64(dtype), {}};
-  const Py_ssize_t count = PyTuple_Size(arguments);
-  u64 hash = reinterpret_cast<u64>(operation) + dtype;
-  for (Py_ssize_t k = 0; k < count; ++k) {
-    PyObject* value = PyTuple_GetItem(arguments, k);
-    const bool is_float = PyFloat_CheckExact(value), is_int = PyLong_CheckExact(value);
-    if (k == 4 || !(is_float || is_int || tensor_type.is_type_of(value) ||
-                    parameter_type.is_type_of(value))) {
-      return false;
-    }
-    if (is_float) question.values[k] = bit_cast<u64>(PyFloat_AsDouble(value));
-    if (is_int) question.values[k] = u64(PyLong_AsLongLong(value));
-    if (is_int && PyErr_Occurred()) return false;
-    question.kinds = question.kinds * 4 + is_float + 2 * is_int;
-    hash = (hash ^ hash >> 32 ^ question.values[k]) * 0x9E3779B97F4A7C15;
-  }
-  Prepared& place = remembered[hash >> 56];
-  if (!memcmp(&place.question, &question, sizeof question)) return found = place, true;
-
-  PyObject *type = PyTuple_GetItem(dtypes, dtype), *constants;
-  const Ref answer(
-      PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments, type, nullptr));
-  if (!(answer && PyArg_ParseTuple(answer, "IIpO", &found.op, &found.dtype, &found.trusted,
-                                   &constants))) {
-    return false;
-  }
-  found.draw = {};
-  if (!kTraits[found.op].read_constants(constants, Dtype(found.dtype), found.draw)) return false;
-  const Ref evicted(place.question.operation);
-  Py_INCREF(operation);
-  return place = found, true;
+// Whether nothing needs to see the next default key taken, or to take it from elsewhere.
+bool key_is_plain() {
+  return twister && !PyDict_Size(unchecked) && no(function_modes()) &&
+         key_override(per_thread) == Py_None;
 }
 
 template <class Bits>
@@ -94,7 +55,7 @@ class Call {
 
   bool accept() {
     if (!(exchange && is_eager() && (is_new_ || has_no_duals()) && read_targets() &&
-          find_prepared(operation_, arguments_, out_.type, job_))) {
+          job_.find(operation_, arguments_, out_.type))) {
       return false;
     }
     view_.ndim = 0, view_.scales = view_.shifts = 0;
@@ -122,16 +83,21 @@ class Call {
     }
     if (is_new_ && out_.device == kCpu) advise_huge_pages(out_.address, out_.end() - out_.address);
     if (formula_ != Py_None) return run_with_formula();
-    if (!(write(job_.draw, view_) && (is_new_ || bump_version.with(targets_.get())))) return nullptr;
-    return Py_NewRef(target_);
+    if (!is_new_) bump_version(out_.own);
+    for (void* own : others_) bump_version(own);
+    return write(job_.draw, view_) ? Py_NewRef(target_) : nullptr;
   }
 
  private:
+  static void bump_version(void* own) {
+    if (!native.is_inference(&own)) native.bump_version(&own);
+  }
+
   // One tensor, or a list of contiguous ones that have one dtype and device and do not overlap.
   bool read_targets() {
     const bool is_list = PyList_CheckExact(target_) || PyTuple_CheckExact(target_);
-    if (is_new_) return read_target(target_);
-    if (!targets_.hold(is_list ? PySequence_Tuple(target_) : PyTuple_Pack(1, target_))) return false;
+    if (is_new_ || !is_list) return read_target(target_);
+    if (!targets_.hold(PySequence_Tuple(target_))) return false;
     const Py_ssize_t size = PyTuple_Size(targets_);
     if (!(size && read_target(PyTuple_GetItem(targets_, 0)))) return false;
     if (size == 1) return true;
@@ -140,6 +106,7 @@ class Call {
       if (!out_.contiguous || out_.type != first.type || out_.device != first.device) return false;
       many_.push_back(span_);
       if (t == size) break;
+      others_.push_back(out_.own);
       if (!read_target(PyTuple_GetItem(targets_, t))) return false;
     }
     // The order of spans matters to nothing else, so they are left sorted.
@@ -150,7 +117,7 @@ class Call {
   }
 
   bool read_target(PyObject* tensor) {
-    if (!(out_.read(tensor) && (is_new_ || (is_writable(tensor) && out_.is_backed(tensor))))) {
+    if (!(out_.read(tensor) && (is_new_ || (out_.is_backed(tensor) && out_.is_writable())))) {
       return false;
     }
     span_ = {out_.address, count_, out_.count};
@@ -187,7 +154,7 @@ class Call {
           p.type == wanted && p.device == out_.device && many_.empty() && broadcasts(1, p))) {
       return false;
     }
-    if (!(job_.trusted || (is_untracked(tensor) && (p.device != kCpu || is_within(p, 1, 1))))) {
+    if (!(job_.trusted || (p.is_untracked() && (p.device != kCpu || is_within(p, 1, 1))))) {
       return false;
     }
     const bool alike = element_bytes(p.dtype) == element_bytes(dtype_) &&
@@ -201,7 +168,7 @@ class Call {
   // Argument k is a tensor: of scales if k is 0, and of shifts if it is 1.
   bool read_parameter(int k, PyObject* tensor) {
     Layout p;
-    if (!(p.read(tensor) && p.is_backed(tensor) && (job_.trusted || is_untracked(tensor)))) {
+    if (!(p.read(tensor) && p.is_backed(tensor) && (job_.trusted || p.is_untracked()))) {
       return false;
     }
     if (!widen(k, tensor, p)) return false;
@@ -264,13 +231,14 @@ class Call {
   bool find_kernel(bool strided) {
     const Ref name = forced();
     if (!name) return false;
-    if (u64 index; out_.device == kCpu && read(PyDict_GetItem(cpu_paths, name), index)) {
+    if (u64 index; out_.device == kCpu && read(PyDict_GetItemWithError(cpu_paths, name), index)) {
       return path_ = paths()[index], true;
     }
     const Ref device(out_.device == kCpu ? Py_NewRef(Py_None) : PyLong_FromLong(out_.device));
     const Ref key(Py_BuildValue("OOIii", name.get(), device.get(), job_.op, dtype_, strided));
     return key && kernel_.hold(Py_XNewRef(PyDict_GetItem(chosen, key))) &&
-           (seed_ != Py_None || out_.device == kCpu || no(capturing.with(device.get())));
+           (seed_ != Py_None || out_.device == kCpu ||
+            no(Ref(PyObject_CallFunctionObjArgs(capturing, device.get(), nullptr))));
   }
 
   bool read_key_arguments() {
@@ -296,10 +264,9 @@ class Call {
   bool take_key() {
     Key& key = job_.draw.key;
     if (generator_ == Py_None) {
-      const Ref function = redraw(per_thread);
-      if (!(function && Ref(PyObject_CallNoArgs(function)))) return false;
-      const Ref words = torch_words(per_thread);
-      return words && memcpy(&key, PyByteArray_AsString(words), 2 * sizeof(u64));
+      if (key_is_plain()) return twister.take(key), true;
+      const Ref given(PyErr_Occurred() ? nullptr : PyObject_CallNoArgs(from_torch));
+      return given && PyArg_ParseTuple(given, "KKK", &key.seed, &key.stream, &key.offset);
     }
     // A checkpoint, or a backward pass that may be recomputing one, needs to see the draw.
     if (PySet_Size(tapes) == 0 && is_negative(backward_pass())) {
@@ -376,6 +343,7 @@ class Call {
   Layout out_;  // The last target's.
   Span span_;
   std::vector<Span> many_;  // Empty unless there are several targets.
+  std::vector<void*> others_;  // The implementations of all but the last.
   u64 count_ = 0, threads_ = 1, steps_[2][kMostDims];
   View view_;
   Prepared job_;
@@ -385,12 +353,28 @@ class Call {
 }  // namespace
 
 PyObject* py_configure(PyObject* const* args) {
-  exchange = nullptr;
+  exchange = nullptr, twister = Twister();
   if (!Known::configure(args[0])) return nullptr;
   const auto* table = static_cast<DlExchange*>(PyCapsule_GetPointer(dlpack, "dlpack_exchange_api"));
+  if (table && table->major == 1 && table->describe && sizeof(void*) == 8 &&
+      PyBytes_Size(native_given) == sizeof native) {
+    memcpy(&native, PyBytes_AsString(native_given), sizeof native);
+    exchange = table, twister = Twister(twister_given);
+  }
   PyErr_Clear();
-  if (table && table->major == 1 && table->describe && sizeof(void*) == 8) exchange = table;
   return Py_NewRef(Py_None);
+}
+
+PyObject* py_plain_key(PyObject* const*) {
+  Key key;
+  if (!key_is_plain()) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+  twister.take(key);
+  return Py_BuildValue("KKi", key.seed, key.stream, 0);
+}
+
+PyObject* py_key_is_plain(PyObject* const*) {
+  const bool plain = key_is_plain() && block_generator(per_thread) == Py_None;
+  return PyErr_Occurred() ? nullptr : PyBool_FromLong(plain);
 }
 
 PyObject* py_small_rows(PyObject* const* args) {

@@ -1,5 +1,5 @@
-// Asks torch about its state and its tensors, through objects that Python hands over by name. Each
-// question is false after an error, so a chain of them stops there.
+// Asks torch about its state and its tensors, through the objects and functions that Python hands
+// over. Each question is false after an error, so a chain of them stops there.
 #pragma once
 
 #include "api.h"
@@ -23,23 +23,12 @@ class Known {
       k->function_ = PyCFunction_GetFunction(k->object_);
       k->self_ = PyCFunction_GetSelf(k->object_);
     }
-    return (no_arguments_ = PyTuple_New(0)) != nullptr;
+    return true;
   }
 
-  // Python's way into a C function costs about as much as these do, so it is skipped. A bound
-  // method is called on `self`, which must have the type of its own.
-  Ref operator()(PyObject* self = nullptr) const {
-    if (flags_ == METH_NOARGS) return Ref(function_(self ? self : self_, nullptr));
-    if (flags_ != (METH_VARARGS | METH_KEYWORDS)) {
-      return Ref(self ? PyObject_CallMethod(self, name_, nullptr) : PyObject_CallNoArgs(object_));
-    }
-    const auto erased = reinterpret_cast<void (*)()>(function_);
-    const auto function = reinterpret_cast<PyCFunctionWithKeywords>(erased);
-    return Ref(function(self ? self : self_, no_arguments_, nullptr));
-  }
-  Ref with(PyObject* argument) const {
-    if (flags_ == METH_O) return Ref(function_(self_, argument));
-    return Ref(PyObject_CallFunctionObjArgs(object_, argument, nullptr));
+  // Python's way into a C function costs about as much as these do, so it is skipped.
+  Ref operator()() const {
+    return Ref(flags_ == METH_NOARGS ? function_(self_, nullptr) : PyObject_CallNoArgs(object_));
   }
   Ref of(PyObject* self) const { return Ref(get_(object_, self, nullptr)); }  // For a property.
   bool is_type_of(PyObject* object) const {
@@ -48,7 +37,6 @@ class Known {
 
  private:
   static inline Known* all_;
-  static inline PyObject* no_arguments_;
   const char* name_;
   Known* next_;
   PyObject *object_, *self_;
@@ -66,11 +54,22 @@ struct Attribute {
 };
 
 Known tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
-Known dispatch_modes("dispatch_modes"), jit_tracing("jit_tracing"), transformed("transformed");
+Known dispatch_modes("dispatch_modes"), function_modes("function_modes"), jit_tracing("jit_tracing");
 Known forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
 Known grad_enabled("grad_enabled"), inference_mode("inference_mode");
-Known is_neg("is_neg"), version("version"), requires_grad("requires_grad");
-Known storage_offset("storage_offset"), untyped_storage("untyped_storage"), nbytes("nbytes");
+Known implementation("implementation");
+
+// As in fastnoise/_torch/shortcut.py. An at::Tensor is the address of its implementation.
+struct {
+  i32 (*storage_offset)(void* const* tensor, i64* elements);
+  i32 (*storage_size)(void* const* tensor, i64* bytes);
+  bool (*is_neg)(void* const* tensor);
+  bool (*is_inference)(void* const* tensor);
+  void (*bump_version)(void* const* tensor);
+  bool (*requires_grad)(void* implementation);
+  bool (*thread_includes)(u16 dispatch_key);
+  size_t transforms[2];  // The dispatch keys of torch.func.
+} native;
 
 bool yes(PyObject* result) { return result == Py_True; }
 bool no(PyObject* result) { return result == Py_False || (result && !PyObject_IsTrue(result)); }
@@ -83,20 +82,12 @@ bool read(PyObject* object, u64& value) {
   return value != ~0ull || !PyErr_Occurred();
 }
 
-bool is_eager() { return no(dispatch_modes()) && no(jit_tracing()) && no(transformed()); }
-bool has_no_duals() { return is_negative(Ref(PyObject_GetAttr(forward_ad, dual_level))); }
-
-bool is_untracked(PyObject* tensor) {
-  const Ref tracked = requires_grad.of(tensor);
-  return no(tracked) || (yes(tracked) && no(grad_enabled()));
+bool is_eager() {
+  return no(dispatch_modes()) && no(jit_tracing()) &&
+         !native.thread_includes(u16(native.transforms[0])) &&
+         !native.thread_includes(u16(native.transforms[1]));
 }
-
-// An inference tensor has no version, and asking for it raises.
-bool is_writable(PyObject* tensor) {
-  if (!is_untracked(tensor)) return false;
-  const Ref inferring = inference_mode();
-  return yes(inferring) || (inferring && version.of(tensor));
-}
+bool has_no_duals() { return is_negative(PyDict_GetItemWithError(forward_ad, dual_level)); }
 
 // Version 1 of DLPack's tensor, and of its table of functions for exchanging them.
 struct DlTensor {
@@ -124,6 +115,7 @@ struct Layout {
   int device, ndim;
   bool contiguous;
   u64 sizes[kMostDims], strides[kMostDims];
+  void* own;  // Its implementation, once `is_backed` has been asked.
 
   u64 end() const { return address + reach * element_bytes(dtype); }
 
@@ -158,12 +150,20 @@ struct Layout {
   }
 
   // Whether the values are the bytes at the address, and the storage still holds them all.
-  bool is_backed(PyObject* tensor) const {
-    u64 skip = 0, bytes = 0;
-    if (!(no(is_neg(tensor)) && fastnoise::read(storage_offset(tensor), skip))) return false;
-    const Ref storage = untyped_storage(tensor);
-    return storage && fastnoise::read(nbytes(storage), bytes) &&
-           skip + reach <= bytes / element_bytes(dtype) && address != skip * element_bytes(dtype);
+  bool is_backed(PyObject* tensor) {
+    u64 found;
+    if (!fastnoise::read(implementation.of(tensor), found)) return false;
+    own = reinterpret_cast<void*>(found);
+    const u64 size = element_bytes(dtype);
+    i64 skip, bytes;
+    return !native.is_neg(&own) && !native.storage_offset(&own, &skip) &&
+           !native.storage_size(&own, &bytes) && (u64(skip) + reach) * size <= u64(bytes) &&
+           address != u64(skip) * size;
+  }
+
+  bool is_untracked() const { return !native.requires_grad(own) || no(grad_enabled()); }
+  bool is_writable() const {
+    return is_untracked() && (!native.is_inference(&own) || yes(inference_mode()));
   }
 };
 

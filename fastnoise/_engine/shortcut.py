@@ -35,6 +35,8 @@ def configure(**replaced: Any) -> None:
             "chosen": _backends.chosen,
             "cpu_paths": _backends.cpu_paths,
             "per_thread": default.per_thread,
+            "from_torch": default.from_torch,
+            "unchecked": default.unchecked,
             "tapes": tape.running,
         }
         _C.configure(objects | replaced)

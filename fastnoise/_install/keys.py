@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._C import key_is_plain
 from .._keys import tape
 from .._keys.default import per_thread
 from .._keys.generator import lock
@@ -36,16 +37,18 @@ def keyed(
     """Calls `draw`, whose default key comes from `generator`, or else from torch's own."""
     if generator is not None:
         source: Callable[[], object] = functools.partial(_redraw_from, generator)
+    elif key_is_plain():
+        return draw(*args, **kwargs)
     else:
         source = _checked_redraw if seeding.events else _direct.redraw
     thread = per_thread.__dict__
-    block, redraw = thread["generator"], thread["redraw"]
+    block, outer = thread["generator"], thread["override"]
     # A call that `patch` does not cover must not move its block's generator.
-    thread["generator"], thread["redraw"] = None, source
+    thread["generator"], thread["override"] = None, source
     try:
         return draw(*args, **kwargs)
     finally:
-        thread["generator"], thread["redraw"] = block, redraw
+        thread["generator"], thread["override"] = block, outer
 
 
 def _checked_redraw() -> None:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from .._keys.default import unchecked
 from . import notices
 
 # Since the last key: a GPU's "seed", the CPU's "state" when a GPU was last set, and whether the
 # "cpu" was restored.
-events: dict[str, Any] = {}
+events = unchecked
 
 
 def check() -> None:

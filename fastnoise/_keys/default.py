@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _C
 from .._torch.tensors import over
 from .generator import Generator
 
@@ -18,6 +19,7 @@ class _PerThread(threading.local):
         self.blocks: list[Any] = []  # patch's open modes, innermost last.
         self.words = bytearray(16)  # The last key from torch.
         self.redraw: Callable[[], object] = self._first_draw
+        self.override: Callable[[], object] | None = None  # Sets `words` in place of `redraw`.
 
     def _first_draw(self) -> None:
         self.redraw = functools.partial(over(self.words).random_, -(2**63), None)
@@ -25,10 +27,14 @@ class _PerThread(threading.local):
 
 
 per_thread = _PerThread()
+# While it holds anything, `install` has to see the next key taken, so as to warn about seeding.
+unchecked: dict[str, Any] = {}
 
 
 def from_torch() -> tuple[int, int, int]:
-    per_thread.redraw()
+    if key := _C.plain_key():
+        return key
+    (per_thread.override or per_thread.redraw)()
     seed, stream = struct.unpack("QQ", per_thread.words)
     return seed, stream, 0
 

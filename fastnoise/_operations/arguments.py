@@ -24,19 +24,23 @@ def allocate(
     sizes: tuple[Any, ...], dtype: torch.dtype | None, device: Device, size: Size | None = None
 ) -> Tensor:
     """`sizes` are a function's `*sizes`, and `size` the same as a keyword."""
+    if size is None and dtype is None and device is None and sizes:
+        for length in sizes:
+            if type(length) is not int or length < 0:
+                break
+        else:
+            return torch.empty(*sizes)  # torch parses this form most quickly.
     if size is not None:
         if sizes:
             raise TypeError(f"the size was given twice, as {sizes} and as size={size}; give one")
         sizes = (size,)
     elif not sizes:
         raise TypeError("a size is needed; for a 0-d tensor pass ()")
-    if type(sizes[0]) is not int and isinstance(sizes[0], (tuple, list)) and len(sizes) == 1:
+    if isinstance(sizes[0], (tuple, list)) and len(sizes) == 1:
         sizes = tuple(sizes[0])
     for length in sizes:
         if type(length) is not int or length < 0:
             check_size(length)
-    if dtype is None and device is None and sizes:  # torch parses this form most quickly.
-        return torch.empty(*sizes)
     return torch.empty(size=sizes, dtype=dtype, device=device)
 
 

@@ -5,6 +5,8 @@ import itertools
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from math import inf, nan
 
 import pytest
 import torch
@@ -23,6 +25,7 @@ from fastnoise._operations.normal import ADD, NORMAL, SAMPLE
 from fastnoise._operations.permutation import SORT_KEYS
 from fastnoise._operations.truncated import TRUNCATED
 from fastnoise._operations.uniform import UNIFORM
+from fastnoise._torch.shortcut import objects
 from tests import targets
 from tests.oracle import assert_same_bits, expected
 
@@ -129,12 +132,76 @@ def test_it_agrees_with_the_general_way_on_random_views_and_parameters():
 
 
 def test_remembered_constants_belong_to_their_own_arguments():
-    sigmas = [*(k / 64 for k in range(1, 400)), 1, 2, 5e-324]  # More than are remembered.
-    for sigma, dtype in [*itertools.product(sigmas, REAL[::3])] * 2:
+    highs = [*(k / 64 for k in range(1, 700)), 1, 2]  # More than are remembered.
+    for high, dtype in [*itertools.product(highs, REAL[::3])] * 2:
         x = torch.empty(2, dtype=dtype)
-        assert takes(x, NORMAL, (sigma, 1), seed=1)
+        assert takes(x, UNIFORM, (0, high), seed=1)
         with targets.no_shortcut():
-            assert_same_bits(x, fastnoise.normal_(x.clone(), sigma, mean=1, seed=1))
+            assert_same_bits(x, fastnoise.uniform_(x.clone(), 0, high, seed=1))
+
+
+@pytest.mark.parametrize("dtype", REAL[::3], ids=str)
+@pytest.mark.parametrize("operation", [NORMAL, ADD])
+def test_a_normal_draws_numbers_are_judged_and_rounded_as_in_python(operation, dtype):
+    largest = torch.finfo(torch.float32).max
+    numbers = [0.1, 3, 0.0, -0.0, -0.7, -1, 2**53 + 1, 1e-40, 5e-324, 1e30, 1e300, largest]
+    for arguments in itertools.product([*numbers, largest * (1 + 2**-30), inf, nan], repeat=2):
+        x, want = torch.ones(3, dtype=dtype), torch.ones(3, dtype=dtype)
+        try:
+            with targets.no_shortcut():
+                fastnoise._engine.fill.fill(want, operation, arguments, None, 1)
+        except ValueError:
+            assert not takes(x, operation, arguments, seed=1)
+        else:
+            assert takes(x, operation, arguments, seed=1)
+        assert_same_bits(x, want)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere keys come through random_")
+class TestPlainKeys:
+    def test_they_are_the_words_of_torchs_own_call_and_leave_its_state(self):
+        def run(key):
+            torch.manual_seed(2**40 + 5)
+            drawn = [(key(), torch.rand(k % 3).tolist()) for k in range(400)]  # Past a new twist.
+            return drawn, torch.get_rng_state().tolist()
+
+        def through_torch():
+            words = torch.empty(2, dtype=torch.int64).random_(-(2**63), None).tolist()
+            return words[0] % 2**64, words[1] % 2**64, 0
+
+        assert run(_C.plain_key) == run(through_torch)
+
+    def test_they_wait_for_a_draw_of_torchs_on_another_thread(self):
+        rounds, x, keys = 20, torch.empty(2**18, dtype=torch.int64), []
+        torch.manual_seed(0)
+        with ThreadPoolExecutor(1) as pool:
+            draws = pool.submit(lambda: [x.random_(-(2**63), None).clone() for _ in range(rounds)])
+            while not draws.done():
+                keys += _C.plain_key()[:2]
+        words = torch.cat([*draws.result(), torch.tensor(keys, dtype=torch.uint64).view(x.dtype)])
+        torch.manual_seed(0)
+        assert words.sum() == torch.empty_like(words).random_(-(2**63), None).sum()
+
+    def test_a_mode_still_sees_the_key_taken(self):
+        with torch.device("cpu"):
+            assert _C.plain_key() is None
+
+    def test_another_layout_of_the_generator_is_left_alone(self):
+        address, function, keys = objects()["twister"]
+        torch.manual_seed(0)
+        want = fastnoise.randn(3)
+        try:
+            shortcut.configure(twister=(address, function, keys + 1))
+            torch.manual_seed(0)
+            assert _C.plain_key() is None
+            assert_same_bits(fastnoise.randn(3), want)
+        finally:
+            shortcut.configure()
+
+
+def test_it_is_not_set_up_without_one_of_torchs_exports(monkeypatch):
+    monkeypatch.setattr("fastnoise._torch.shortcut._EXPORTED", ["no_such_function"])
+    assert objects() is None
 
 
 def on_gpu(index):

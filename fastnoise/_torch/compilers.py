@@ -1,5 +1,6 @@
 """Makes torch's compilers run a stateful operator exactly once, and in its turn."""
 
+import sys
 from typing import Any
 
 import torch
@@ -45,6 +46,8 @@ def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
     # Inductor does not see the cudagraph_unsafe tag on an operator with effects.
     if operator.name() not in (unsafe := inductor.custom_should_partition_ops):
         inductor.custom_should_partition_ops = [*unsafe, operator.name()]
+    if torch.__version__ < "2.16" and (lowering := sys.modules.get("torch._inductor.lowering")):
+        _keep_order(lowering, operator)
     meta = traceback.current_meta
     before = meta.get("recompute")
     regional = meta.get("custom", {}).get("_region_activation_memory_budget")
@@ -62,6 +65,21 @@ def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
         del meta["recompute"]
         if before is not None:
             meta["recompute"] = before
+
+
+def _keep_order(lowering: Any, operator: Any) -> None:
+    """Before torch 2.16, Inductor mislays the order of effects, and swaps them to save memory."""
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph = lowering.V.graph
+        first = len(graph.operations)
+        result = lowering.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
+        if before := graph.effectful_ops.get(private(_EFFECT, _FEATURE)):
+            for each in graph.operations[first:]:
+                graph.additional_buffer_deps[each.get_operation_name()].add(before.get_name())
+        return result
+
+    lowering.lowerings[operator] = lower
 
 
 def _choose_kept(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

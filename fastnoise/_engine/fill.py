@@ -10,12 +10,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _C
 from .._C import shortcut
+from .._keys.generator import Generator
 from .._keys.source import Key, Source, source
-from .._torch import tracing
+from .._torch import compilers, tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from . import shortcut as _set_up  # noqa: F401  Until then the shortcut declines everything.
 from . import tensors as checks
-from . import traced
+from . import library, traced
 from .operation import Operation, Request
 from .plan import Plan, Window, positions
 
@@ -52,6 +53,13 @@ def fill(
         if done is not None:
             return done  # type: ignore[no-any-return]
     request = operation.request(arguments)
+    if (
+        new
+        and formula is None
+        and seed is None
+        and _is_one_step(target, request, generator, offset)
+    ):
+        return cast(T, _in_one_step(cast(Tensor, target), request, generator))
     if new:
         target = cast(T, fresh(cast(Tensor, target)))
     tensors = checks.listed(target, operation.dtypes)
@@ -79,6 +87,54 @@ def fill(
     if formula is None:
         return target
     return cast(T, formula(tensors[0]) if result is None else result)
+
+
+def _is_one_step(out: Any, request: Request, generator: Any, offset: Any) -> bool:
+    """Whether a compiled draw can be a single operator, which is quicker to call and to guard.
+
+    Where there is a backward pass the key is a step of its own, so a checkpoint keeps only that.
+    """
+    if not is_dynamo_compiling() or torch.is_grad_enabled():
+        return False
+    for tensor in (out, request.sigma, request.mean):
+        if not (tensor is None or type(tensor) is Tensor or type(tensor) is torch.nn.Parameter):
+            return False
+    return (
+        (generator is None or type(generator) is Generator)
+        and type(offset) is int
+        and offset == 0
+        and out.is_contiguous()
+        and not (out.is_meta or tracing.transformed() or tracing.exporting())
+    )
+
+
+def _in_one_step(out: Tensor, request: Request, generator: Generator | None) -> Any:
+    operation, _, sigma, mean = request
+    scalars, *varying = traced.encoded(request)
+    handles = [] if generator is None else [generator._handle]
+    described = operation.code, scalars, sigma, mean, operation.trusted, *varying
+    return out.copy_(_draw(out.new_empty(0), out.shape, handles, *described))  # Inductor drops it.
+
+
+def _run_draw(like: Tensor, size: list[int], handles: list[Tensor], *described: Any) -> Tensor:
+    request = library.request_of(*described)
+    generator = library.generators_of(handles)[0] if handles else None
+    out = like.new_empty(size=size)
+    return fill(out, request.operation, request.arguments(), generator, None, 0, True)
+
+
+def _fake_draw(like: Tensor, size: list[int], *_: Any) -> Tensor:
+    compilers.require_run_once()
+    return like.new_empty(size)
+
+
+_draw = library.define(
+    f"draw(Tensor like, SymInt[] size, Tensor[] generators, {library.REQUEST}) -> Tensor",
+    _run_draw,
+    _fake_draw,
+    torch.Tag.nondeterministic_seeded,
+)
+compilers.run_once(library.LIBRARY, _draw)
 
 
 def fresh(tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from .._keys.source import TAKEN, Key, Source
 from .._torch import compilers
 from .._torch.devices import capturing
 from .._torch.tensors import is_tracked
-from .._torch.tracing import below_autograd, transformed, untraced
+from .._torch.tracing import below_autograd, transformed, uncompiled
 from .operation import BY_CODE, Request, is_known
 from .plan import Plan, Window, address_of, positions
 from .tensors import unshared
@@ -36,7 +36,7 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *t
     # Inductor's own CUDA graphs must leave these out, since they do part of their work on the host.
     tags = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag, *tags)
     name = LIBRARY.define(schema, tags=tags)
-    LIBRARY.impl(name, untraced(kernel), "CompositeExplicitAutograd")
+    LIBRARY.impl(name, uncompiled(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastnoise::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.fastnoise, name).default
 
@@ -53,16 +53,21 @@ def _joined(halves: list[int]) -> list[int]:
 # The keys. `like` has shape (*batch, 0), and asks for that many draws in turn, on its device.
 
 
-def _take(
-    like: Tensor, count: int, handles: list[Tensor], by_row: bool, after: Tensor | None = None
-) -> Tensor:
-    """`after` only makes a graph compute that tensor first."""
-    generators: list[Any] = [by_number.get(int(handle)) for handle in handles]
+def generators_of(handles: list[Tensor]) -> list[Any]:
+    generators = [by_number.get(int(handle)) for handle in handles]
     if None in generators:
         raise RuntimeError(
             "the fastnoise.Generator that this graph draws from no longer exists; keep a reference"
             " to it, in the process that traced the graph"
         )
+    return generators
+
+
+def _take(
+    like: Tensor, count: int, handles: list[Tensor], by_row: bool, after: Tensor | None = None
+) -> Tensor:
+    """`after` only makes a graph compute that tensor first."""
+    generators = generators_of(handles)
     if per_thread.generator is not None and per_thread.generator in generators:
         check_block_is_recomputed()
     source, devices = Source(generators, by_row), {like.device}
@@ -125,7 +130,7 @@ compilers.run_once(LIBRARY, take)
 # in `variables`, a float64 tensor on the CPU, in place of `scalars`. Exact ones come in `halves`.
 
 
-def _request(
+def request_of(
     op: int,
     scalars: list[float],
     sigma: Tensor | None,
@@ -143,7 +148,7 @@ def _request(
 
 def _check(dtypes: list[Any], *rest: Any) -> Tensor:
     """Raises now what a fill would raise after its key was taken. `sigma` is what is doubted."""
-    operation, scalars, sigma, _ = _request(*rest)
+    operation, scalars, sigma, _ = request_of(*rest)
     for dtype in dtypes:
         if isinstance(dtype, int):  # torch 2.11 hands over a list of dtypes as their numbers.
             dtype = torch.ops.aten.empty([0], dtype=dtype, device="meta").dtype
@@ -155,7 +160,7 @@ def _check(dtypes: list[Any], *rest: Any) -> Tensor:
 
 
 def _fill_(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
-    _write(tensors, key, start, _request(*rest), False)
+    _write(tensors, key, start, request_of(*rest), False)
 
 
 def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new: bool) -> None:
@@ -192,7 +197,7 @@ def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:
 
 def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
     known: Any = *rest[:5], None, *rest[6:]  # All but `variables`.
-    operation, scalars, _, _ = _request(*known)
+    operation, scalars, _, _ = request_of(*known)
     for tensor in tensors:
         unshared(tensor)
         if scalars and is_known(scalars):
@@ -200,7 +205,7 @@ def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> No
 
 
 def _filled(tensor: Tensor, key: Tensor, start: int, *rest: Any) -> Tensor:
-    request, out = _request(*rest), tensor.new_empty(tensor.shape)
+    request, out = request_of(*rest), tensor.new_empty(tensor.shape)
     _write(
         [out.copy_(tensor) if request.operation.reads_output else out], key, start, request, True
     )
@@ -213,13 +218,13 @@ def _filled_fake(tensor: Tensor, *rest: Any) -> Tensor:
     return out
 
 
-_REQUEST = (
+REQUEST = (
     "int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted, Tensor? variables=None,"
     " SymInt[]? halves=None"
 )
-_FILL = f"Tensor key, SymInt start, {_REQUEST}"
+_FILL = f"Tensor key, SymInt start, {REQUEST}"
 check = define(
-    f"check(ScalarType[] dtypes, {_REQUEST}) -> Tensor",
+    f"check(ScalarType[] dtypes, {REQUEST}) -> Tensor",
     _check,
     lambda *_: torch.empty(0, device="cpu"),
 )
@@ -233,7 +238,7 @@ filled = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fa
 
 def _multiplied(input: Tensor, key: Tensor, op: int, scalars: list[float], *rest: Any) -> Tensor:
     out = torch.empty_like(input)
-    _write([out], key, 0, _request(op, scalars, None, input.detach(), True, *rest), True)
+    _write([out], key, 0, request_of(op, scalars, None, input.detach(), True, *rest), True)
     return out
 
 
@@ -283,7 +288,7 @@ multiplied = define(
     _multiplied,
     lambda input, *_: torch.empty_like(input),
 )
-LIBRARY.impl("multiplied", untraced(_multiplied_autograd), "Autograd")
+LIBRARY.impl("multiplied", uncompiled(_multiplied_autograd), "Autograd")
 
 
 def batch_first(info: Any, value: Tensor, dim: int | None) -> Tensor:

@@ -96,10 +96,12 @@ class Request(NamedTuple):
 
     def arguments(self) -> tuple[Any, ...]:
         """What `Operation.request` would turn into this."""
-        if self.operation.has_input:
-            return *self.scalars, self.mean
-        tensors = self.sigma, self.mean, None, None
-        return tuple([a if b is None else b for a, b in zip(self.scalars, tensors, strict=False)])
+        operation, scalars, sigma, mean = self
+        if operation.has_input:
+            return *scalars, mean
+        if sigma is None and mean is None:
+            return scalars
+        return scalars[0] if sigma is None else sigma, scalars[1] if mean is None else mean
 
     def unscaled(self) -> "Request":
         return Request(self.operation, (1.0, 0.0))

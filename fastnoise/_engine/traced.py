@@ -82,7 +82,7 @@ def keyed(
     tensors: list[Tensor], request: Request, source: Source, count: int, direct: bool
 ) -> tuple[Any, ...]:
     """The key, and then the operators' `scalars`, `variables` and `halves`."""
-    scalars, variables, halves = _encoded(request)
+    scalars, variables, halves = encoded(request)
     operation, doubted, checked = request.operation, request.doubted(), None
     # What depends on values can be checked only when the graph runs.
     if is_dynamo_compiling() and source.seed is None:
@@ -97,7 +97,7 @@ def _is_static(request: Request) -> bool:
     return all(torch.fx.experimental.symbolic_shapes.has_static_value(s) for s in request.scalars)
 
 
-def _encoded(request: Request) -> tuple[Any, ...]:
+def encoded(request: Request) -> tuple[Any, ...]:
     if request.operation.exact:
         return (), None, library.halved(*request.scalars)
     if not is_dynamo_compiling() or _is_static(request):
@@ -181,7 +181,7 @@ _rehearsed: set[frozenset[type]] = set()
 def _rehearse(tensors: list[Tensor], request: Request) -> None:
     """Raises if a wrapper subclass refuses operators that it does not know."""
     operation, _, *given = request
-    scalars, *varying = _encoded(request)
+    scalars, *varying = encoded(request)
     key = torch.zeros(3, dtype=torch.int64, device="cpu")
     given = [p if p is None else p.detach() for p in given]
     for tensor in tensors:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._torch import compilers, dispatcher
-from .._torch.tracing import untraced
+from .._torch.tracing import uncompiled
 from . import draws, notices
 from .keys import keyed
 
@@ -84,7 +84,7 @@ _library.define(
     "drawn(Tensor anchor, str call, Tensor[] tensors, SymInt[] sizes) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),
 )
-_library.impl("drawn", untraced(_run), dispatcher.EXPLICIT)
+_library.impl("drawn", uncompiled(_run), dispatcher.EXPLICIT)
 torch.library.register_fake("fastnoise::drawn", _run_fake, lib=_library)
 _drawn = torch.ops.fastnoise.drawn.default
 compilers.run_once(_library, _drawn)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .names import needs, private
+from .tracing import uncompiled
 
 Kernel = Callable[..., Any]  # It takes the call's dispatch keys, and then the operator's arguments.
 _FEATURE = "install"
@@ -20,10 +21,6 @@ _TABLES = [
         "_get_operation_overload",
         "DispatchKeySet.raw_repr",
     )
-]
-_FRAMES = [
-    f"torch._C._dynamo.eval_frame:{name}"
-    for name in ("set_code_exec_strategy", "_FrameAction.SKIP", "_FrameExecStrategy")
 ]
 _SCHEMA = "torch:ops.aten.randn.default._schema"
 
@@ -83,7 +80,7 @@ def _below(key: str) -> Any:
     return torch._C._dispatch_keyset_full_after(getattr(torch.DispatchKey, key))
 
 
-@needs(_FEATURE, *_TABLES, *_FRAMES)
+@needs(_FEATURE, *_TABLES)
 def intercept(
     library: Any, operator: Any, key: str, make: Callable[[Kernel], Kernel], with_keys: bool
 ) -> None:
@@ -93,13 +90,9 @@ def intercept(
         kernel = make(lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs))
     else:
         kernel = make(kernel_of(operator, "CPU" if key == IMPLICIT else key))
-    # Dynamo would compile a kernel that runs between two graphs, and whatever it calls.
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(operator, kernel, key, with_keyset=with_keys)
+        library.impl(operator, uncompiled(kernel), key, with_keyset=with_keys)
 
 
 def kernel_of(operator: Any, key: str) -> Kernel:

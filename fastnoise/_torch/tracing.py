@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .names import Missing, needs, private
+from .names import Missing, missing, needs, private
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,8 +24,23 @@ transformed = private("torch._C:_are_functorch_transforms_active", "every draw")
 jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 # Hides a function from Dynamo. The public way imports Dynamo at once, which takes a second.
-untraced = private("torch._compile:_disable_dynamo", "")
-untraced = torch.compiler.disable if isinstance(untraced, Missing) else untraced
+_untraced = private("torch._compile:_disable_dynamo", "")
+_untraced = torch.compiler.disable if isinstance(_untraced, Missing) else _untraced
+_FRAMES = [
+    f"torch._C._dynamo.eval_frame:{name}"
+    for name in ("set_code_exec_strategy", "_FrameAction.SKIP", "_FrameExecStrategy")
+]
+_MARKS_CODE = not missing("", *_FRAMES)
+
+
+def uncompiled(kernel: Callable[P, T]) -> Callable[P, T]:
+    """Dynamo would compile an operator's kernel that runs between graphs, and whatever it calls."""
+    if not _MARKS_CODE:
+        return _untraced(kernel)  # type: ignore[no-any-return]  # This slows each call.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def eager() -> bool:
@@ -97,7 +112,7 @@ def outside_graph(reason: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Makes torch.compile end its graph, and run the function as it stands."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        hidden: Callable[P, T] = untraced(function)
+        hidden: Callable[P, T] = _untraced(function)
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -79,6 +79,53 @@ def test_views_that_change_the_values():
     check(function, lambda function: function(ramp(), Generator(0)))
 
 
+def test_without_gradients_a_new_tensor_is_one_operator(device):
+    def function(x, sigma, g):
+        fastnoise.rand(2, device=x.device)
+        return (
+            fastnoise.Normal(x, x[0], False).sample(),
+            fastnoise.Normal(x, sigma, False, generator=g).rsample((2,)),
+            fastnoise.randint(-(2**63), 2**63, x.shape, generator=g, device=x.device),
+            fastnoise.randn(0, device=x.device),
+            fastnoise.randperm(x.numel(), device=x.device),
+        )
+
+    def program(function):
+        g = Generator(1)
+        with torch.no_grad():
+            return [function(ramp(device=device), 0.5**k, g) for k in range(1, 5)], g.offset
+
+    check(function, program, graphs=2)
+    with torch.no_grad():
+        graph = torch._dynamo.explain(function)(ramp(device=device), 0.5, Generator(1)).graphs[0]
+    names = [str(node.target) for node in graph.graph.nodes if "fastnoise" in str(node.target)]
+    assert names == ["fastnoise.draw.default"] * 6
+
+
+@torch.no_grad()
+def test_that_operator_takes_the_key_and_raises_the_errors_of_eager_code():
+    compiled = torch.compile(lambda t: fastnoise.randn(3, dtype=t), backend="aot_eager")
+    with fastnoise.patch(g := Generator(5)):
+        same(compiled(torch.float32), fastnoise.randn(3, seed=5))
+        with pytest.raises(TypeError, match="dtype must be"):
+            compiled(torch.int32)
+    assert g.offset == 3
+
+
+@pytest.mark.parametrize(
+    ("library", "grad"), [(fastnoise, False), (fastnoise, True), (torch, True)]
+)
+def test_inductor_keeps_the_order_where_another_would_save_memory(library, grad, request):
+    def function():
+        return library.randn(4000), library.randn(9000).kthvalue(1)[0]
+
+    if library is torch:
+        request.addfinalizer(fastnoise.uninstall)
+        fastnoise.install()
+    with torch.set_grad_enabled(grad):
+        check(function, lambda function: function(), "inductor")
+
+
 @compilers
 def test_order_and_unused_draws(compiler, device):
     def function(x, g):

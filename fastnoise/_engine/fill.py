@@ -14,9 +14,9 @@ from .._keys.generator import Generator
 from .._keys.source import Key, Source, source
 from .._torch import compilers, tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
+from . import library, traced
 from . import shortcut as _set_up  # noqa: F401  Until then the shortcut declines everything.
 from . import tensors as checks
-from . import library, traced
 from .operation import Operation, Request
 from .plan import Plan, Window, positions
 

@@ -43,7 +43,7 @@ _LIBRARIES = ["c10.dll", "torch_cpu.dll"] if sys.platform == "win32" else [torch
 def _address(names: str) -> int:
     """0 if torch exports none of them."""
     found = (getattr(ctypes.CDLL(path), name, 0) for path in _LIBRARIES for name in names.split())
-    return ctypes.cast(next(filter(None, found), None), ctypes.c_void_p).value or 0
+    return ctypes.cast(next(filter(None, found), 0), ctypes.c_void_p).value or 0
 
 
 def objects() -> dict[str, Any] | None:

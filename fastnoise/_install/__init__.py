@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._torch import dispatcher, graphs
-from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, WRAPPERS
+from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
 from . import compiled, kernels, notices, seeding, sharded
 from .draws import FILLS
 from .table import Kind, kind_of
@@ -71,11 +71,10 @@ def _take_over(library: Any, operator: Any, name: str) -> None:
         dispatcher.intercept(library, operator, key, functools.partial(make, operator), with_keys)
 
     kind = kind_of(name)
-    if dispatcher.has_kernel(
-        operator, IMPLICIT
-    ):  # torch takes it apart before it gets to a device.
+    if dispatcher.has_kernel(operator, IMPLICIT):  # torch takes it apart before any device.
         if kind is Kind.OURS:
             intercept(IMPLICIT, kernels.dropout)
+            intercept(TRANSFORMS, kernels.dropout)
     elif kind is Kind.WARNS:
         intercept(EVERY_DEVICE, kernels.warning)
     elif kind is not Kind.NO_DRAW:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
+from .._backends.job import working_type
 from .._C import shortcut
 from .._engine.tensors import is_dense
 from .._operations import dropout as dropouts
@@ -150,6 +151,10 @@ def dropout(operator: Any, torchs: Kernel) -> Kernel:
             except RuntimeError:
                 _refuse_capture(operator, input)
                 raise
+        elif tracing.transformed():  # vmap may scale the input itself, in the input's dtype.
+            wide = input.to(working_type(input.dtype))
+            result = torch.native_dropout(wide, p, True)[0].to(input.dtype)
+            return input.copy_(result) if inplace else result
         elif plain or is_stand_in(input):  # A mode or a trace expects one of torch's operators.
             result = torch.native_dropout(input, p, True)[0]
             return input.copy_(result) if inplace else result

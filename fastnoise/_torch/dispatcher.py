@@ -28,6 +28,8 @@ _SCHEMA = "torch:ops.aten.randn.default._schema"
 EVERY_DEVICE = "BackendSelect"
 # Calls pass this one if a mode is on, or if an argument is a subclass that wraps other tensors.
 WRAPPERS = "Python"
+# Calls pass this one first inside torch.func, which has a dropout of its own there.
+TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 # The module and the function through which a DTensor's factories call torch.rand and torch.randn.
 DTENSOR_FACTORY = "torch.distributed.tensor._api", "_dtensor_init_helper"

@@ -66,6 +66,25 @@ def test_it_reaches(installed, device, way):
     assert_same(seeded(WAYS[way], x), seeded(expected, x.cpu()))
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("p", [0.15, 1.0])
+def test_dropout_is_the_same_inside_torch_func(installed, device, p, dtype, inplace):
+    """torch.func's own dropout would round the scale in another way, and take no key at p=1."""
+
+    def drop(x):
+        return functional.dropout(x.clone(), p, inplace=inplace)
+
+    x = torch.linspace(-1, 1, 400).view(4, 100).to(device, dtype)
+    want = seeded(fastnoise.dropout, x.cpu(), p)
+    assert_same(seeded(torch.vmap(drop, randomness="different"), x), want)
+    assert_same(seeded(lambda: torch.func.vjp(drop, x)[0]), want)
+    rows, state = seeded(torch.vmap(drop, randomness="same"), x[:1].repeat(2, 1))
+    assert_same((rows, state), (want[0][:1].expand(2, -1), want[1]))
+    with pytest.raises(RuntimeError, match="randomness"):
+        torch.vmap(drop)(x)
+
+
 def with_gradient(function, x):
     result = function(leaf := x.clone().requires_grad_())
     result.sum().backward()

@@ -109,10 +109,14 @@ def randperm(n: int, *, out: Tensor) -> Tensor:
     return _into(out, permutation.randperm(n, dtype=dtype, device=out.device))
 
 
-def choose(weights: Tensor, *args: Any, out: Tensor | None = None) -> Tensor:
-    if weights.dim() not in (1, 2) or args[0] < 1 or (out is not None and out.dtype != torch.int64):
+def choose(
+    weights: Tensor, samples: int, replacement: bool = False, out: Tensor | None = None
+) -> Tensor:
+    if weights.dim() not in (1, 2) or samples < 1 or (out is not None and out.dtype != torch.int64):
         raise ValueError("torch refuses this")
-    return _into(out, multinomial.multinomial(_untracked(weights), *args))
+    if samples > 1 and not replacement:
+        return _into(out, multinomial.ranking(_untracked(weights), samples))
+    return _into(out, multinomial.multinomial(_untracked(weights), samples, replacement))
 
 
 def native_dropout(input: Tensor, p: float, train: bool | None) -> Any:

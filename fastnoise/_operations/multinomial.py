@@ -80,6 +80,17 @@ def multinomial(
         return _traced(weights, samples, replacement, generator, seed, offset)
 
 
+def ranking(weights: Tensor, samples: int) -> Tensor:
+    """torch's draw without replacement, which goes on to the zero weights if it has to."""
+    _check_arguments(weights, samples, False, None)
+
+    def draw(out: Tensor, operation: Operation, given: Tensor) -> None:
+        fill(out, operation, (given,), None, None, 0, True)
+
+    checked = _checked(weights, 1, False).abs()  # -0.0 must tie with 0.0.
+    return _sample(checked, samples, False, draw).to(weights.device)
+
+
 def _check_arguments(input: Any, samples: int, replacement: Any, generator: Any) -> None:
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor of weights; got {type(input).__name__}")

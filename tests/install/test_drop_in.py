@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import fastnoise
+from fastnoise._operations import categories
 
 from .calls import after_keys, assert_same, seeded
 
@@ -156,6 +157,20 @@ def test_a_draw_is_fastnoises_function_with_no_key_given(device):
     fastnoise.install(strict=True)
     assert_same(seeded(draws, torch, torch.Tensor), want)
     assert_same(seeded(draws, fastnoise, fastnoise), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_multinomial_goes_on_to_zero_weights(installed, monkeypatch, device, dtype, as_on_a_gpu):
+    """Beam sampling relies on it. fastnoise's own function refuses, which would stop a GPU."""
+    if as_on_a_gpu:
+        monkeypatch.setattr(categories, "_native", lambda _: False)
+    for n in (9, 5000):
+        weights = torch.zeros(2, n, dtype=dtype, device=device)
+        weights[:, 1], weights[:, 2::3][:, :3] = -0.0, 1
+        first, state = seeded(fastnoise.multinomial, weights, 3)
+        zeros = torch.tensor([[0, 1, 3, 4]] * 2, device=device)
+        assert_same(seeded(torch.multinomial, weights, 7), (torch.cat([first, zeros], 1), state))
 
 
 def test_a_torch_generator_gives_what_it_gives_under_patch(device):

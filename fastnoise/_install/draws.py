@@ -18,7 +18,7 @@ from .._engine.operation import Operation
 from .._operations import bernoulli, multinomial, permutation
 from .._operations.exponential import EXPONENTIAL
 from .._operations.integers import INTEGERS, integers
-from .._operations.normal import NORMAL
+from .._operations.normal import NORMAL, SAMPLE
 from .._operations.uniform import UNIFORM
 from .._patch.calls import stds
 
@@ -61,7 +61,14 @@ def normal(mean: Any, std: Any = 1.0, out: Tensor | None = None) -> Tensor:
         raise TypeError("torch shifts only the real parts")
     if out.shape != shape:
         out.resize_(shape)
-    return _fill(out, NORMAL, (_untracked(std), _untracked(mean)))
+    arguments = _untracked(std), _untracked(mean)
+    try:
+        return _fill(out, NORMAL, arguments)
+    except ValueError:
+        if not isinstance(std, Tensor):
+            raise
+    stds(std)  # torch allows an infinite one, which only the CPU has refused.
+    return _fill(out, SAMPLE, arguments)
 
 
 def uniform_(tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:

@@ -173,6 +173,12 @@ def test_multinomial_goes_on_to_zero_weights(installed, monkeypatch, device, dty
         assert_same(seeded(torch.multinomial, weights, 7), (torch.cat([first, zeros], 1), state))
 
 
+def test_an_infinite_std_changes_no_other_element(installed, device):
+    mean, std = torch.zeros(3, device=device), torch.tensor([1, math.inf, 2], device=device)
+    z, state = seeded(fastnoise.randn, 3)
+    assert_same(seeded(torch.normal, mean, std), (z * std.cpu(), state))
+
+
 def test_a_torch_generator_gives_what_it_gives_under_patch(device):
     def draws():
         options = {"generator": torch.Generator(device).manual_seed(2**40), "device": device}

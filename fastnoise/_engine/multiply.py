@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._backends.job import working_type
 from .._keys.source import TAKEN, Key, source
 from .._torch import tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked, is_virtual
@@ -92,6 +93,9 @@ def _again(ctx: Any, input: Tensor, inplace: bool) -> Tensor:
     if not ctx.kept:  # There were no elements.
         return input
     operation, scalars, _ = ctx.draw
+    if input.is_sparse:  # As from an embedding. It stays sparse.
+        ones = torch.ones(input.shape, dtype=working_type(input.dtype), device=input.device)
+        return (input.to(ones.dtype) * _again(ctx, ones, False)).to(input.dtype)
     how = _traced if is_virtual(input) else multiply
     return how(input, operation, scalars, inplace, TAKEN, ctx.kept[0], 0)
 

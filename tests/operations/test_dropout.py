@@ -92,6 +92,19 @@ def test_gradients_that_are_not_plain_memory(device):
         same(torch.autograd.grad(y.sum(), x)[0], y.detach() / x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_sparse_gradient_stays_sparse(dtype, device):
+    table = torch.ones(9, 30, dtype=dtype, device=device, requires_grad=True)
+    rows = torch.tensor([1, 7], device=device)
+
+    def gradient(sparse):
+        found = torch.nn.functional.embedding(rows, dropout(table, 0.3, seed=1), sparse=sparse)
+        return torch.autograd.grad(found.square().sum(), table)[0]
+
+    assert gradient(True).is_sparse
+    assert torch.equal(gradient(True).to_dense(), gradient(False))
+
+
 def test_no_mask_is_stored(device):
     x = torch.ones(4, 1000, device=device, requires_grad=True)
     assert saved_bytes(lambda: torch.nn.functional.dropout(x)) >= 4000

@@ -46,6 +46,8 @@ def test_torchs_own_sample_inputs(device):
     calls = []
     for op in (op for op in op_db if op.name.split(".")[-1] in NAMES.split()):
         samples = [e.sample_input for e in op.error_inputs(device)] if op.error_inputs_func else []
+        # Only older releases refuse 2^24 categories, and these uninitialised ones would stop a GPU.
+        samples = [s for s in samples if op.name != "multinomial" or s.input.numel() < 2**24]
         for dtype in op.supported_dtypes(device.type) & {*dtypes}:
             for grad in {False, dtype == torch.float32}:
                 samples += op.sample_inputs(device, dtype, grad)

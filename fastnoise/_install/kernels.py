@@ -47,7 +47,7 @@ def drawing(operator: Any, torchs: Kernel) -> Kernel:
         if not dense[keys.raw_repr()]:  # Sparse and nested tensors come back with their values.
             return torchs(keys, *args, **kwargs)
         if unbounded and args[0].dtype is torch.int64 and (len(args) < 3 or args[2] is None):
-            if events:
+            if events and kwargs.get("generator") is None:
                 seeding.check()
             if args[0].is_cpu:  # Keys and the seeds of workers are taken in this way.
                 return torchs(keys, *args, **kwargs)

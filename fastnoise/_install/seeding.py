@@ -1,48 +1,67 @@
-"""Warns when a GPU's generator, which no longer controls the draws, is set without the CPU's.
+"""Warns where a program still counts on each GPU having a generator of its own.
 
-Programs set the two in either order, so the verdict waits for the next key.
+It may set a GPU's without the CPU's. Programs set the two in either order, so that verdict waits
+for the next key. Or it may draw on one thread while a checkpoint replays the draws of another.
 """
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._keys.default import unchecked
+from .._torch.checkpoints import backward_pass
 from . import notices
 
 # Since the last key: a GPU's "seed", the CPU's "state" when a GPU was last set, and whether the
-# "cpu" was restored.
+# "cpu" was restored. And for good, once a checkpoint has "replayed" a draw: the thread that was
+# last "replaying", which is to restore the CPU's state in a backward pass.
 events = unchecked
+_drawing: set[int] = set()  # The threads that have drawn since then, outside backward.
+_SHARED = (
+    "every thread takes its keys from torch's CPU generator, and several have drawn while"
+    " activation checkpoints were in use. A checkpoint may then recompute with other noise, which"
+    " makes its gradients wrong. Give the other threads a torch.Generator each, or use processes"
+    " (DataLoader workers, DistributedDataParallel) in their place"
+)
 
 
 def check() -> None:
     """Call it before torch's CPU generator is used, if there are `events`."""
-    happened = events.copy()
-    events.clear()
-    state = torch.get_rng_state()
-    if "cpu" in happened or not torch.equal(state, happened.get("state", state)):
+    if (replaying := events.get("replaying")) is not None:
+        _check_thread(replaying)
+    seed, state, cpu = events.pop("seed", None), events.pop("state", None), events.pop("cpu", None)
+    if cpu or state is None or not torch.equal(state, torch.get_rng_state()):
         return
-    if "seed" in happened:
-        seeded = torch.Generator("cpu").manual_seed(happened["seed"])
-        if not torch.equal(seeded.get_state(), state):
-            notices.warn_once(
-                "every draw takes its key from torch's CPU generator, so a seed that is given only"
-                " to a GPU (torch.cuda.manual_seed) has no effect; call torch.manual_seed"
-            )
-    elif happened:
+    if seed is None:
         notices.warn_once(
             "every draw takes its key from torch's CPU generator, so restoring only a GPU's state"
             " (torch.cuda.set_rng_state) replays nothing; save and restore torch.get_rng_state()"
             " too, or use torch.random.fork_rng"
         )
+    elif not torch.equal(torch.Generator("cpu").manual_seed(seed).get_state(), state):
+        notices.warn_once(
+            "every draw takes its key from torch's CPU generator, so a seed that is given only"
+            " to a GPU (torch.cuda.manual_seed) has no effect; call torch.manual_seed"
+        )
+
+
+def _check_thread(replaying: int) -> None:
+    if backward_pass() != -1:
+        events["replayed"] = True
+        if replaying != threading.get_ident():  # Each GPU has a thread for backward.
+            notices.warn_once(_SHARED)
+    elif "replayed" in events:
+        _drawing.add(threading.get_ident())
+    else:  # No noise is at stake, and watching makes small draws slower.
+        events.pop("replaying", None)
 
 
 def _gpu_seeded(seed: Any) -> None:
-    events.clear()
-    events.update(seed=int(seed), state=torch.get_rng_state())
+    events.update(seed=int(seed), state=torch.get_rng_state(), cpu=False)
 
 
 def _gpu_restored(*_: Any, **__: Any) -> None:
@@ -52,6 +71,11 @@ def _gpu_restored(*_: Any, **__: Any) -> None:
 
 def _cpu_restored(*_: Any, **__: Any) -> None:
     events["cpu"] = True
+    if not torch.compiler.is_dynamo_compiling() and backward_pass() != -1:
+        events["replaying"], shared = threading.get_ident(), len(_drawing) > 1
+        _drawing.clear()
+        if shared:
+            notices.warn_once(_SHARED)
 
 
 def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..., Any]) -> None:
@@ -68,6 +92,7 @@ def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
 
+    wrapper.__module__ = owner.__name__  # Where pickle will look for it.
     setattr(owner, name, wrapper)
     undo.callback(restore)
 
@@ -79,6 +104,7 @@ def _noting(note: Callable[..., None], original: Any, /, *args: Any, **kwargs: A
 
 def watch(undo: contextlib.ExitStack) -> None:
     undo.callback(events.clear)
+    undo.callback(_drawing.clear)
     gpus = torch.cuda, torch.cuda.random, torch.xpu, torch.xpu.random, torch.mps
     for owners, name, note in (
         ((torch, torch.random), "set_rng_state", _cpu_restored),

@@ -1,5 +1,6 @@
 """Threads, backward, TorchScript, checkpoints, transforms and compilers, and the traps."""
 
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import (
 )
 
 import fastnoise
+from fastnoise._install import seeding
 from tests import targets
 
 from .calls import OPERATORS, arguments, assert_same, call, seeded
@@ -220,6 +222,61 @@ def test_setting_both_does_not(installed, device, gpu_state):
         with torch.random.fork_rng():
             torch.rand(1, device=device)
         torch.rand(1, device=device)
+
+
+def test_the_watched_functions_can_be_pickled(installed):
+    for function in (torch.set_rng_state, torch.cuda.manual_seed, torch.cuda.random.manual_seed):
+        assert pickle.loads(pickle.dumps(function)) is function
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_thread_that_draws_beside_a_checkpoint_warns(installed, device, reentrant):
+    """A GPU's own generator kept the two apart."""
+
+    def is_right(beside):
+        x = torch.ones(100, device=device, requires_grad=True)
+
+        def function(x):
+            if besides:  # Only in the forward pass.
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(besides.pop()).result()
+            return functional.dropout(x) * x
+
+        besides = [beside]
+        y = checkpoint(function, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return torch.equal(x.grad, 2 * y)
+
+    torch.manual_seed(0)
+    for _ in range(3):
+        assert is_right(lambda: torch.rand(1, generator=torch.Generator()))
+    with warnings.catch_warnings(record=True) as said:  # It may come from a GPU's thread.
+        warnings.simplefilter("always")
+        assert not is_right(lambda: torch.rand(1))
+    assert ["gradients wrong" in str(each.message) for each in said] == [True]
+
+
+def test_but_not_if_the_checkpoint_draws_nothing(installed):
+    for _ in range(3):
+        in_thread(x := torch.rand(3, requires_grad=True))
+        checkpoint(torch.sin, x, use_reentrant=False).sum().backward()
+    torch.rand(1)
+    assert not seeding.events
+
+
+def test_two_threads_that_recompute_at_once_warn(installed):
+    def in_backward_of_a_thread(action):
+        (leaf := torch.ones((), requires_grad=True)).register_hook(action)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(leaf.backward).result()
+
+    def interrupted(_):
+        torch.set_rng_state(torch.get_rng_state())
+        torch.rand(1)
+        with pytest.warns(RuntimeWarning, match="gradients wrong"):
+            in_backward_of_a_thread(torch.rand_like)
+
+    in_backward_of_a_thread(interrupted)
 
 
 CAPTURED = torch.randn_like, functional.dropout, torch.poisson, lambda x: x.multinomial(1)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import dispatcher, tracing
+from .._patch import strict
+from .._torch import dispatcher, modes, tracing
 from .._torch.dispatcher import Kernel
 from .._torch.tensors import is_dtensor
 from . import draws, notices
@@ -22,7 +23,7 @@ from .table import Kind, kind_of
 
 _WHOLE = (
     *(draws.normal_, draws.normal, draws.uniform_, draws.exponential_, draws.bernoulli_),
-    *(draws.random_from, draws.random_to, draws.native_dropout),
+    *(draws.random_from, draws.random_to, draws.native_dropout, draws.choose),
 )
 
 
@@ -41,11 +42,12 @@ def kernel(operator: Any, torchs: Kernel) -> Kernel:
                 with contextlib.suppress(TypeError, ValueError):
                     result = keyed(draw, args, others, kwargs.get("generator"))
                     return torchs(keys, *args, **kwargs) if result is NotImplemented else result
-        notices.not_reproduced(
-            f"this call of {operator} draws each shard of a DTensor alone, so the shards do not"
-            " equal the whole tensor, and ranks that were seeded alike repeat one another's noise;"
-            " draw outside torch.compile, or on the whole tensor"
-        )
+        if strict.draws(*modes.describe(operator, args, kwargs), args):
+            notices.not_reproduced(
+                f"this call of {operator} draws each shard of a DTensor alone, so the shards do not"
+                " equal the whole tensor, and ranks that were seeded alike repeat one another's"
+                " noise; draw outside torch.compile, or on the whole tensor"
+            )
         return torchs(keys, *args, **kwargs)
 
     return kernel

@@ -83,11 +83,13 @@ def multinomial(
 def ranking(weights: Tensor, samples: int) -> Tensor:
     """torch's draw without replacement, which goes on to the zero weights if it has to."""
     _check_arguments(weights, samples, False, None)
+    if is_dtensor(weights):
+        return _sharded(weights, samples, False, None, None, 0, zeros=True)
 
     def draw(out: Tensor, operation: Operation, given: Tensor) -> None:
         fill(out, operation, (given,), None, None, 0, True)
 
-    checked = _checked(weights, 1, False).abs()  # -0.0 must tie with 0.0.
+    checked = _checked(weights, samples, False, zeros=True)
     return _sample(checked, samples, False, draw).to(weights.device)
 
 
@@ -131,7 +133,7 @@ def _races(samples: int, replacement: bool) -> bool:
     return not replacement or samples == 1
 
 
-def _checked(weights: Tensor, samples: int, replacement: bool) -> Tensor:
+def _checked(weights: Tensor, samples: int, replacement: bool, zeros: bool = False) -> Tensor:
     """The weights as `categories` takes them. Some devices have no float64, so they use the CPU."""
     _check_tensor(weights)  # The operator can be handed anything.
     if not weights.numel():
@@ -141,8 +143,8 @@ def _checked(weights: Tensor, samples: int, replacement: bool) -> Tensor:
     if weights.element_size() == 2:
         weights = weights.to(torch.float32, memory_format=torch.contiguous_format)
     weights = weights.resolve_neg().contiguous()
-    categories.check(weights, 1 if replacement else samples)
-    return weights
+    categories.check(weights, 1 if replacement or zeros else samples)
+    return weights.abs() if zeros else weights  # If zeros may be chosen, -0.0 must tie with 0.0.
 
 
 def _sample(
@@ -165,7 +167,9 @@ def _sample(
 
 
 @tracing.outside_graph(_NOT_TRACED)
-def _sharded(weights: Any, samples: int, replacement: bool, *key: Any) -> Tensor:
+def _sharded(
+    weights: Any, samples: int, replacement: bool, *key: Any, zeros: bool = False
+) -> Tensor:
     """Each rank samples whole rows. The rows stay where they are, and the rest is gathered."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
@@ -183,7 +187,7 @@ def _sharded(weights: Any, samples: int, replacement: bool, *key: Any) -> Tensor
         )
     local, error = local if local.numel() else local.new_empty((0, n)), None
     try:
-        local = _checked(local, samples, replacement)
+        local = _checked(local, samples, replacement, zeros)
     except ValueError as refusal:
         error = refusal
     if not local.is_cuda:  # Every rank refuses, so that none is left waiting or moves a generator.

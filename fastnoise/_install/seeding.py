@@ -64,6 +64,10 @@ def _gpu_seeded(seed: Any) -> None:
     events.update(seed=int(seed), state=torch.get_rng_state(), cpu=False)
 
 
+def _gpu_seeded_afresh() -> None:
+    _gpu_seeded(torch.Generator("cpu").seed())
+
+
 def _gpu_restored(*_: Any, **__: Any) -> None:
     events.pop("seed", None)
     events["state"] = torch.get_rng_state()
@@ -111,6 +115,8 @@ def watch(undo: contextlib.ExitStack) -> None:
         (gpus, "set_rng_state", _gpu_restored),
         (gpus, "manual_seed", _gpu_seeded),
         (gpus[:-1], "manual_seed_all", _gpu_seeded),
+        (gpus, "seed", _gpu_seeded_afresh),
+        (gpus[:-1], "seed_all", _gpu_seeded_afresh),
     ):
         for owner in owners:
             replace(undo, owner, name, functools.partial(_noting, note))

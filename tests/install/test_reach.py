@@ -207,6 +207,12 @@ def test_setting_only_a_gpus_generator_warns_once(installed, device, gpu_state):
         step(), torch.rand(1, device=device)
 
 
+def test_so_does_giving_only_a_gpu_a_fresh_seed(installed, gpu_state):
+    torch.manual_seed(0), torch.cuda.seed_all()
+    with pytest.warns(RuntimeWarning, match="call torch.manual_seed"):
+        torch.rand(1)
+
+
 def test_setting_both_does_not(installed, device, gpu_state):
     state = torch.get_rng_state()
     seeds = lambda: torch.manual_seed(-3), lambda: torch.cuda.manual_seed(-3)

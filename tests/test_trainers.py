@@ -330,10 +330,18 @@ def test_accelerate_counts_on_from_a_registered_sampler(tmp_path):
     assert [flat(resumed), flat(resumed)] == [order(2), order(3)]
 
 
-def test_accelerate_counts_on_from_the_samplers_set_epoch():
+@pytest.mark.parametrize("library", ["accelerate", "Fabric"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_samplers_set_epoch_wins_over_the_loaders_count(library, first):
+    """A loop from 0 keeps the orders of release 1.0.0, which followed the count."""
     sampler, loader = prepared()
-    sampler.set_epoch(5)
-    assert [flat(loader), flat(loader)] == [order(5), order(6)]
+    if library == "Fabric":
+        loader = DataLoader(range(N), 4, sampler=sampler)
+        loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
+    for epoch in (first, first + 1, 5):
+        sampler.set_epoch(epoch)
+        assert flat(loader) == order(epoch)
+    assert flat(loader) == order(6)
 
 
 @pytest.mark.parametrize("processes", [1, 2])

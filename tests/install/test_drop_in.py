@@ -161,6 +161,19 @@ def test_a_draw_is_fastnoises_function_with_no_key_given(device):
     assert_same(seeded(draws, fastnoise, fastnoise), want)
 
 
+def test_the_operators_that_have_no_function_of_their_name(installed, device):
+    limits = {torch.bool: 1, torch.uint8: 255, torch.int32: 2**31 - 1, torch.bfloat16: 2**8}
+    for dtype, most in (limits | {torch.float32: 2**24, torch.float64: 2**53}).items():
+        x = torch.empty(2000, dtype=dtype, device=device)
+        for low, bounds in ((0, ()), (1, (1, None))):
+            want = seeded(fastnoise.randint, low, most + 1, x.shape, dtype=dtype)
+            assert_same(seeded(x.random_, *bounds), want, dtype)
+    x = torch.linspace(-1, 1, 99).bfloat16()
+    slopes, state = seeded(fastnoise.uniform_, x.clone(), 0.1, 0.4)
+    got = seeded(torch.rrelu, x.to(device), 0.1, 0.4, training=True)
+    assert_same(got, (torch.where(x > 0, x, x * slopes), state))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_multinomial_goes_on_to_zero_weights(installed, monkeypatch, device, dtype, as_on_a_gpu):

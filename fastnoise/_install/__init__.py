@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing
 import threading
 from typing import Any
 
@@ -43,6 +44,7 @@ def install(strict: bool = False) -> None:
                 graphs.keep_apart(undo, compiled.TAG)
                 seeding.watch(undo)
                 sharded.cover_factories(undo)
+                _pass_on(undo)
             except BaseException:
                 undo.close()
                 raise
@@ -57,6 +59,25 @@ def uninstall() -> None:
         if _undo is not None:
             undo, _undo = _undo, None
             undo.close()
+
+
+class _Inherited:
+    """Unpickling it installs fastnoise, as it was installed where it was pickled."""
+
+    def __reduce__(self) -> Any:
+        return (_inherit, (notices.strict,)) if _undo else (tuple, ())
+
+
+def _inherit(strict: bool) -> _Inherited:
+    install(strict)
+    return _Inherited()
+
+
+def _pass_on(undo: contextlib.ExitStack) -> None:
+    """A spawned process gets a pickled copy of these settings, and so draws as a forked one."""
+    settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    settings[__name__] = _Inherited()
+    undo.callback(settings.pop, __name__, None)
 
 
 def _register(undo: contextlib.ExitStack) -> None:

@@ -1,6 +1,7 @@
 """Threads, backward, TorchScript, checkpoints, transforms and compilers, and the traps."""
 
 import pickle
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
 )
+from torch.utils.data import DataLoader
 
 import fastnoise
 from fastnoise._install import seeding
@@ -85,6 +87,20 @@ def test_dropout_is_the_same_inside_torch_func(installed, device, p, dtype, inpl
     assert_same((rows, state), (want[0][:1].expand(2, -1), want[1]))
     with pytest.raises(RuntimeError, match="randomness"):
         torch.vmap(drop)(x)
+
+
+def test_a_spawned_worker_draws_as_a_forked_one(installed):
+    def noise(method):
+        options = {"num_workers": 1, "multiprocessing_context": method}
+        return list(DataLoader([torch.ones(9)], None, collate_fn=torch.rand_like, **options))
+
+    def in_this_process():
+        torch.manual_seed(torch.empty((), dtype=torch.int64).random_())  # The worker's seed.
+        return [fastnoise.rand(9)]
+
+    want = seeded(in_this_process)[0]
+    for method in ("spawn", "fork") if sys.platform == "linux" else ("spawn",):
+        assert_same(seeded(noise, method)[0], want, method)
 
 
 def with_gradient(function, x):

@@ -174,16 +174,10 @@ def _fill_now(
 
 
 @tracing.outside_graph(_NOT_TRACED)
-def _fill_sharded(
-    tensors: list[Tensor],
-    request: Request,
-    keys: Source,
-    formula: Formula | None,
-    kept: list[Key] | None,
-) -> Tensor | None:
+def _fill_sharded(*draw: Any) -> Tensor | None:
     if tracing.traced() or tracing.transformed():
         raise RuntimeError(_NOT_TRACED)
-    return _fill_now(tensors, request, keys, formula, kept)
+    return _fill_now(*draw)
 
 
 class _Draw:

@@ -101,6 +101,8 @@ def _take_over(library: Any, operator: Any, name: str) -> None:
     elif kind is not Kind.NO_DRAW:
         if name in FILLS:
             intercept(EVERY_DEVICE, kernels.filling, with_keys=False)
+        elif name == "aten::randperm.generator_out":
+            intercept(EVERY_DEVICE, kernels.permuting, with_keys=False)
         elif kind is not Kind.COMPOSITE:
             intercept(EVERY_DEVICE, kernels.drawing)
         intercept(WRAPPERS, sharded.kernel)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _C, _checks
+from .. import _checks
 from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.operation import Operation
@@ -108,10 +108,6 @@ def random_to(tensor: Tensor, to: int) -> Tensor:
 
 
 def randperm(n: int, *, out: Tensor) -> Tensor:
-    usual = out.is_cpu and out.dtype is torch.int64 and out.shape == (n,) and out.is_contiguous()
-    if usual and 0 < n < 2**32:  # With no copy.
-        _C.argsort(_fill(out, permutation.SORT_KEYS, ()).data_ptr(), n, torch.get_num_threads())
-        return out
     dtype = None if out.dtype == torch.int64 else out.dtype
     return _into(out, permutation.randperm(n, dtype=dtype, device=out.device))
 

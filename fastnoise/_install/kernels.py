@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .. import _checks
 from .._backends.job import working_type
-from .._C import shortcut
+from .._C import argsort, key_is_plain, shortcut
 from .._engine.tensors import is_dense
 from .._operations import dropout as dropouts
+from .._operations.permutation import SORT_KEYS
 from .._patch.strict import draws
 from .._torch import dispatcher, modes, tracing
 from .._torch.devices import capturing
@@ -75,10 +76,26 @@ def filling(operator: Any, torchs: Kernel) -> Kernel:
     (operation, arrange), general = FILLS[operator.name()], drawing(operator, torchs)
 
     def kernel(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        call = tensor, operation, arrange(*args), None, None, 0, True, None, None
-        if kwargs or None in args or keyed(shortcut, call, kwargs) is None:
-            return general(dispatcher.keys_of(tensor), tensor, *args, **kwargs)
-        return tensor
+        if not kwargs and key_is_plain():
+            done = shortcut(tensor, operation, arrange(*args), None, None, 0, True, None, None)
+            if done is not None:
+                return done
+        return general(dispatcher.keys_of(tensor), tensor, *args, **kwargs)
+
+    return kernel
+
+
+def permuting(operator: Any, torchs: Kernel) -> Kernel:
+    """As `filling`, for randperm, which an augmentation calls for three or four numbers."""
+    general = drawing(operator, torchs)
+
+    def kernel(n: int, *, generator: torch.Generator | None, out: Tensor) -> Any:
+        usual = out.is_cpu and out.stride() == (1,) and out.numel() == n < 2**32
+        call = out, SORT_KEYS, (), None, None, 0, True, None, None
+        if not (usual and generator is None and key_is_plain()) or shortcut(*call) is None:
+            return general(dispatcher.keys_of(out), n, generator=generator, out=out)
+        argsort(out.data_ptr(), n, torch.get_num_threads())
+        return out
 
     return kernel
 

@@ -36,8 +36,8 @@ class _OnFirstRead:
         if is_dynamo_compiling():
             tensor, keep = _full(number, like), normal._born_compiled
         else:
-            with torch.inference_mode(False):  # Autograd may need it later.
-                tensor = _full(number, like)
+            inferring = torch.is_inference_mode_enabled()  # Autograd may need the tensor later.
+            tensor = (torch.inference_mode(False)(_full) if inferring else _full)(number, like)
             # What a trace or a capture makes is of no use outside it.
             keep = type(tensor) is type(like) and not (
                 jit_tracing() or transformed() or capturing(like.device)

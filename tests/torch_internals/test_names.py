@@ -74,5 +74,5 @@ def test_a_name_that_torch_lacks_disables_only_what_needs_it():
             assert f"fastnoise needs {name.replace(':', '.')} for" in message, (name, lost)
         assert all("every draw" in message for message in lost.values()) or "seed" not in lost
     # The shortcut's names cost only speed.
-    assert results["torch._C:_increment_version"] == whole
+    assert results["torch._C:TensorBase._cdata"] == whole
     assert results["torch.nn.init:_calculate_correct_fan"]["init"] != whole["init"]

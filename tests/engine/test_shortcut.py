@@ -291,23 +291,18 @@ def test_what_it_leaves_to_the_general_way(gpu):
     assert takes(x, NORMAL, standard, seed=4)
 
 
-def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_kernel():
-    """The thread makes no call of torch's, since any that releases the GIL can itself abort."""
+def test_the_interpreter_exits_while_daemon_threads_draw_in_place():
     program = """
-import threading, time, torch
-from fastnoise._engine.plan import Plan, Window
-from fastnoise._operations.normal import NORMAL
+import threading, time, torch, fastnoise
 
-plan = Plan(NORMAL, (1.0, 0.0), [Window(torch.empty(1024, 1024).T, 0)], False)
-started = threading.Event()
-
-def draw():
+def draw(x, g):
     while True:
-        plan.run((0, 0, 0))
-        started.set()
+        fastnoise.normal_(x, generator=g)
 
-threading.Thread(target=draw, daemon=True).start()
-assert started.wait(60)
-time.sleep(0.05)
+for x in torch.empty(1024, 1024).T, torch.empty(8):
+    fastnoise.normal_(x, seed=0)
+    threading.Thread(target=draw, args=(x, fastnoise.Generator(0)), daemon=True).start()
+time.sleep(0.1)
+assert x._version > 1
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == 0

@@ -20,6 +20,16 @@ CPU = torch.device("cpu")
 
 
 @contextlib.contextmanager
+def no_host_sync():
+    """Whatever makes the host wait for the GPU raises."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
 def no_shortcut():
     """Every draw takes the general way."""
     with mock.patch.dict(vars(fill), shortcut=lambda *_: None):

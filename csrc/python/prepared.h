@@ -30,7 +30,8 @@ class Prepared {
       PyObject* value = PyTuple_GetItem(arguments, k);
       question.kinds *= 4;
       if (PyFloat_CheckExact(value)) {
-        question.kinds += 1, question.values[k] = bit_cast<u64>(numbers[k] = PyFloat_AsDouble(value));
+        numbers[k] = PyFloat_AsDouble(value);
+        question.kinds += 1, question.values[k] = bit_cast<u64>(numbers[k]);
       } else if (PyLong_CheckExact(value)) {
         const i64 integer = PyLong_AsLongLong(value);
         if (integer == -1 && PyErr_Occurred()) return false;
@@ -49,7 +50,9 @@ class Prepared {
     PyObject* constants;
     const Ref answer(PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments,
                                                 PyTuple_GetItem(dtypes, type), nullptr));
-    if (!(answer && PyArg_ParseTuple(answer, "IIpO", &op, &dtype, &trusted, &constants))) return false;
+    if (!(answer && PyArg_ParseTuple(answer, "IIpO", &op, &dtype, &trusted, &constants))) {
+      return false;
+    }
     draw = {};
     if (!kTraits[op].read_constants(constants, Dtype(dtype), draw)) return false;
     question_ = kTraits[op].scales ? any_numbers : question;

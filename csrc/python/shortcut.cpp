@@ -15,10 +15,10 @@ namespace {
 
 Known generator_type("Generator"), small("small"), threads("threads");
 Known forced("forced"), cpu_paths("cpu_paths"), chosen("chosen"), capturing("capturing");
-Known per_thread("per_thread"), tapes("tapes"), taken("taken");
-Attribute block_generator{"generator"};
-Attribute generator_words{"_words"}, take{"_take"}, key_override{"override"};
-Known from_torch("from_torch"), unchecked("unchecked"), twister_given("twister"), native_given("native");
+Known per_thread("per_thread"), tapes("tapes"), taken("taken"), from_torch("from_torch");
+Known unchecked("unchecked"), twister_given("twister"), native_given("native");
+Attribute block_generator{"generator"}, key_override{"override"};
+Attribute generator_words{"_words"}, take{"_take"};
 Twister twister;
 
 // Whether nothing needs to see the next default key taken, or to take it from elsewhere.
@@ -83,16 +83,12 @@ class Call {
     }
     if (is_new_ && out_.device == kCpu) advise_huge_pages(out_.address, out_.end() - out_.address);
     if (formula_ != Py_None) return run_with_formula();
-    if (!is_new_) bump_version(out_.own);
-    for (void* own : others_) bump_version(own);
+    if (!is_new_) Layout::bump_version(out_.own);
+    for (void* own : others_) Layout::bump_version(own);
     return write(job_.draw, view_) ? Py_NewRef(target_) : nullptr;
   }
 
  private:
-  static void bump_version(void* own) {
-    if (!native.is_inference(&own)) native.bump_version(&own);
-  }
-
   // One tensor, or a list of contiguous ones that have one dtype and device and do not overlap.
   bool read_targets() {
     const bool is_list = PyList_CheckExact(target_) || PyTuple_CheckExact(target_);
@@ -117,7 +113,7 @@ class Call {
   }
 
   bool read_target(PyObject* tensor) {
-    if (!(out_.read(tensor) && (is_new_ || (out_.is_backed(tensor) && out_.is_writable())))) {
+    if (!(out_.read(tensor) && (is_new_ || (out_.is_backed(tensor) && out_.is_writable(tensor))))) {
       return false;
     }
     span_ = {out_.address, count_, out_.count};
@@ -215,7 +211,7 @@ class Call {
       if (dim->steps.out < reach) return false;
       reach += (dim->size - 1) * dim->steps.out;
       Steps next{};  // Those of a dimension that continues the last.
-      if (view_.ndim) advance(next, view_.dims[view_.ndim - 1].steps, view_.dims[view_.ndim - 1].size);
+      if (int d = view_.ndim; d--) advance(next, view_.dims[d].steps, view_.dims[d].size);
       if (!memcmp(&next, &dim->steps, sizeof next)) {
         view_.dims[view_.ndim - 1].size *= dim->size;
         continue;

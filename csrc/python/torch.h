@@ -54,10 +54,10 @@ struct Attribute {
 };
 
 Known tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
-Known dispatch_modes("dispatch_modes"), function_modes("function_modes"), jit_tracing("jit_tracing");
+Known dispatch_modes("dispatch_modes"), function_modes("function_modes");
 Known forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
 Known grad_enabled("grad_enabled"), inference_mode("inference_mode");
-Known implementation("implementation");
+Known jit_tracing("jit_tracing"), implementation("implementation"), version("version");
 
 // As in fastnoise/_torch/shortcut.py. An at::Tensor is the address of its implementation.
 struct {
@@ -162,8 +162,16 @@ struct Layout {
   }
 
   bool is_untracked() const { return !native.requires_grad(own) || no(grad_enabled()); }
-  bool is_writable() const {
-    return is_untracked() && (!native.is_inference(&own) || yes(inference_mode()));
+
+  // Assigning to an inference tensor's `.data` makes an ordinary one that has no version.
+  bool is_writable(PyObject* tensor) const {
+    return is_untracked() &&
+           (native.is_inference(&own) ? yes(inference_mode()) : !!version.of(tensor));
+  }
+
+  // Call it only if `is_writable`: no exception of torch's may pass through this code.
+  static void bump_version(void* own) {
+    if (!native.is_inference(&own)) native.bump_version(&own);
   }
 };
 

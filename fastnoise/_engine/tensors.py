@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.tensors import base, is_read_only
+from .._torch.tensors import base, has_version, is_read_only
 
 
 def parameter(name: str, value: Tensor, targets: list[Tensor]) -> None:
@@ -87,7 +87,7 @@ def writable(tensor: Tensor) -> None:
                 "autograd forbids writing to this view (it came from split, unbind, a custom"
                 " Function or no_grad); clone it first"
             )
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+    if not (torch.is_inference_mode_enabled() or has_version(tensor)):
         raise ValueError(
             "the tensor is an inference tensor; use torch.inference_mode(), or clone it"
         )

@@ -14,6 +14,7 @@ from .tracing import dispatch_modes
 _NAMES = {
     "dlpack": "torch:Tensor.__dlpack_c_exchange_api__",
     "implementation": "torch._C:TensorBase._cdata",
+    "version": "torch._C:TensorBase._version",
     "function_modes": "torch._C:_is_torch_function_mode_enabled",
     "jit_tracing": "torch._C:_is_tracing",
     "dual_level": "torch.autograd.forward_ad:_current_level",

@@ -49,6 +49,15 @@ def base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+@needs("every draw", "torch:Tensor._version")
+def has_version(tensor: Tensor) -> bool:
+    """An inference tensor has none, even once an ordinary tensor is assigned to its `.data`."""
+    try:
+        return not tensor.is_inference() and tensor._version >= 0
+    except RuntimeError:
+        return False
+
+
 @needs("draws into views under autograd", "torch._C._autograd:_get_creation_meta")
 def is_read_only(view: Tensor) -> bool:
     return bool(torch._C._autograd._get_creation_meta(view).name != "DEFAULT")

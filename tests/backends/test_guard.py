@@ -146,14 +146,11 @@ def test_sync_debug_mode_is_lifted_for_a_first_use_alone(monkeypatch):
 def test_a_first_use_in_real_sync_debug_mode(name, monkeypatch):
     monkeypatch.setattr(_backends, "_kernels", {})
     _backends.chosen.clear()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with targets.no_host_sync():
         with fastnoise.use_backend(name):
             got = fastnoise.rand(9, seed=1, device="cuda")
         with pytest.raises(RuntimeError, match="synchronizing"):
             got.cpu()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(got, WANT)
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import fastnoise
 from fastnoise import Generator
 from fastnoise.distributions import MultivariateNormal, _diagonal
+from tests import targets
 
 NAMES = ["covariance_matrix", "precision_matrix", "scale_tril"]
 LAYOUTS = {
@@ -170,11 +171,8 @@ def test_scale_diag_needs_no_host_sync():
         return d.log_prob(d.rsample((4,)))
 
     work()  # The first use of a kernel checks it.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with targets.no_host_sync():
         assert work().is_cuda
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_scale_diag_can_be_read_back():

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastnoise
 from fastnoise import Generator, Normal
+from tests import targets
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -278,11 +279,8 @@ def test_no_host_sync():
         return d.sample((64,))
 
     work()  # The first use of a kernel checks it.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with targets.no_host_sync():
         assert work().is_cuda
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

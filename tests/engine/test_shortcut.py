@@ -199,6 +199,18 @@ class TestPlainKeys:
             shortcut.configure()
 
 
+def test_it_leaves_a_tensor_that_has_no_version_to_the_general_way():
+    with torch.inference_mode():
+        x = torch.ones(3)
+        assert takes(x, NORMAL, (1.0, 0.0), seed=1)
+    assert not takes(x, NORMAL, (1.0, 0.0), seed=1)
+    x.data = torch.ones(3)
+    assert not takes(x, NORMAL, (1.0, 0.0), seed=1)
+    with pytest.raises(ValueError, match="inference tensor"):
+        fastnoise.normal_(x, generator=(g := Generator(0)))
+    assert (x.tolist(), g.offset) == ([1] * 3, 0)
+
+
 def test_it_is_not_set_up_without_one_of_torchs_exports(monkeypatch):
     monkeypatch.setattr("fastnoise._torch.shortcut._EXPORTED", ["no_such_function"])
     assert objects() is None

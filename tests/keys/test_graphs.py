@@ -158,13 +158,10 @@ def test_draws_neither_wait_nor_allocate(backend):
 
     draws()  # A kernel's first use waits for its check.
     torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with targets.no_host_sync():
         draws()
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
         fastnoise.normal_(x, torch.tensor(2.0), generator=[Generator(row) for row in range(4)])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import torch
 import fastnoise
 from fastnoise import Generator, bernoulli_, exponential_, randint, randint_like
 from fastnoise._checks import INTEGRAL, REAL
+from tests import targets
 from tests.engine.test_compile import check
 from tests.engine.test_transforms import Call, same
 from tests.operations.test_draws import BAD_TENSORS, refused
@@ -59,12 +60,9 @@ def test_bad_probability_tensors(either_way):
 def test_a_gpus_probabilities_are_used_without_a_look():
     p = torch.tensor([-1, math.nan, 2, math.inf], device="cuda")
     fastnoise.dropout(bernoulli_(torch.empty_like(p), p))  # A first use waits.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with targets.no_host_sync():
         got = bernoulli_(torch.empty_like(p), p)
         fastnoise.dropout(got)
-    finally:
-        torch.cuda.set_sync_debug_mode(0)
     assert got.tolist() == [0, 0, 1, 1]
 
 

@@ -15,6 +15,7 @@ from fastnoise import Generator, multinomial
 from fastnoise._checks import REAL
 from fastnoise._cli import answers
 from fastnoise._operations import categories
+from tests import targets
 from tests.oracle import assert_same_bits, expected, key_with_words
 
 # The race for one sample and for several, and the search.
@@ -256,11 +257,8 @@ def test_bad_weights_stop_a_gpu():
 def test_a_gpu_never_stalls_and_can_be_captured(way, n):
     w, g, eager = weights(4, n, device="cuda"), Generator(1), Generator(1)
     multinomial(w, *way, seed=1)  # The first use checks the kernel.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with targets.no_host_sync():
         multinomial(w, *way)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         got = multinomial(w, *way, generator=g)

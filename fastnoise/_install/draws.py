@@ -21,6 +21,7 @@ from .._operations.integers import INTEGERS, integers
 from .._operations.normal import NORMAL, SAMPLE
 from .._operations.uniform import UNIFORM
 from .._patch.calls import stds
+from .._torch.devices import assert_later
 
 
 def _fill(tensor: Tensor, operation: Operation, arguments: tuple[Any, ...]) -> Tensor:
@@ -82,6 +83,10 @@ def exponential_(tensor: Tensor, rate: float = 1.0) -> Tensor:
 def bernoulli_(tensor: Tensor, p: Any = 0.5) -> Tensor:
     if not isinstance(p, Tensor):
         return _fill(tensor, bernoulli.BERNOULLI, (p,))
+    if not tensor.is_cpu and p.is_floating_point():  # As in `normal`.
+        assert_later(
+            ((p >= 0) & (p <= 1)).all(), "under fastnoise.install, bernoulli got a p outside [0, 1]"
+        )
     bernoulli.bernoulli_(_untracked(tensor), p.to(tensor.device))
     return tensor
 

@@ -29,7 +29,7 @@ def capturing(device: torch.device) -> bool:
         leave(previous)
 
 
-@needs("multinomial on a GPU", "torch:_assert_async")
+@needs("checks of values on a GPU", "torch:_assert_async")
 def assert_later(condition: torch.Tensor, message: str) -> None:
     """Stops the device if the condition is false, without making the host wait to learn that."""
     torch._assert_async(condition, message)

@@ -16,7 +16,7 @@ TREES = {
     for path in PACKAGE.rglob("*.py")
 }
 NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
-STANDARD_LIBRARY = {"_at_fork_reinit"}
+STANDARD_LIBRARY = {"_at_fork_reinit", "_config"}  # Of a lock, and of a process.
 STACK = {"_getframe", "f_back", "f_code", "f_locals", "currentframe", "extract_stack"}
 
 

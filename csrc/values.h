@@ -9,6 +9,8 @@
 #if !defined(__CUDACC__)
 #include <math.h>
 #include <string.h>
+
+#include "cpu/fused.h"
 #endif
 
 namespace fastnoise {
@@ -21,8 +23,21 @@ FASTNOISE_INLINE To bit_cast(From from) {
   return to;
 }
 
+#if defined(__CUDACC__)
+#define FASTNOISE_FUSES 1
 FASTNOISE_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 FASTNOISE_INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
+#endif
+
+// x * power + c, where the product is exact, so that fusing only saves time.
+template <class Real>
+FASTNOISE_INLINE Real scaled_sum(Real x, Real power, Real c) {
+#if FASTNOISE_FUSES
+  return fused(x, power, c);
+#else
+  return x * power + c;
+#endif
+}
 
 FASTNOISE_INLINE double quotient(double a, double b) {
 #if defined(__CUDACC__)
@@ -63,12 +78,12 @@ FASTNOISE_INLINE float signed_uniform(u32 w, u32 extra, float) {
   // f * 2^24 as a bit pattern is the float f * 2^-125, and subnormals cost a GPU nothing.
   return fused(bit_cast<float>(__byte_perm(0x8000, extra, 0x0410)), 0x1p125f, float(i32(w)));
 #else
-  return fused(float(i32(extra & 255)) + 0.5f, 0x1p-8f, float(i32(w)));
+  return scaled_sum(float(i32(extra & 255)) + 0.5f, 0x1p-8f, float(i32(w)));
 #endif
 }
 
 FASTNOISE_INLINE double signed_uniform(u32 w, u32 extra, double) {
-  return fused(double(extra) + 0.5, 0x1p-32, double(i32(w)));
+  return scaled_sum(double(extra) + 0.5, 0x1p-32, double(i32(w)));
 }
 
 template <class Real>

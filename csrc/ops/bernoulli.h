@@ -40,8 +40,8 @@ struct Bernoulli32 : Bernoulli {
   // from p * 2^32 is exact wherever it is small enough for the low 8 bits to matter.
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, float p, const u64* c) {
-    const float rest = fused(p, 0x1p24f, -float(i32(w >> 8)));
-    return one_if(fused(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c);
+    const float rest = scaled_sum(p, 0x1p24f, -float(i32(w >> 8)));
+    return one_if(scaled_sum(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c);
   }
 };
 
@@ -51,7 +51,7 @@ struct Bernoulli64 : Bernoulli32 {
 
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, double p, const u64* c) {
-    return one_if(fused(double(w), 0x1p-32, 0x1p-33) < p, c);
+    return one_if(scaled_sum(double(w), 0x1p-32, 0x1p-33) < p, c);
   }
 };
 

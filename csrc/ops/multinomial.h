@@ -25,7 +25,7 @@ struct Race : Exponential {
   FASTNOISE_INLINE double finish(double e, double, double weight, const double*) {
     constexpr u64 kMantissa = (1ull << 52) - 1;
     const bool subnormal = weight < 0x1p-1022;
-    const u64 bits = bit_cast<u64>(subnormal ? fused(weight, 0x1p64, 0.0) : weight);
+    const u64 bits = bit_cast<u64>(subnormal ? scaled_sum(weight, 0x1p64, 0.0) : weight);
     const double m = bit_cast<double>((bits & kMantissa) | 1022ull << 52);
     const u64 exponent = (bits & ~kMantissa) - ((subnormal ? 2045ull + 64 : 2045ull) << 52);
     return bit_cast<double>(weight > 0 ? bit_cast<u64>(quotient(m, e)) + exponent : 1ull << 63);

@@ -14,7 +14,7 @@ struct Uniform : Operation {
     return float(i32(w >> 8)) * 0x1p-24f;
   }
   FASTNOISE_INLINE double from_words(u32 w, u32 extra, const double*) {
-    return fused(double(i32(extra >> 11)), 0x1p-53, double(w) * 0x1p-32);
+    return scaled_sum(double(i32(extra >> 11)), 0x1p-53, double(w) * 0x1p-32);
   }
   template <class Real>
   FASTNOISE_INLINE Real finish(Real u, Real scale, Real shift, const Real* c) {

@@ -9,6 +9,7 @@
 
 #include <type_traits>
 
+#include "../cpu/fused.h"
 #include "../philox.h"
 #include "replay.h"
 
@@ -19,8 +20,7 @@ namespace {
 template <class Real>
 FASTNOISE_INLINE Real multiply_add(Real a, Real b, Real c) {
 #if defined(__AVX2__) || FASTNOISE_ARM
-  if constexpr (sizeof(Real) == 8) return fma(a, b, c);
-  else return fmaf(a, b, c);
+  return fused(a, b, c);
 #else
   return a * b + c;  // Where fma would be emulated.
 #endif

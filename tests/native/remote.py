@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
+import numpy as np
 import torch
 
 from fastnoise._backends import cpu
@@ -34,9 +35,8 @@ def build(name):
     compiler, extra, prefix = BUILDS[name]
     setup = runpy.run_path(str(SETUP))
     parts = [path for each in ("cpu", "ops", "replay") for path in ROOT.glob(f"csrc/{each}/*")]
-    parts += HERE.rglob("*.[ch]*")
+    parts += HERE / "runner.cpp", *HERE.rglob("*.h")
     inputs = sorted([SETUP, *ROOT.glob("csrc/*.h"), *parts])
-    inputs = [path for path in inputs if path.suffix != ".pyc"]
     stamp = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr(extra).encode())
     folder = ROOT / "build" / f"runner-{name}-{stamp.hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -65,6 +65,13 @@ def replay(name, path, threads, *launch):
     request = struct.pack("<5Q2dQ", threads, *launch)
     out = subprocess.check_output([*build(name), path, "replay"], input=request)
     return torch.frombuffer(bytearray(out), dtype=torch.float64 if launch[-1] else torch.float32)
+
+
+def fused(name, a, b, c):
+    """By the portable path's `fused`, which on x86 is software."""
+    request = struct.pack("<Q", a.itemsize) + np.stack([a, b, c], 1).tobytes()
+    out = subprocess.check_output([*build(name), "portable", "fused"], input=request)
+    return np.frombuffer(out, a.dtype)
 
 
 @functools.cache

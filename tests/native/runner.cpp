@@ -1,5 +1,5 @@
 // Runs the CPU back end's jobs in a process of its own, so that a build for another architecture,
-// or under sanitizers, faces the same tests. Usage: runner PATH [replay].
+// or under sanitizers, faces the same tests. Usage: runner PATH [replay | fused].
 // tests/native/remote.py is its peer.
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +7,7 @@
 
 #include <vector>
 
+#include "../../csrc/cpu/fused.h"
 #include "../../csrc/cpu/threads.h"
 #include "../../csrc/replay/replay.h"
 
@@ -49,6 +50,14 @@ static int replay_once(const Path& path) {
   return fwrite(out.data(), 1, out.size(), stdout) != out.size();
 }
 
+template <class Real>
+static int fuse_all() {
+  for (;;) {
+    const Real a = next<Real>(), b = next<Real>(), c = next<Real>(), result = fused(a, b, c);
+    fwrite(&result, sizeof result, 1, stdout);
+  }
+}
+
 int main(int argc, char** argv) {
   const Path* path = nullptr;
 #if defined(EMULATED_AVX512)
@@ -58,6 +67,9 @@ int main(int argc, char** argv) {
     if (!strcmp((*each)->name, argv[1])) path = *each;
   }
   if (!path) return 2;
+  if (argc > 2 && !strcmp(argv[2], "fused")) {
+    return next() == 8 ? fuse_all<double>() : fuse_all<float>();
+  }
   if (argc > 2) return replay_once(*path);
   std::vector<char> files(kTableBytes);
   read_into(files.data(), files.size());

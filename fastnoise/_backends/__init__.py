@@ -127,6 +127,7 @@ def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None
     """One lasting failure disqualifies all of a back end's kernels on that device."""
     key = name, device, variant
     if key not in _kernels and (name, device) not in failures:
+        cpu.load()  # The guard compares with it, and its fault would be none of this back end's.
         with _loading, _waiting_allowed(device), outside_capture(device):
             try:
                 if key not in _kernels:

@@ -4,6 +4,7 @@ import torch
 
 from . import cpu
 from .job import DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, views
+from .selfcheck import CONSTANTS, EXACT
 from .tables import EXPONENTIAL, real_type
 
 _ELEMENTS = 16384
@@ -13,24 +14,12 @@ _KEYS = [
     (-0x2152411035014542, 0x0123456789ABCDEF, 2**34 - 4002),
     (0x7FEDCBA987654321, -0x61C8864680B583EB, 2**62 + 1),
 ]
-# Those of a normal cut to about [-1, 2], then scaled, shifted and clamped.
-_CONSTANTS = (1.3, 0.25, -1.0, 2.5, 0.8186, 6.814e8, 4.197e9, 3.6135e9, 9.771e7)
-_ONE, _THRESHOLD = 0x8877665544332211, 0xB3333333  # Every byte of a 1 shows.
-# The exact constants of each operation that has any. The ranges are such that the last word is
-# needed for some blocks and not for others. Only an 8-byte dtype takes the second.
-_EXACT: dict[str, list[tuple[int, ...]]] = {
-    "bernoulli": [(_ONE, _THRESHOLD)],
-    "bernoulli32": [(_ONE,)],
-    "bernoulli64": [(_ONE,)],
-    "dropout": [(_THRESHOLD,)],
-    "integers": [(_ONE, 0x23456789), (_ONE, 0x23456789ABCDEF01)],
-}
 
 
 def check(kernel: Kernel, device: torch.device, variant: Variant) -> None:
     """Raises on a mismatch. It uses fixed keys, so no generator moves."""
     old, traits = _old_values(variant), TRAITS[variant.op]
-    cases = _EXACT[traits.name] if traits.integers else [()]
+    cases = EXACT[traits.name] if traits.integers else [()]
     for exact in cases[: 2 if old.itemsize == 8 else 1]:
         expected, got = (
             _probe(each, old.to(where, copy=True), variant, exact).view(torch.uint8)
@@ -84,8 +73,8 @@ def _probe(
     parameters = _inputs(variant) if traits.input else _ramp().to(real_type(variant))
     parameters = parameters.to(out.device)
     # The exponential's long tail must not be clamped away.
-    highest = 9.0 if traits.table == EXPONENTIAL else _CONSTANTS[3]
-    constants = (*exact, *_CONSTANTS[:3], highest, *_CONSTANTS[4:])
+    highest = 9.0 if traits.table == EXPONENTIAL else CONSTANTS[3]
+    constants = (*exact, *CONSTANTS[:3], highest, *CONSTANTS[4:])
     keys = torch.tensor(_KEYS, device="cpu").to(out.device)
     by_value = (*(word % 2**64 for word in _KEYS[0]), 0)
     from_memory = (0, 0, 0, keys.data_ptr())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _checks
+from .._backends.cpu import check_replay
 from .._engine import tensors
 from .._engine.fill import fresh
 from .._engine.plan import address_of
@@ -46,6 +47,7 @@ class Generator:
 
     @_on_host
     def __init__(self, seed: SupportsIndex, gpu: str | tuple[int, int]) -> None:
+        check_replay()
         self._trusted_in = place()
         self._set(seed, gpu, 0)
 
@@ -101,6 +103,7 @@ class Generator:
         return copies.with_attributes(self, Generator, _OWN)
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
+        check_replay()
         self._load(copies.restore_attributes(self, state))
 
     def __repr__(self) -> str:

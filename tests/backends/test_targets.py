@@ -112,6 +112,7 @@ def test_one_wrong_bit_in_cudas_philox_is_caught(monkeypatch, constant):
 
 
 def test_one_wrong_bit_in_the_cpus_table_is_caught():
+    cpu.load()  # Its own check comes first, so that this tests the digest.
     wrong = table32()
     wrong.view(np.uint32)[315, 3] ^= 1
     _C.set_tables(wrong.tobytes() + cpu.tables()[wrong.nbytes :])

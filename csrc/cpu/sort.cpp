@@ -1,5 +1,5 @@
 // A bucket sort. The keys' top bits deal them into buckets that fit the cache, the next bits deal
-// each bucket into bins of about one key, and an insertion sort does the little that is left.
+// each bucket into bins of about one key, and a sorting network does the little that is left.
 #include "sort.h"
 
 #include <algorithm>
@@ -7,27 +7,33 @@
 #include <memory>
 #include <new>
 #include <numeric>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "../values.h"
 #include "threads.h"
+
+#if FASTNOISE_X86
+#include <emmintrin.h>
+#endif
 
 namespace fastnoise {
 namespace {
 
-constexpr u32 kChunk = 1 << 15;  // So few keys fit the cache as they are.
-constexpr int kBucketBits = 12;  // A bucket holds up to about 2^12 keys,
-constexpr int kMostBits = 9;     // unless that leaves each too few from a chunk.
-constexpr u32 kCrowded = 32;     // Uniform keys never put so many in one bin.
+constexpr u32 kChunk = 1 << 15;   // So few keys fit the cache as they are.
+constexpr int kBucketBits = 12;   // A bucket holds up to about 2^12 keys,
+constexpr int kMostBits = 9;      // unless that leaves each too few from a chunk.
+constexpr u32 kNarrow = 1 << 13;  // So few keys are nearly all told apart by a float.
+constexpr u32 kCrowded = 32;      // Uniform keys never put so many in one bin.
+constexpr u64 kLow = 0xFFFF;      // These bits of a key only ever break a tie.
 
-// The bits that an index below `count` needs, and at least one.
+// The bits that an index below `count` needs.
 int index_bits(u64 count) {
-  int bits = 1;
+  int bits = 0;
   while (1ull << bits < count) ++bits;
   return bits;
 }
-
-u64 as_unsigned(i64 key) { return u64(key) ^ 1ull << 63; }
 
 template <class T>
 std::unique_ptr<T[]> uninitialised(u64 count) {
@@ -36,91 +42,192 @@ std::unique_ptr<T[]> uninitialised(u64 count) {
   return memory;
 }
 
-// Sorts words that are nearly in order. The last two wait in registers, so that a word that moves
-// back only so far costs no mispredicted branch. words[-3] to words[-1] must be 0.
-void insertion_sort(u64* words, u32 count) {
-  u64 second = 0, last = 0;
-  for (u64* next = words; next < words + count; ++next) {
-    const u64 word = *next, lower = word < last ? word : last;
-    last ^= word ^ lower;
-    const u64 lowest = lower < second ? lower : second;
-    second ^= lower ^ lowest;
-    u64* place = next - 2;
-    for (; lowest < place[-1]; --place) *place = place[-1];
-    *place = lowest;
-  }
-  words[i64(count) - 2] = second;
-  words[i64(count) - 1] = last;
+// A vector, where the compiler has them.
+#if defined(__GNUC__)
+constexpr int kVectorBytes = 16;
+template <class T, int n>
+struct Several {
+  typedef T Type __attribute__((vector_size(n * sizeof(T))));
+};
+#else
+constexpr int kVectorBytes = 0;
+template <class T, int n>
+struct Several {
+  using Type = T;
+};
+#endif
+
+template <class Vector>
+FASTNOISE_INLINE Vector read(const void* from) {
+  Vector vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Reals>
+FASTNOISE_INLINE void order(Reals& low, Reals& high) {
+  const Reals a = low, b = high;
+#if FASTNOISE_X86 && defined(__GNUC__)  // GCC makes four instructions of each conditional.
+  if constexpr (sizeof a[0] == 4) low = _mm_min_ps(a, b), high = _mm_max_ps(b, a);
+  else low = _mm_min_pd(a, b), high = _mm_max_pd(b, a);
+#else
+  low = a < b ? a : b, high = a < b ? b : a;
+#endif
 }
 
 // Sorts one bucket after another, of up to `most` keys.
+//
+// A word holds a key's leading bits and then its index. It is compared as a positive Real, since
+// every CPU has a vector minimum of those. A key's very first bits choose a lane instead, and the
+// lanes lie interleaved in memory, so that they are sorted side by side.
+template <class Real>
 class Sorter {
+  using Word = std::conditional_t<sizeof(Real) == 4, u32, u64>;
+  static constexpr u32 kLanes = kVectorBytes ? kVectorBytes / sizeof(Real) : 1;
+  static constexpr int kLaneBits = kLanes / 2, kBits = 8 * sizeof(Word);
+  static constexpr Word kLeast = Word(1) << (kBits - 3);  // So that no word is subnormal.
+  static constexpr u32 kDepth = 5;  // The network moves a word back by up to so many places.
+  using Counts = typename Several<u32, kLanes>::Type;
+  using Words = typename Several<Word, kLanes>::Type;
+  using Reals = typename Several<Real, kLanes>::Type;
+
  public:
   explicit Sorter(u32 most)
-      : words_(uninitialised<u64>(most + 3ull)),
-        bins_(uninitialised<u32>(1ull << index_bits(most))) {
-    std::fill_n(words_.get(), 3, 0);
-  }
+      : room_(std::min<u64>(most + most / 4 + 256ull, ~0u)),
+        words_(uninitialised<Word>(most + room_ + 2 * kDepth * kLanes)),
+        numbers_(uninitialised<u32>(most + (1ull << bin_bits(most)) + room_ / kLanes)) {}
 
-  // The order of keys whose top `shared` bits are the same.
-  const u64* order(const i64* keys, u32 count, int shared) {
-    u64* const words = words_.get() + 3;
-    if (!by_bins(keys, count, shared, words)) {
-      std::iota(words, words + count, u64(0));
-      std::sort(words, words + count,
-                [=](u64 a, u64 b) { return keys[a] != keys[b] ? keys[a] < keys[b] : a < b; });
+  // Calls put(place, index) for keys whose top `shared` bits are the same. `less` compares two by
+  // their indices. Neither it nor the keys are needed once `put` has been called.
+  template <class Less, class Put>
+  void sort(const i64* keys, u32 count, int shared, const Less& less, Put put) {
+    const Word index = Word((1ull << index_bits(count)) - 1);
+    Word* const words = words_.get() + count + kDepth * kLanes;
+    u32 sizes[kLanes];
+    if (!into_bins(keys, count, shared, index, words, sizes)) {
+      std::iota(words, words + count, Word(0));
+      std::sort(words, words + count, less);
+      for (u32 i = 0; i < count; ++i) put(i, words[i]);
+      return;
     }
-    return words;
+    const u32* const doubts = numbers_.get();
+    const u32 doubted = network(words, *std::max_element(sizes, sizes + kLanes), index);
+    const auto before = [&](Word a, Word b) {
+      return (a ^ b) > index ? a < b : less(a & index, b & index);
+    };
+    for (u32 lane = 0; lane < kLanes; ++lane) {
+      // An insertion sort, of only the words in doubt and those after a word that moved.
+      for (u32 d = 0; d < doubted; ++d) {
+        for (u64 row = doubts[d]; row < sizes[lane]; ++row) {
+          Word *const start = words + row * kLanes + lane, *at = start;
+          for (; at >= words + kLanes && before(*at, *(at - kLanes)); at -= kLanes) {
+            std::swap(*at, *(at - kLanes));
+          }
+          if (at == start) break;
+        }
+      }
+    }
+    for (u64 lane = 0, place = 0; lane < kLanes; place += sizes[lane++]) {
+      const u64 size = sizes[lane];
+      FASTNOISE_UNROLL
+      for (u64 i = 0; i < size; ++i) put(place + i, words[i * kLanes + lane] & index);
+    }
   }
 
  private:
-  // A key's index takes the place of its low bits, so that one word is compared and moved. False if
-  // those bits were needed, or if a bin is crowded.
-  bool by_bins(const i64* keys, u32 count, int shared, u64* words) {
-    const int bits = index_bits(count), shift = 64 - bits;
-    const u64 index = (1ull << bits) - 1;
-    u32* const bins = bins_.get();
-    std::fill_n(bins, index + 1, 0);
-    for (u32 i = 0; i < count; ++i) ++bins[as_unsigned(keys[i]) << shared >> shift];
-    u32 total = 0, sizes = 0;
+  static int bin_bits(u32 count) { return std::max(index_bits(count - count / 8), 3); }
+
+  // False if the keys are too uneven. `sizes` receives those of the lanes.
+  bool into_bins(const i64* keys, u64 count, int shared, Word index, Word* words, u32* sizes) {
+    const int bits = bin_bits(u32(count)) - kLaneBits;  // Within a lane.
+    Word* __restrict const unsorted = words_.get();
+    u32* __restrict const bin_of = numbers_.get();
+    u32* const bins = numbers_.get() + count;
+    for (u32 i = 0; i < u32(count); ++i) {
+      const Word key = Word(((u64(keys[i]) & ~kLow) ^ 1ull << 63) << shared >> (64 - kBits));
+      const Word rest = key << kLaneBits;
+      unsorted[i] = (rest >> 2 & ~index) + kLeast + i;
+      bin_of[i] = u32(rest >> (kBits - bits)) * kLanes + u32(key >> 1 >> (kBits - 1 - kLaneBits));
+    }
+    const u64 bin_count = u64(kLanes) << bits;
+    std::fill_n(bins, bin_count, 0);
     FASTNOISE_UNROLL
-    for (u64 b = 0; b <= index; ++b) {
-      const u32 size = bins[b];
-      bins[b] = total;
-      total += size;
-      sizes |= size;
+    for (u64 i = 0; i < count; ++i) ++bins[bin_of[i]];
+
+    u32 lanes[kLanes], crowds[kLanes];
+    std::iota(lanes, lanes + kLanes, 0);
+    Counts total{}, crowd{}, first = read<Counts>(lanes);
+    for (u64 b = 0; b < bin_count; b += kLanes) {
+      const Counts size = read<Counts>(bins + b), start = total * kLanes + first;
+      memcpy(bins + b, &start, sizeof start);
+      total += size, crowd |= size;
     }
-    if (sizes >= kCrowded) return false;
-    for (u32 i = 0; i < count; ++i) {
-      const u64 key = as_unsigned(keys[i]) << shared;
-      words[bins[key >> shift]++] = (key & ~index) | i;
+    memcpy(sizes, &total, sizeof total), memcpy(crowds, &crowd, sizeof crowd);
+    const auto [shortest, longest] = std::minmax_element(sizes, sizes + kLanes);
+    if (*std::max_element(crowds, crowds + kLanes) >= kCrowded || *longest > room_ / kLanes) {
+      return false;
     }
-    insertion_sort(words, count);
-    u64 tied = 0;  // In its top bit. Without a comparison, the loop is vectorised on any CPU.
-    for (u64 i = 1; i < count; ++i) tied |= ((words[i - 1] ^ words[i]) >> bits) - 1;
-    for (u64 i = 0; i < count; ++i) words[i] &= index;
-    return !(tied >> 63);
+    // With index bits, an infinity becomes a NaN, so no word after it is in doubt.
+    std::fill(words + u64(*shortest) * kLanes, words + (u64(*longest) + kDepth) * kLanes,
+              bit_cast<Word>(Real(INFINITY)));
+    FASTNOISE_UNROLL
+    for (u64 i = 0; i < count; ++i) {
+      const u32 bin = bin_of[i], place = bins[bin];
+      bins[bin] = place + kLanes;
+      words[place] = unsorted[i];
+    }
+    return true;
   }
 
-  std::unique_ptr<u64[]> words_;
-  std::unique_ptr<u32[]> bins_;
+  // Passes the rows through registers that keep the greatest words so far. It lists in numbers_
+  // the rows where a word may still belong before its neighbour, and returns how many there are.
+  u32 network(Word* words, u32 rows, Word index) {
+    Reals held[kDepth] = {};
+    Words last{};
+    u32 *const doubts = numbers_.get(), doubted = 0;
+    for (i64 row = -i64(kDepth); row < i64(rows); ++row) {
+      Reals x = read<Reals>(words + (row + kDepth) * kLanes);
+      FASTNOISE_UNROLL
+      for (u32 d = 0; d < kDepth; ++d) order(x, held[d]);
+      memcpy(words + row * kLanes, &x, sizeof x);
+      const auto unsure = x <= bit_cast<Reals>(last | index);
+      last = bit_cast<Words>(x);
+      u64 halves[2] = {};
+      memcpy(halves, &unsure, sizeof unsure);
+      if ((halves[0] | halves[1]) && row > 0) doubts[doubted++] = u32(row);
+    }
+    return doubted;
+  }
+
+  u64 room_;  // For the lanes, each as long as the longest.
+  std::unique_ptr<Word[]> words_;
+  std::unique_ptr<u32[]> numbers_;
 };
 
-// Groups the keys by their top `bits`, in place and otherwise in order. `origins` receives where
-// each was, and `bounds`, which must be zeros, where each group starts and the last one ends.
-void deal(i64* keys, u32 count, int bits, i64* spare, u16* origins, u16* bounds) {
+template <class Body>
+void with_sorter(u32 most, const Body& body) {
+  if (most <= kNarrow) body(Sorter<float>(most));
+  else body(Sorter<double>(most));
+}
+
+// Groups the keys by their top `bits`, in place and otherwise in order. Each leaves its low bits in
+// `lows`, and takes instead the place where it was. `bounds`, which must be zeros, receives where
+// each group starts and the last one ends.
+void deal(i64* keys, u64 count, int bits, i64* spare, u16* lows, u16* bounds) {
   const int shift = 64 - bits;
   u32 next[1 << kMostBits] = {};
-  for (u32 i = 0; i < count; ++i) ++next[as_unsigned(spare[i] = keys[i]) >> shift];
-  for (u32 b = 0; b < 1u << bits; ++b) {
-    bounds[b + 1] = u16(bounds[b] + std::exchange(next[b], bounds[b]));
+  FASTNOISE_UNROLL
+  for (u64 i = 0; i < count; ++i) ++next[u64(keys[i]) >> shift];
+  for (u64 i = 0; i < count; ++i) lows[i] = u16(keys[i]);
+  for (u32 b = 0; b < 1u << bits; ++b) {  // Negative keys come first.
+    bounds[b + 1] = u16(bounds[b] + std::exchange(next[b ^ 1u << (bits - 1)], bounds[b]));
   }
-  for (u32 i = 0; i < count; ++i) {
-    const i64 key = spare[i];
-    const u32 place = next[as_unsigned(key) >> shift]++;
-    keys[place] = key;
-    origins[place] = u16(i);
+  FASTNOISE_UNROLL
+  for (u64 i = 0; i < count; ++i) {
+    const u64 key = u64(keys[i]);
+    spare[next[key >> shift]++] = i64((key & ~kLow) | i);
   }
+  std::copy_n(spare, count, keys);
 }
 
 // As parallel_for, for a body that allocates. No exception may leave a thread.
@@ -142,19 +249,21 @@ void allocating_for(int threads, u64 count, u64 weight, const Body& body) {
 // Each chunk is dealt where it lies, inside the cache. A bucket is then one group from every chunk.
 void argsort(i64* keys, u32 count, int threads) {
   if (count <= kChunk) {
-    std::copy_n(Sorter(count).order(keys, count, 0), count, keys);
-    return;
+    const auto less = [=](u64 a, u64 b) { return std::pair(keys[a], a) < std::pair(keys[b], b); };
+    return with_sorter(count, [&](auto sorter) {
+      sorter.sort(keys, count, 0, less, [=](u64 place, u64 i) { keys[place] = i64(i); });
+    });
   }
   const int bits = std::min(index_bits(count) - kBucketBits, kMostBits);
   const u64 buckets = 1ull << bits, chunks = (count - 1) / kChunk + 1;
-  const auto origins = uninitialised<u16>(count);
+  const auto lows = uninitialised<u16>(count);
   std::vector<u16> bounds(chunks * (buckets + 1));
   const auto bounds_of = [&](u64 chunk) { return &bounds[chunk * (buckets + 1)]; };
   allocating_for(threads, chunks, kChunk, [&](u64 begin, u64 end) {
     const auto spare = uninitialised<i64>(kChunk);
     for (u64 c = begin, first = c * kChunk; c < end; ++c, first += kChunk) {
-      const u32 size = u32(std::min<u64>(count - first, kChunk));
-      deal(keys + first, size, bits, spare.get(), &origins[first], bounds_of(c));
+      const u64 size = std::min<u64>(count - first, kChunk);
+      deal(keys + first, size, bits, spare.get(), &lows[first], bounds_of(c));
     }
   });
 
@@ -166,23 +275,29 @@ void argsort(i64* keys, u32 count, int threads) {
   allocating_for(threads, buckets, count >> bits, [&](u64 begin, u64 end) {
     u32 most = 0;
     for (u64 b = begin; b < end; ++b) most = std::max(most, starts[b + 1] - starts[b]);
-    Sorter sorter(most);
     const auto bucket = uninitialised<i64>(most);
     const auto indices = uninitialised<u32>(most);
-    for (u64 b = begin; b < end; ++b) {
-      u32 size = 0;
-      for (u64 c = 0; c < chunks; ++c) {
-        const u64 first = c * kChunk;
-        const u64 from = first + bounds_of(c)[b], to = first + bounds_of(c)[b + 1];
-        std::copy(keys + from, keys + to, bucket.get() + size);
-        std::transform(origins.get() + from, origins.get() + to, indices.get() + size,
-                       [=](u16 origin) { return u32(first) + origin; });
-        size += u32(to - from);
+    const auto less = [&](u64 a, u64 b) {
+      if (bucket[a] >> 16 != bucket[b] >> 16) return bucket[a] < bucket[b];
+      return std::pair(lows[indices[a]], a) < std::pair(lows[indices[b]], b);
+    };
+    with_sorter(most, [&](auto sorter) {
+      for (u64 b = begin; b < end; ++b) {
+        u32 size = 0;
+        for (u64 c = 0; c < chunks; ++c) {
+          const u32 first = u32(c * kChunk), n = bounds_of(c)[b + 1] - bounds_of(c)[b];
+          const i64* __restrict const group = keys + first + bounds_of(c)[b];
+          i64* __restrict const copy = bucket.get() + size;
+          u32* __restrict const origins = indices.get() + size;
+          for (u64 i = 0; i < n; ++i) origins[i] = first + (u32(copy[i] = group[i]) & u32(kLow));
+          size += n;
+        }
+        sorter.sort(bucket.get(), size, bits, less,
+                    [out = result.get() + starts[b], from = indices.get()](u64 place, u64 i) {
+                      out[place] = from[i];
+                    });
       }
-      const u64* const order = sorter.order(bucket.get(), size, bits);
-      std::transform(order, order + size, result.get() + starts[b],
-                     [&](u64 i) { return indices[i]; });
-    }
+    });
   });
   parallel_for(threads, count, 1, [&](u64 begin, u64 end) {
     std::copy(result.get() + begin, result.get() + end, keys + begin);

@@ -22,6 +22,10 @@ KEYS = {
     "few values": lambda x: x >> 60 << 60,
     "one bin, descending": lambda x: -np.arange(len(x)) << 24,
     "full bins": lambda x: x & ~(7 << 64 - max(len(x).bit_length(), 4)),
+    "one lane": lambda x: x >> 3,
+    "neighbours that tie in their top bits": lambda x: (
+        x[np.arange(len(x)) // 7] ^ (x >> 40 & 2**20 - 1)
+    ),
     "skewed": lambda x: x >> (x & 63),
     "extremes": lambda x: np.where(x % 50 == 0, -(2**63), np.where(x % 50 == 1, 2**63 - 1, x)),
 }
@@ -31,7 +35,9 @@ KEYS = {
 def test_argsort_is_stable_on_any_keys(kind):
     """An insertion sort of the largest, in one bin, would take minutes."""
     rng = np.random.default_rng(0)
-    for n, threads in [(n, 1) for n in (*range(40), 1000, 2**15, 2**15 + 1)] + [(300_001, 3)]:
+    for n, threads in [(n, 1) for n in (*range(40), 1000, 2**13, 2**15, 2**15 + 1)] + [
+        (300_001, 3)
+    ]:
         keys = KEYS[kind](rng.integers(-(2**63), 2**63, n))
         padded = np.concatenate([[-7], keys, [-7]])
         _C.argsort(padded[1:].ctypes.data, n, threads)

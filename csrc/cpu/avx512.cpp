@@ -15,6 +15,16 @@ FASTNOISE_INLINE int lowest_bit(u64 bits) {
 #endif
 }
 
+// Hides where a value came from. Knowing, clang swaps one masked instruction for slower ones.
+template <class T>
+FASTNOISE_INLINE T opaque(T x) {
+#if defined(__clang__)
+  if constexpr (sizeof x == 2) __asm__("" : "+k"(x));
+  else __asm__("" : "+v"(x));
+#endif
+  return x;
+}
+
 struct Avx512 : Lanes, X86 {
   static constexpr int kLanes = 8, kGroup = 4;
   static constexpr _MM_PERM_ENUM kSwap = _MM_PERM_CDAB;
@@ -24,8 +34,8 @@ struct Avx512 : Lanes, X86 {
     return _mm512_add_epi32(splat(first), _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7));
   }
   static void store(const Word (&x)[4], u32* out) {
-    const Word front = _mm512_mask_shuffle_epi32(x[0], 0xAAAA, x[1], kSwap);
-    const Word back = _mm512_mask_shuffle_epi32(x[2], 0xAAAA, x[3], kSwap);
+    const Word front = _mm512_mask_shuffle_epi32(x[0], opaque(__mmask16(0xAAAA)), x[1], kSwap);
+    const Word back = _mm512_mask_shuffle_epi32(x[2], opaque(__mmask16(0xAAAA)), x[3], kSwap);
     _mm512_store_si512(out, _mm512_unpacklo_epi64(front, back));
     _mm512_store_si512(out + 16, _mm512_unpackhi_epi64(front, back));
   }
@@ -86,7 +96,7 @@ struct Avx512 : Lanes, X86 {
     }
     for (int i = 0; i < n; i += 16) {
       const Word bits = _mm512_load_si512(t + i), row = _mm512_srli_epi32(bits, 20);
-      const __mmask16 negative = _mm512_test_epi32_mask(bits, splat(0x80000000));
+      const __mmask16 negative = opaque(_mm512_test_epi32_mask(bits, splat(0x80000000)));
       const Word held = _mm512_min_epu32(_mm512_max_epu32(row, splat(kFirstRow32 + 288)),
                                          splat(kFirstRow32 + 319));
       const auto coefficient = [&](int k) {
@@ -108,20 +118,22 @@ struct Avx512 : Lanes, X86 {
 
   // The top eight octaves stay in registers. The one value in 256 that lies outside is redone.
   static void normals(const float* t, float* z, int n) {
-    __m512 top[4][4];
+    Word top[4][4];
     for (int k = 0; k < 4; ++k) {
-      for (int j = 0; j < 4; ++j) top[k][j] = _mm512_load_ps(tables.top[k] + 16 * j);
+      for (int j = 0; j < 4; ++j) top[k][j] = _mm512_load_si512(tables.top[k] + 16 * j);
     }
     u16 outside[kBatch / 16] = {};
     for (int i = 0; i < n; i += 16) {
       const Word signed_t = _mm512_load_si512(t + i);
       const Word bits = _mm512_and_si512(signed_t, splat(0x7FFFFFFF));
       const Word row = _mm512_srli_epi32(bits, 20);
-      const __mmask16 upper = _mm512_test_epi32_mask(row, splat(32)), lower = _knot_mask16(upper);
+      const __mmask16 upper = opaque(_mm512_test_epi32_mask(row, splat(32)));
+      const __mmask16 lower = opaque(_knot_mask16(upper));
       // The first permute leaves the row numbers in the lanes that the second one fills.
       const auto coefficient = [&](int k) {
-        const __m512 half = _mm512_mask2_permutex2var_ps(top[k][0], row, lower, top[k][1]);
-        return _mm512_mask2_permutex2var_ps(top[k][2], _mm512_castps_si512(half), upper, top[k][3]);
+        const Word half = opaque(_mm512_mask2_permutex2var_epi32(top[k][0], row, lower, top[k][1]));
+        const Word all = _mm512_mask2_permutex2var_epi32(top[k][2], half, upper, top[k][3]);
+        return _mm512_castsi512_ps(opaque(all));
       };
       const __m512 x = _mm512_castsi512_ps(bits);
       __m512 sum = _mm512_fmadd_ps(coefficient(3), x, coefficient(2));

@@ -49,6 +49,9 @@ bool can_be_sampled(u64 row, u64 n, u64 needed, Bits infinity) {
 struct Runner {
   i64 score, index;
   bool operator<(const Runner& other) const {
+#if defined(__clang__)  // It would work out both answers every time.
+    if (__builtin_expect(score != other.score, 1)) return score > other.score;
+#endif
     return score != other.score ? score > other.score : index < other.index;
   }
 };

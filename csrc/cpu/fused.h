@@ -34,13 +34,14 @@ FASTNOISE_INLINE double fused(double a, double b, double c) {
   return _mm_cvtsd_f64(_mm_fmadd_sd(_mm_set_sd(a), _mm_set_sd(b), _mm_set_sd(c)));
 }
 #else
-// Rounding twice does harm only if the first result lies halfway between two floats. It is then no
-// float itself, and its low 28 bits are 0.
+// Rounding twice does harm only if the sum is inexact and lies halfway between two floats, so that
+// its low 28 bits are 0.
 FASTNOISE_INLINE float fused(float a, float b, float c) {
-  const double sum = double(a) * b + c;
+  const double product = double(a) * b, sum = product + c;
   u64 bits;
   memcpy(&bits, &sum, sizeof bits);
-  return u32(bits) << 4 || float(sum) == sum ? float(sum) : fused_in_software(a, b, c);
+  if (u32(bits) << 4 || (sum - product == c && sum - c == product)) return float(sum);
+  return fused_in_software(a, b, c);
 }
 FASTNOISE_INLINE double fused(double a, double b, double c) { return fused_in_software(a, b, c); }
 #endif

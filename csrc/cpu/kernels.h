@@ -23,16 +23,26 @@
 // Before a loop whose output is either apart from its input, or the very same elements.
 #if defined(__clang__)
 #pragma clang diagnostic ignored "-Wpass-failed"  // Some of those loops are better left scalar.
-#define FASTNOISE_ELEMENTWISE _Pragma("clang loop vectorize(assume_safety)")
+#define FASTNOISE_ELEMENTWISE \
+  _Pragma("clang loop vectorize(assume_safety) vectorize_width(4) interleave_count(1)")
 #elif defined(__GNUC__)
 #define FASTNOISE_ELEMENTWISE _Pragma("GCC ivdep")
 #else
 #define FASTNOISE_ELEMENTWISE __pragma(loop(ivdep))
 #endif
 
+// Before a loop that clang would slow down, with gathers and scatters or by unrolling it.
+#if defined(__clang__)
+#define FASTNOISE_IN_ORDER _Pragma("clang loop vectorize(disable) unroll(disable)")
+#else
+#define FASTNOISE_IN_ORDER
+#endif
+
 // For what is large and the same in every kernel, whose copies would slow the build.
-#if defined(__GNUC__)
+#if defined(__clang__)
 #define FASTNOISE_ONCE __attribute__((noinline))
+#elif defined(__GNUC__)
+#define FASTNOISE_ONCE __attribute__((noinline, noclone))
 #else
 #define FASTNOISE_ONCE __declspec(noinline)
 #endif
@@ -58,7 +68,40 @@ FASTNOISE_INLINE void store(u64 address, u64 index, T value) {
   memcpy(reinterpret_cast<char*>(address) + index * sizeof value, &value, sizeof value);
 }
 
+// Between a buffer and n elements that are `stride` apart.
+template <class T>
+FASTNOISE_ONCE void gather(T* __restrict buffer, u64 address, u64 stride, int n) {
+  if (stride == 0) {
+    const T value = load<T>(address, 0);
+    for (int i = 0; i < n; ++i) buffer[i] = value;
+    return;
+  }
+  FASTNOISE_IN_ORDER
+  for (; n >= 4; n -= 4, address += 4 * stride * sizeof(T)) {
+    for (u64 j = 0; j < 4; ++j) *buffer++ = load<T>(address, j * stride);
+  }
+  for (u64 j = 0; j < u64(n & 3); ++j) buffer[j] = load<T>(address, j * stride);
+}
+
+template <class T>
+FASTNOISE_ONCE void scatter(const T* __restrict buffer, u64 address, u64 stride, int n) {
+  FASTNOISE_IN_ORDER
+  for (; n >= 4; n -= 4, address += 4 * stride * sizeof(T)) {
+    for (u64 j = 0; j < 4; ++j) store(address, j * stride, *buffer++);
+  }
+  for (u64 j = 0; j < u64(n & 3); ++j) store(address, j * stride, buffer[j]);
+}
+
+// Where those elements lie side by side.
+template <class T>
+FASTNOISE_INLINE u64 contiguous(T* buffer, u64 address, u64 stride, int n) {
+  if (stride == 1) return address;
+  gather(buffer, address, stride, n);
+  return reinterpret_cast<u64>(buffer);
+}
+
 FASTNOISE_INLINE void prefetch(u64 address, u64 bytes) {
+  FASTNOISE_IN_ORDER
   for (u64 line = 0; line < bytes; line += 64) {
     [[maybe_unused]] const char* const at = reinterpret_cast<const char*>(address + line);
 #if defined(__GNUC__)
@@ -75,6 +118,15 @@ FASTNOISE_INLINE void counters(typename Isa::Word (&x)[4], u32 low, u32 high, u6
   x[1] = Isa::splat(high);
   x[2] = Isa::splat(u32(stream));
   x[3] = Isa::splat(u32(stream >> 32));
+}
+
+// In a loop. clang would otherwise splat every key beforehand, and keep most of them on the stack.
+FASTNOISE_INLINE const RoundKeys& afresh(const RoundKeys& keys) {
+  const RoundKeys* address = &keys;
+#if defined(__clang__) && FASTNOISE_X86
+  __asm__ volatile("" : "+r"(address));
+#endif
+  return *address;
 }
 
 // Memory that is needed soon, unless `address` is 0: so many bytes of it for each word.
@@ -98,7 +150,9 @@ FASTNOISE_ONCE void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream,
     for (int g = 0; g < Isa::kGroup; ++g) {
       counters<Isa>(x[g], low + u32(b + g * Isa::kLanes), high, stream);
     }
-    philox<Isa>(x, keys);
+    const RoundKeys& later = afresh(keys);  // Part of the first rounds is the same each time.
+    FASTNOISE_UNROLL
+    for (int r = 0; r < 10; ++r) philox_round<Isa>(x, (r < 3 ? keys : later).k[r]);
     FASTNOISE_UNROLL
     for (int g = 0; g < Isa::kGroup; ++g) Isa::store(x[g], out + 4 * (b + g * Isa::kLanes));
   }
@@ -139,26 +193,36 @@ class Writer {
   // `width` runs that lie side by side in memory. They go through a buffer, because their elements
   // are often a power of two apart, and would then evict each other from the cache.
   void tile(const Pieces& pieces, Steps at, u64 width, u64 count) {
-    if constexpr (Op::kInput && Op::kWords == 1) {
-      if (pieces.across.steps.shift == 1) return words_across(pieces, at, width, count);
+    if constexpr ((Op::kInput && Op::kWords == 1) || Op::kScales) {
+      const Steps &across = pieces.across.steps, &along = pieces.run.steps;
+      if (Op::kInput ? across.shift == 1
+                     : (across.scale | across.shift) == 1 && (along.scale | along.shift) > 1) {
+        return values_across(pieces, at, width, count);
+      }
     }
     alignas(64) Stored buffer[kTileLength][kTileWidth];
     View view = pieces.view;
     Steps step = pieces.run.steps;
     char* const out = reinterpret_cast<char*>(view.address) + at.out * sizeof(Stored);
     const u64 pitch = step.out * sizeof(Stored), bytes = width * sizeof(Stored);
-    const auto copy = [&](void* to, const void* from) {
-      if (width == kTileWidth) memcpy(to, from, sizeof *buffer);  // Inlined.
-      else memcpy(to, from, bytes);
+    const auto copy = [&](void* to, u64 to_pitch, const void* from, u64 from_pitch) {
+      const auto rows = [&](size_t size) {
+        for (u64 i = 0; i < count; ++i) {
+          memcpy(static_cast<char*>(to) + i * to_pitch,
+                 static_cast<const char*>(from) + i * from_pitch, size);
+        }
+      };
+      if (width < kTileWidth) rows(bytes);
+      else rows(sizeof *buffer);  // Inlined.
     };
-    for (u64 i = 0; Op::kReadsOutput && i < count; ++i) copy(buffer[i], out + i * pitch);
+    if (Op::kReadsOutput) copy(buffer, sizeof *buffer, out, pitch);
     view.address = reinterpret_cast<u64>(buffer);
     at.out = 0;
     step.out = kTileWidth;
     for (u64 j = 0; j < width; ++j, advance(at, pieces.across.steps, 1)) {
       run(view, at, step, count, 0);
     }
-    for (u64 i = 0; i < count; ++i) copy(out + i * pitch, buffer[i]);
+    copy(out, pitch, buffer, sizeof *buffer);
   }
 
   // `count` elements at consecutive positions. `at` locates the first, and `step` the next.
@@ -197,31 +261,36 @@ class Writer {
     rows = least(rows, (held_ - skip - width) / down.position + 1);
     alignas(64) Value column[kBatch];
     for (u64 j = 0; j < width; ++j, advance(at, pieces.run.steps, 1)) {
-      for (u64 i = 0; i < rows; ++i) column[i] = z_[skip + j + i * down.position];
+      gather(column, reinterpret_cast<u64>(z_ + skip + j), down.position, int(rows));
       write(column, int(rows), pieces.view, at, down);
     }
     return rows;
   }
 
  private:
-  // A tile whose input also lies across the runs. The words are turned, and nothing else is.
-  void words_across(const Pieces& pieces, Steps at, u64 width, u64 count) {
+  // A tile whose input or parameters also lie across the runs. Only the values are turned.
+  void values_across(const Pieces& pieces, Steps at, u64 width, u64 count) {
     alignas(64) Value turned[kTileLength][kTileWidth];
     Steps column = at, ahead = at;
     for (u64 j = 0, fetched = 0; j < width; ++j, advance(column, pieces.across.steps, 1)) {
       for (; fetched * width < (j + 1) * count; ++fetched, advance(ahead, pieces.run.steps, 1)) {
-        prefetch(pieces.view.shifts + ahead.shift * sizeof(Shift), width * sizeof(Shift));
+        const u64 input = pieces.view.shifts + ahead.shift * sizeof(Shift);
+        if (Op::kInput) prefetch(input, width * sizeof(Shift));
         prefetch(pieces.view.address + ahead.out * sizeof(Stored), width * sizeof(Stored));
       }
       if (column.key != key_index_) use(load<Key>(draw_.keys, key_index_ = column.key));
       for (u64 i = 0; i < count;) {
         const u64 position = key_.offset + pieces.view.start + column.position + i;
         generate(position, count - i, 0, 0);
-        for (u64 k = position - first_; k < held_; ++k) turned[i++][j] = z_[k];
+        const u64 skip = position - first_;
+        scatter(z_ + skip, reinterpret_cast<u64>(&turned[i][j]), kTileWidth, int(held_ - skip));
+        i += held_ - skip;
       }
     }
-    for (u64 i = 0; i < count; ++i, advance(at, pieces.run.steps, 1)) {
-      write(turned[i], int(width), pieces.view, at, pieces.across.steps);
+    const Steps along = pieces.run.steps, across = pieces.across.steps;
+    for (u64 i = 0; i < count; ++i, advance(at, along, 1)) {
+      const u64 out = pieces.view.address + at.out * sizeof(Stored);
+      write_contiguous(turned[i], int(width), out, pieces.view, at, across);
     }
   }
 
@@ -327,6 +396,7 @@ class Writer {
     if constexpr (sizeof(Real) == 4 && Op::kTable != kNoTable && kWholeBatch<Isa>) {
       Isa::template batch<Op, kFloat32, false>(w, n, c_, reinterpret_cast<u64>(z_));
     } else if constexpr (sizeof(Real) == 4) {
+      FASTNOISE_IN_ORDER
       for (int i = 0; i < n; i += 16) from_sixteen<Isa, Op>(w + i, c_, first + i);
       if constexpr (Op::kTable != kNoTable) Isa::template quantiles<Op::kTable>(t, z_, n);
     } else {
@@ -337,70 +407,69 @@ class Writer {
     }
   }
 
+  // What is strided goes through a buffer, so that the arithmetic is in vectors and never branches.
   void write(const Value* __restrict z, int n, const View& view, const Steps& at,
              const Steps& step) {
-    const u64 out = view.address + at.out * sizeof(Stored);
-    if constexpr (Op::kInput) {
-      const auto scale = [scale = c_[kScale]](u64) { return scale; };
-      const u64 in = view.shifts + at.shift * sizeof(Shift);
-      const auto input = [in](auto stride) {
-        return [=](u64 i) { return load<Shift>(in, i * u64(stride)); };
-      };
-      if (step.out == 1 && step.shift == 1) {
-        return write_each(z, n, out, Unit(), scale, input(Unit()));
-      }
-      if (step.out == 1 && step.shift == 0) {
-        return write_each(z, n, out, Unit(), scale, [x = load<Shift>(in, 0)](u64) { return x; });
-      }
-      write_each(z, n, out, step.out, scale, input(step.shift));
-    } else {
-      write_with_parameters(z, n, out, view, at, step);
+    alignas(64) Stored results[kBatch];
+    const u64 address = view.address + at.out * sizeof(Stored);
+    if constexpr (Op::kScales && sizeof(Stored) > 2) {  // One fma is not worth the buffer.
+      const bool plain = !view.scales && !view.shifts;
+      if (plain && step.out != 1) return write_apart(z, n, address, step.out);
+    }
+    const u64 out = step.out == 1 ? address : reinterpret_cast<u64>(results);
+    if (Op::kReadsOutput && step.out != 1) gather(results, address, step.out, n);
+    write_contiguous(z, n, out, view, at, step);
+    if (step.out != 1) scatter(results, address, step.out, n);
+  }
+
+  void write_apart(const Value* __restrict z, int n, u64 out, u64 stride) {
+    const Real scale = c_[kScale], shift = c_[kShift];
+#if defined(__clang__)
+#pragma clang loop vectorize(disable) unroll_count(4)
+#endif
+    for (u64 i = 0; i < u64(n); ++i) {
+      const Real base = Op::kReadsOutput ? load<Real>(out, i * stride) : shift;
+      store(out, i * stride, Op::finish(z[i], scale, base, c_));
     }
   }
 
-  void write_with_parameters(const Value* __restrict z, int n, u64 out, const View& view,
-                             const Steps& at, const Steps& step) {
-    const u64 stride = step.out;
-    const auto scale_at = [&](u64 i) {
-      return view.scales ? c_[kScale] * load<Real>(view.scales, at.scale + i * step.scale)
-                         : c_[kScale];
-    };
-    const auto shift_at = [&](u64 i) {
-      return view.shifts ? load<Real>(view.shifts, at.shift + i * step.shift) : c_[kShift];
-    };
-    const auto along = [&](auto apart, auto scale, [[maybe_unused]] auto shift) {
+  void write_contiguous(const Value* __restrict z, int n, u64 out, const View& view,
+                        const Steps& at, const Steps& step) {
+    const auto same = [](auto value) { return [value](u64) { return value; }; };
+    const auto each = [](u64 first) { return [first](u64 i) { return load<Shift>(first, i); }; };
+    const auto with_shifts = [&](auto scale, [[maybe_unused]] auto shift) {
       if constexpr (Op::kReadsOutput) {
-        const auto old = [=](u64 i) { return load<Stored>(out, i * u64(apart)); };
-        write_each(z, n, out, apart, scale, old);
+        write_each(z, n, out, scale, [out](u64 i) { return load<Stored>(out, i); });
       } else {
-        write_each(z, n, out, apart, scale, shift);
+        write_each(z, n, out, scale, shift);
       }
     };
-    const auto each = [&](auto scale, auto shift) {
-      if (stride == 1) return along(Unit(), scale, shift);
-      along(stride, scale, shift);
-    };
-    const Real scale = scale_at(0), shift = shift_at(0);
+    const u64 shifts = view.shifts ? view.shifts + at.shift * sizeof(Shift)
+                                   : reinterpret_cast<u64>(c_ + kShift);
+    [[maybe_unused]] alignas(64) Shift shift_buffer[kBatch];
+    Real scale = c_[kScale];
     if constexpr (Op::kScales) {
-      if (step.scale == 1 && step.shift == 1) {  // A mean and a sigma for every element.
-        const u64 scales = view.scales + at.scale * sizeof(Real);
-        const u64 shifts = view.shifts + at.shift * sizeof(Real);
-        return each([=, factor = c_[kScale]](u64 i) { return factor * load<Real>(scales, i); },
-                    [=](u64 i) { return load<Real>(shifts, i); });
+      const Real one = 1;
+      const u64 scales = view.scales ? view.scales + at.scale * sizeof(Real)
+                                     : reinterpret_cast<u64>(&one);
+      if (step.scale || step.shift) {
+        alignas(64) Real scale_buffer[kBatch];
+        const auto factor = each(contiguous(scale_buffer, scales, step.scale, n));
+        return with_shifts([=](u64 i) { return scale * factor(i); },
+                           each(Op::kShifts ? contiguous(shift_buffer, shifts, step.shift, n) : 0));
       }
-      if (step.scale || step.shift) return along(stride, scale_at, shift_at);
+      scale *= load<Real>(scales, 0);
     }
-    each([=](u64) { return scale; }, [=](u64) { return shift; });
+    if constexpr (Op::kInput) {
+      with_shifts(same(scale), each(contiguous(shift_buffer, shifts, step.shift, n)));
+    } else {
+      with_shifts(same(scale), same(Op::kShifts ? load<Real>(shifts, 0) : c_[kShift]));
+    }
   }
-
-  struct Unit {
-    constexpr operator u64() const { return 1; }
-  };
 
   // `shift` gives each element's as it lies in memory, so a 16-bit one has the output's dtype.
-  template <class Stride, class ScaleAt, class ShiftAt>
-  void write_each(const Value* __restrict z, int n, u64 out, Stride stride, ScaleAt scale,
-                  ShiftAt shift) {
+  template <class ScaleAt, class ShiftAt>
+  void write_each(const Value* __restrict z, int n, u64 out, ScaleAt scale, ShiftAt shift) {
     constexpr bool kHalves = sizeof shift(0) == 2;
     typename TypesOf<Op, dtype>::Constant c[kHighest + 1];  // A copy that `out` cannot alias.
     if constexpr (Op::kWords != 0) memcpy(c, draw_.integers, sizeof draw_.integers);
@@ -419,17 +488,24 @@ class Writer {
         for (int i = 0; i < n; ++i) y[i] = Op::finish(z[i], scale(i), shift(i), c);
       }
       for (int i = 0; i < n; i += 16) Isa::to_float16(y + i, half + i);
-      for (int i = 0; i < n; ++i) store(out, i * u64(stride), half[i]);
+      for (int i = 0; i < n; ++i) store(out, i, half[i]);
     } else {
       const auto result = [&](int i) {
         if constexpr (kHalves) return Op::finish(z[i], scale(i), from_bfloat16(shift(i)), c);
         else return Op::finish(z[i], scale(i), shift(i), c);
       };
+      const auto rounded = [&](int i) {
+        if constexpr (dtype == kBfloat16) return to_bfloat16(result(i));
+        else return Stored(result(i));
+      };
+      int i = 0;
+#if defined(__clang__)  // Left to itself it takes so many at a time that short runs stay scalar.
+      constexpr int kAtOnce = Isa::kLanes > 1 ? 2 * sizeof(typename Isa::Word) / sizeof(Real) : 16;
+#pragma clang loop vectorize(assume_safety) vectorize_width(kAtOnce) interleave_count(1)
+      for (; i < (n & -kAtOnce); ++i) store(out, i, rounded(i));
+#endif
       FASTNOISE_ELEMENTWISE
-      for (int i = 0; i < n; ++i) {
-        if constexpr (dtype == kBfloat16) store(out, i * u64(stride), to_bfloat16(result(i)));
-        else store(out, i * u64(stride), Stored(result(i)));
-      }
+      for (; i < n; ++i) store(out, i, rounded(i));
     }
   }
 

@@ -143,6 +143,9 @@ class Sorter {
     Word* __restrict const unsorted = words_.get();
     u32* __restrict const bin_of = numbers_.get();
     u32* const bins = numbers_.get() + count;
+#if defined(__clang__)  // It would fill only half of each vector.
+#pragma clang loop vectorize_width(kLanes)
+#endif
     for (u32 i = 0; i < u32(count); ++i) {
       const Word key = Word(((u64(keys[i]) & ~kLow) ^ 1ull << 63) << shared >> (64 - kBits));
       const Word rest = key << kLaneBits;

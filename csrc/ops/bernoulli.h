@@ -15,7 +15,12 @@ struct Bernoulli : Operation {
   // In 32 bits, and what depends on the threshold alone is done once for a whole loop.
   template <class T>
   FASTNOISE_INLINE T if_below(u32 w, u64 threshold, T value) {
+#if defined(__CUDACC__)
     const T unless_never = threshold ? value : T(0);
+#else  // The same, in a form that clang does not fold into the loop's comparison.
+    using Bits = typename Either<sizeof(T) == 4, u32, u64>::Type;
+    const T unless_never = bit_cast<T>(bit_cast<Bits>(value) & Bits(i64(0 - threshold) >> 33));
+#endif
     return w <= u32(threshold - 1) ? unless_never : T(0);
   }
 

@@ -1,5 +1,6 @@
 """Threads, forks, memory and very large tensors."""
 
+import copy
 import multiprocessing
 import subprocess
 import sys
@@ -82,6 +83,26 @@ def test_many_short_runs(backend, threads, dtype):
             for x in (torch.empty_like(want), padded[..., 1:]):
                 assert_same_bits(fastnoise.normal_(x, sigma, mean=mean, **key()), want)
         assert not padded[..., 0].any()
+
+
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_parameters_that_are_transposed_as_the_output_is(backend, dtype):
+    """Whole tiles and partial ones, across a counter's wrap and with a key for each row."""
+    sigma = fastnoise.rand(150, 37, dtype=dtype, seed=2).t()
+    rows = [fastnoise.Generator(k) for k in range(37)]
+
+    def both(layout, sigma, mean, **key):
+        x = fastnoise.normal_(
+            layout(torch.empty(150, 37, dtype=dtype).t()), sigma, mean=mean, **key
+        )
+        return fastnoise.add_normal_(x, sigma, **key)
+
+    for mean in (1.5, -sigma, sigma[0], sigma[:, :1]):
+        dense = mean if isinstance(mean, float) else mean.expand_as(sigma).contiguous()
+        for key in ({"seed": 1, "offset": 2**34 - 1001}, {"generator": rows}):
+            want = both(torch.Tensor.contiguous, sigma.contiguous(), dense, **copy.deepcopy(key))
+            assert_same_bits(both(torch.Tensor.detach, sigma, mean, **copy.deepcopy(key)), want)
 
 
 def test_more_than_2_to_the_32_elements(device):

@@ -31,12 +31,16 @@ def randperm(
     >>> sorted(fastnoise.randperm(5).tolist())
     [0, 1, 2, 3, 4]
     """
-    n = n if isinstance(n, torch.SymInt) else _checks.integer("n", n, 0, 2**63 - 1)
+    if not ((type(n) is int and 0 <= n < 2**63) or isinstance(n, torch.SymInt)):
+        n = _checks.integer("n", n, 0, 2**63 - 1)
     if isinstance(generator, (list, tuple)):
         raise TypeError("randperm takes one generator, not a list; call it once for each")
     if dtype is not None or requires_grad:
         _check_dtype(n, torch.int64 if dtype is None else dtype, requires_grad)
-    keys = torch.empty(size=(n,), dtype=torch.int64, device=device)
+    if device is None and type(n) is int:
+        keys = torch.empty(n, dtype=torch.int64)  # torch parses this form most quickly.
+    else:
+        keys = torch.empty(size=(n,), dtype=torch.int64, device=device)
     out = fill(keys, SORT_KEYS, (), generator, seed, offset, True)
     if tracing.eager() and out.is_cpu and in_memory(out) and n < 2**32:
         _C.argsort(out.data_ptr(), out.numel(), torch.get_num_threads())

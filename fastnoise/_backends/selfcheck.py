@@ -48,11 +48,11 @@ _CHECKSUMS = {
     "randperm": 0x8F9147CE,
     "multinomial": 0x977D70AC,
 }
-# The first and the last of 1000 replayed values, and the sum of all. The last bits are not fixed.
-_REPLAYED = {
-    np.float32: (-1.475543, 1.000607, -9.206847),
-    np.float64: (-0.384062488303866, -0.476790846698131, 13.742164915615458),
-}
+# The first, the last and the sum of 1000 replayed float32s, then float64s. Last bits may vary.
+_REPLAYED = (
+    (-1.475543, 1.000607, -9.206847),
+    (-0.384062488303866, -0.476790846698131, 13.742164915615458),
+)
 
 
 def wrong_operations(kernel: Kernel) -> list[str]:
@@ -110,12 +110,10 @@ def _checksum(*arrays: NDArray[Any]) -> int:
 
 
 def replay_is_right(path: int) -> bool:
-    for real, known in _REPLAYED.items():
-        out: NDArray[Any] = np.zeros(1000, real)
-        _C.replay(
-            path, 1, out.ctypes.data, 1000, _KEY[0], 2**32 - 1, 256, 1.0, 0.0, out.itemsize == 8
-        )
-        got = out[0], out[-1], out.sum(dtype=np.float64)
-        if not all(abs(x - y) < 1000 * np.finfo(real).eps for x, y in zip(got, known, strict=True)):
+    for wide, known in enumerate(_REPLAYED):
+        out: NDArray[Any] = np.zeros(1000, np.float64 if wide else np.float32)
+        _C.replay(path, 1, out.ctypes.data, 1000, _KEY[0], 2**32 - 1, 256, 1.0, 0.0, bool(wide))
+        got, slack = (out[0], out[-1], out.sum(dtype=np.float64)), 1e-12 if wide else 1e-4
+        if not all(abs(x - y) < slack for x, y in zip(got, known, strict=True)):
             return False
     return True

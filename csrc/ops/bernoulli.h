@@ -15,7 +15,12 @@ struct Bernoulli : Operation {
   // In 32 bits, and what depends on the threshold alone is done once for a whole loop.
   template <class T>
   FASTNOISE_INLINE T if_below(u32 w, u64 threshold, T value) {
+#if defined(__CUDACC__)
     const T unless_never = threshold ? value : T(0);
+#else  // The same, in a form that clang does not fold into the loop's comparison.
+    using Bits = typename Either<sizeof(T) == 4, u32, u64>::Type;
+    const T unless_never = bit_cast<T>(bit_cast<Bits>(value) & Bits(i64(0 - threshold) >> 33));
+#endif
     return w <= u32(threshold - 1) ? unless_never : T(0);
   }
 
@@ -40,8 +45,8 @@ struct Bernoulli32 : Bernoulli {
   // from p * 2^32 is exact wherever it is small enough for the low 8 bits to matter.
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, float p, const u64* c) {
-    const float rest = fused(p, 0x1p24f, -float(i32(w >> 8)));
-    return one_if(fused(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c);
+    const float rest = scaled_sum(p, 0x1p24f, -float(i32(w >> 8)));
+    return one_if(scaled_sum(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c);
   }
 };
 
@@ -51,7 +56,7 @@ struct Bernoulli64 : Bernoulli32 {
 
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, double p, const u64* c) {
-    return one_if(fused(double(w), 0x1p-32, 0x1p-33) < p, c);
+    return one_if(scaled_sum(double(w), 0x1p-32, 0x1p-33) < p, c);
   }
 };
 

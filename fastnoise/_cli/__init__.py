@@ -94,6 +94,11 @@ def _present(device: torch.device) -> list[str]:
     return [*(n for n in names if n != "triton" or util.find_spec("triton")), "cpu"]
 
 
+def _passed(check: Report) -> str:
+    skipped = " and ".join(check["skipped"])
+    return f"ok (skipped {skipped}, which this device cannot hold)" if skipped else "ok"
+
+
 def verify() -> tuple[Report, list[str]]:
     """Check the known answers and two long digests on every device and back end."""
     pairs = [(device, name) for device in _devices() for name in _present(device)]
@@ -102,10 +107,12 @@ def verify() -> tuple[Report, list[str]]:
     with tqdm(total=len(pairs) * draws, leave=False, disable=None) as bar:
         for device, name in pairs:
             bar.set_description(f"{device} {name}")
-            check: Report = {"device": str(device), "backend": name}
+            check: Report = {"device": str(device), "backend": name, "skipped": []}
             check |= dict.fromkeys(fields.values())
             problems = []
             try:
+                if not answers.has_float64(device):
+                    check["skipped"] = ["float64", "complex128"]
                 with _backends.use_backend(name):
                     for part, field in fields.items():
                         if wrong := answers.wrong_answers(device, part):
@@ -117,7 +124,7 @@ def verify() -> tuple[Report, list[str]]:
                 problems.append(f"{type(error).__name__}: {error}")
             checks.append({**check, "problem": problems[0] if problems else None})
     ok = not any(check["problem"] for check in checks)
-    text = [f"{c['device']:8} {c['backend']:13} {c['problem'] or 'ok'}" for c in checks]
+    text = [f"{c['device']:8} {c['backend']:13} {c['problem'] or _passed(c)}" for c in checks]
     digests = {field: checks[0][field] if ok else None for field in fields.values()}
     if ok:  # Scripts compare the last line, so this one comes before it.
         text.append(f"fastnoise stream {VERSION} part 2 sha256 {digests['digest_2']}")

@@ -50,6 +50,17 @@ _CALLS: dict[str, tuple[Callable[[Tensor, tuple[Any, ...], Generator], Tensor], 
 }
 
 
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs have none, and nor have some of Intel's."""
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
 class Case(NamedTuple):
     draw: str
     dtype: torch.dtype
@@ -63,11 +74,14 @@ class Case(NamedTuple):
         """The input, repeated. A 2-D shape is laid out by columns, for the strided kernels."""
         out = torch.empty(shape[::-1], dtype=self.dtype, device=device).t()
         if self.input:
-            period = torch.tensor(self.input, dtype=torch.float64, device="cpu").to(out)
+            period = torch.tensor(self.input, dtype=torch.float64, device="cpu").to(self.dtype)
             out.copy_(period.repeat(-(-out.numel() // len(period)))[: out.numel()].view(shape))
         return out
 
     def run(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """On the CPU if the device lacks the dtype, so that a digest still checks the rest."""
+        if self.dtype in (torch.float64, torch.complex128) and not has_float64(device):
+            device = torch.device("cpu")
         g = Generator(self.seed, stream=self.stream, offset=self.offset)
         return _CALLS[self.draw][0](self.tensor(shape, device), self.scalars, g)
 

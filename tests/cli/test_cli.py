@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from fastnoise import _backends
+from fastnoise import _backends, _cli
 from fastnoise.__main__ import main
 from fastnoise._backends import cpu
 from fastnoise._backends.job import CODES, DTYPE_CODES, VARIANTS, Variant
@@ -51,6 +51,38 @@ def test_verify_fails_honestly(monkeypatch, capsys, name, fault, text):
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], report["digest"], report["digest_2"]) == (False, None, None)
     assert text in report["checks"][0]["problem"]
+
+
+class NoFloat64(torch.overrides.TorchFunctionMode):
+    """Makes "cpu:1" a device that refuses as MPS does."""
+
+    DEVICE = torch.device("cpu:1")
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        wide = kwargs.get("dtype") in (torch.float64, torch.complex128)
+        if wide and kwargs.get("device") == self.DEVICE:
+            raise TypeError("the MPS framework doesn't support float64")
+        return function(*args, **kwargs)
+
+
+def test_verify_skips_only_what_a_device_cannot_hold(monkeypatch):
+    monkeypatch.setattr(_cli, "_devices", lambda: [NoFloat64.DEVICE])
+    monkeypatch.setattr(_cli, "_present", lambda _: ["cpu"])
+    tensor, there = answers.Case.tensor, set()
+
+    def spy(case, shape, device):
+        there.update([case.dtype] * (device == NoFloat64.DEVICE))
+        return tensor(case, shape, device)
+
+    monkeypatch.setattr(answers.Case, "tensor", spy)
+    with NoFloat64():
+        report, text = _cli.verify()
+    assert text[0].endswith("ok (skipped float64 and complex128, which this device cannot hold)")
+    assert report["checks"][0]["skipped"] == ["float64", "complex128"]
+    assert report["digest"] == answers.expected_digest()
+    every = {case.dtype for part in (1, 2) for case, _ in answers.known_answers(part)}
+    assert there == every - {torch.float64, torch.complex128}
 
 
 def from_the_oracle(case, shape):

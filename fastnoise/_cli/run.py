@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -33,5 +34,7 @@ def main(argv: Sequence[str]) -> int:
     path = os.pathsep.join(filter(None, (FOLDER, os.environ.get("PYTHONPATH"))))
     environment = os.environ | {"PYTHONPATH": path, VARIABLE: "strict" if strict else "1"}
     if sys.platform == "win32":  # There exec would return to the shell at once.
+        # Ctrl-C reaches both processes, and `call` would kill a program that is still saving.
+        signal.signal(signal.SIGINT, lambda *_: None)
         return subprocess.call(command, env=environment)
     os.execve(sys.executable, command, environment)

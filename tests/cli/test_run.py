@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,18 @@ print(json.dumps([sys.argv, sys.path, names, loaded, sys.stdin.read()]))
 if "fail" in sys.argv:
     raise KeyError("no")
 sys.exit(7)
+"""
+LOADER = """
+import json, sys, torch
+
+def draw(_):
+    torch.manual_seed(0)
+    return torch.randn(3).tolist()
+
+if __name__ == "__main__":
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": draw}
+    print(json.dumps([draw(0), *torch.utils.data.DataLoader([0], **options)]))
+    sys.exit(7)
 """
 # Two ranks, each with a forked and a spawned worker, and with DTensors.
 RANK = """
@@ -89,6 +102,8 @@ def python(tmp_path, monkeypatch):
         return done.returncode, done.stdout, done.stderr
 
     monkeypatch.setattr(os, "execve", lambda *call: sys.exit(execute(*call)))
+    monkeypatch.setattr(subprocess, "call", lambda c, env: sys.exit(execute(None, c, env)))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
     return lambda *arguments: execute(None, [sys.executable, *arguments])
 
 
@@ -98,7 +113,6 @@ def run(*arguments):
     return end.value.args
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it replaces exec")
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -120,6 +134,30 @@ def test_it_behaves_as_python_does(python, arguments):
 def test_bad_usage(arguments, capsys):
     assert run(*arguments) == (2,)
     assert "usage: fastnoise run" in capsys.readouterr().err
+
+
+def test_on_windows_ctrl_c_is_the_programs_to_handle(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(
+        subprocess, "call", lambda *_, **__: signal.raise_signal(signal.SIGINT) or 7
+    )
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        assert main(["run", "train.py"]) == 7
+    except KeyboardInterrupt:
+        pytest.fail("it did not wait for the program")
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.skipif(sys.platform == "linux", reason="the next test covers it")
+def test_a_program_with_a_spawned_worker(tmp_path):
+    (tmp_path / "my lôader.py").write_text(LOADER)
+    command = [sys.executable, "-m", "fastnoise", "run", tmp_path / "my lôader.py"]
+    done = subprocess.run(command, cwd=ROOT, timeout=300, capture_output=True, text=True)
+    assert done.returncode == 7, done.stderr
+    torch.manual_seed(0)
+    assert json.loads(done.stdout) == [fastnoise.randn(3).tolist()] * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")

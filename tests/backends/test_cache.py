@@ -28,7 +28,7 @@ def never():
 
 
 def test_the_folder_follows_the_environment(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     for setting, want in [("", tmp_path / ".cache"), (tmp_path, tmp_path)]:
         monkeypatch.setenv("XDG_CACHE_HOME", str(setting))
         assert runpy.run_path(cache.__file__)["FOLDER"] == want / "fastnoise"

@@ -114,15 +114,21 @@ def _strings(texts: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
 
 @functools.cache
 def installed() -> Nvrtc:
-    """The NVRTC that matches torch's CUDA version."""
+    """The NVRTC that matches torch's CUDA version.
+
+    torch's wheels for Windows hold it, and those for Linux depend on NVIDIA's. Any other build of
+    torch has it on the system's path.
+    """
     if torch.version.cuda is None:
         raise RuntimeError("this build of torch has no CUDA")
     major = torch.version.cuda.split(".")[0]
-    name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+    name, builtins = f"libnvrtc.so.{major}", f"libnvrtc-builtins.so.{major}.*"
+    if sys.platform == "win32":
+        name, builtins = f"nvrtc64_{major}0_0.dll", f"nvrtc-builtins64_{major}*.dll"
     package = Path(torch.__file__).parent
     for path in [*package.glob(f"lib/{name}"), *package.parent.glob(f"nvidia/*/lib/{name}")]:
         # NVRTC opens its builtins by name, and would not look in its own folder.
-        for builtins in path.parent.glob(f"libnvrtc-builtins.so.{major}.*"):
-            ctypes.CDLL(str(builtins))
+        for each in path.parent.glob(builtins):
+            ctypes.CDLL(str(each))
         return Nvrtc(str(path))
     return Nvrtc(name)

@@ -53,6 +53,13 @@ __all__ = [
     "use_backend",
 ]
 
+# Free-threaded Python turns its GIL on to load the extension, unless it is told not to.
+if not getattr(_sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError(
+        "fastnoise needs the GIL, without which two threads could draw the same numbers;"
+        " start Python without PYTHON_GIL=0 or -X gil=0"
+    )
+
 # Pickles name the public path, so the files are free to move.
 for _function in filter(_inspect.isfunction, map(globals().get, __all__)):
     _function.__module__ = __name__

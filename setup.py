@@ -19,6 +19,7 @@ GNU = [
     "-fno-trapping-math",  # Lets comparisons become vector selects. Changes no value.
     "-fno-math-errno",  # Likewise for fma and sqrt.
     "-fno-wrapv",  # Python's own -fwrapv hinders the vectoriser.
+    "-fno-lto",  # conda's Python asks for it, but the wider files below must stay apart.
 ]
 MSVC = ["/std:c++17", "/O2", "/EHsc", "/fp:precise"]  # From 2022 on, precise never contracts.
 
@@ -28,12 +29,17 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefe
 X86_GNU = {"avx2": AVX2, "avx512": AVX512}
 X86_MSVC = {"avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]}
 
+# What is built for. tests/wheels/build.py sets it to another machine's.
+PLATFORM = sysconfig.get_platform()
+# Free-threaded Python has no limited API, so a build there serves only its own version.
+LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 
 def flags(source: str, msvc: bool) -> list[str]:
     wide = (X86_MSVC if msvc else X86_GNU).get(Path(source).stem, [])
     if sys.platform == "darwin":  # One command may build for both architectures.
         wide = [word for flag in wide for word in ("-Xarch_x86_64", flag)]
-    elif not sysconfig.get_platform().endswith(("x86_64", "amd64")):
+    elif not PLATFORM.endswith(("x86_64", "amd64")):
         wide = []
     return (MSVC if msvc else GNU) + wide
 
@@ -55,6 +61,10 @@ class BuildExt(build_ext):
         self.compiler.compile = compile_each
         super().build_extension(ext)
 
+    def get_ext_filename(self, fullname: str) -> str:
+        name = super().get_ext_filename(fullname)  # As this machine would have it.
+        return name.replace(".abi3.so", ".pyd") if PLATFORM.startswith("win") else name
+
 
 if __name__ == "__main__":
     setup(
@@ -63,12 +73,12 @@ if __name__ == "__main__":
                 "fastnoise._C",
                 sources=sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
                 depends=sorted(path.as_posix() for path in Path("csrc").rglob("*.h")),
-                libraries=["dl", "pthread"] if sys.platform == "linux" else [],
-                define_macros=[("Py_LIMITED_API", "0x030A0000")],
-                py_limited_api=True,
+                libraries=["dl", "pthread"] if PLATFORM.startswith("linux") else [],
+                define_macros=[("Py_LIMITED_API", "0x030A0000")] if LIMITED else [],
+                py_limited_api=LIMITED,
                 language="c++",
             )
         ],
         cmdclass={"build_ext": BuildExt},
-        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+        options={"bdist_wheel": {"py_limited_api": "cp310" if LIMITED else False}},
     )

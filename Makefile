@@ -1,9 +1,12 @@
-# Every target but gpu-check, gpu-tune and package-check sets up .venv first.
+# Every target sets up .venv first, except gpu-check, gpu-tune, package-check and the wheels'.
 PYTHON ?= python3
 TORCH ?= torch==2.14.1
 CPU_TORCH ?= torch==2.13.0
 OLDEST_TORCH ?= torch==2.11.*
 NEWEST_TORCH ?= torch
+# Where the wheels' tools, Pythons and torches are kept between runs.
+WHEEL_CACHE ?= build/wheels
+WHEEL_PYTHON := $(WHEEL_CACHE)/tools/bin/python
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --no-compile
@@ -13,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
 .PHONY: demo test lint cpu-check matrix-check package-check torch-check gpu-check gpu-tune
-.PHONY: bench instructions quality
+.PHONY: bench instructions quality wheels linux-check aarch64-check windows-check
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
@@ -38,6 +41,20 @@ matrix-check: $(EXTENSION) $(VENV)/test build/nvrtc12
 # A wheel, an sdist and a git URL of the last commit, each beside an older torch.
 package-check:
 	$(PYTHON) -m tests.packages "$(CPU_TORCH)"
+
+# The sdist and four wheels, built and audited in dist/.
+wheels: $(WHEEL_CACHE)/tools/ready
+	$(WHEEL_PYTHON) -m tests.wheels.build $(WHEEL_CACHE)
+	$(WHEEL_PYTHON) -m tests.wheels.audit
+
+# Each installs one of them and tests it. They need micromamba, and the last two qemu and Wine.
+linux-check aarch64-check windows-check: %-check: wheels
+	$(WHEEL_PYTHON) -m tests.wheels.check $(WHEEL_CACHE) $* "$(TORCH)" $(TESTS)
+
+$(WHEEL_CACHE)/tools/ready: tests/wheels/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(WHEEL_PYTHON) $(PIP) --requirement $<
+	touch $@
 
 # The tests that touch torch, on the oldest release supported and on the newest, each with its own
 # Triton. It downloads gigabytes. Of the simulated GPUs' shared tests it runs only Triton's answers.

@@ -22,8 +22,12 @@ TARGETS = {
     "win_amd64": "x86_64-windows-gnu",
     "macosx_11_0_arm64": "aarch64-macos.11.0",
 }
-# Otherwise zig would turn -O3 into -O2, and spend a register on the frame pointer.
-AS_GCC = "-Xclang -O3 -fomit-frame-pointer"
+# zig spends a register on the frame pointer unless told not to. It also turns -O3 into -O2, which
+# is left so, because clang's -O3 slows the float64 kernels.
+FLAGS = "-DNDEBUG -Iinclude -fomit-frame-pointer"
+# Only the order of instructions changes. clang's default leaves Philox 6% behind gcc's on a Zen 4.
+X86_FLAGS = "-Xclang -tune-cpu -Xclang znver3"
+DLLTOOL = "dlltool -m i386:x86-64 -d python3.def -l python3.lib"
 UNWINDER = ["DeleteException", "GetIP", "GetLanguageSpecificData", "GetRegionStart"]
 UNWINDER += ["RaiseException", "Resume", "SetGR", "SetIP"]
 
@@ -39,17 +43,7 @@ def link_flags(target, folder):
         names = [each.name for each in abi3info.FUNCTIONS]
         names += [f"{each.name} DATA" for each in abi3info.DATAS]
         (folder / "python3.def").write_text("\n".join(["LIBRARY python3.dll", "EXPORTS", *names]))
-        run(
-            ZIG,
-            "dlltool",
-            "-m",
-            "i386:x86-64",
-            "-d",
-            "python3.def",
-            "-l",
-            "python3.lib",
-            cwd=folder,
-        )
+        run(ZIG, *DLLTOOL.split(), cwd=folder)
         return "python3.lib -Wl,--out-implib,unused.lib"  # Or that would land in the wheel.
     (folder / "exports").write_text("{ global: PyInit__C; local: *; };")
     # glibc ends a thread with libgcc's unwinder, and a library that has zig's own then crashes.
@@ -75,7 +69,7 @@ def wheel(tag, sdist, work):
         "_PYTHON_HOST_PLATFORM": tag.replace("manylinux_2_28", "linux"),
         **dict.fromkeys(["CC", "CXX"], compiler),
         **dict.fromkeys(["LDSHARED", "LDCXXSHARED"], linker),
-        **dict.fromkeys(["CFLAGS", "CXXFLAGS"], f"-DNDEBUG -Iinclude {AS_GCC}"),
+        **dict.fromkeys(["CFLAGS", "CXXFLAGS"], f"{FLAGS} {X86_FLAGS * ('x86_64' in target)}"),
         **dict.fromkeys(["CPPFLAGS", "LDFLAGS"], ""),
     }
     build("--wheel", f"-C--build-option=--plat-name={tag}", folder, env=environment)

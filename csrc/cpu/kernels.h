@@ -288,6 +288,17 @@ class Writer {
       }
     }
     const Steps along = pieces.run.steps, across = pieces.across.steps;
+    if constexpr (Op::kInput && dtype != kFloat16) {  // A whole row needs no set-up.
+      const Real scale = c_[kScale];
+      u64 out = pieces.view.address + at.out * sizeof(Stored);
+      u64 in = pieces.view.shifts + at.shift * sizeof(Shift);
+      for (u64 i = 0; width == kTileWidth && i < count; ++i) {
+        const auto input = [in](u64 j) { return load<Shift>(in, j); };
+        write_each(turned[i], kTileWidth, out, [scale](u64) { return scale; }, input);
+        out += along.out * sizeof(Stored), in += along.shift * sizeof(Shift);
+      }
+      if (width == kTileWidth) return;
+    }
     for (u64 i = 0; i < count; ++i, advance(at, along, 1)) {
       const u64 out = pieces.view.address + at.out * sizeof(Stored);
       write_contiguous(turned[i], int(width), out, pieces.view, at, across);

@@ -53,6 +53,9 @@ struct X86 {
       double* const fresh = t + i % kRing;
       Isa::template from_blocks<Isa, Op>(x, constants, fresh);
       u32* const fresh_rows = rows + i % kRing;
+#if defined(__clang__)
+#pragma clang loop vectorize_width(8) interleave_count(1)
+#endif
       for (int j = 0; j < 32; ++j) {
         const double x = fresh[j];
         const u32 row = Op::kTable == kNormalTable ? table_row(x) : exponential_row(x);

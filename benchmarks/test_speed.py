@@ -17,6 +17,8 @@ SECONDS = {"cpu": 0.015, "cuda": 0.05}  # For each contender, in each turn.
 TURNS = 21
 SLOW = {"2^28": 3, "1024x256x256": 5, "channels_last": 5, "transposed": 5, "trunc_normal_": 5}
 SLOW |= {"16 x 2^24": 9, "nn.Transformer": 9, "MultivariateNormal": 1}
+# Whole steps differ by a few percent, and an augmentation's work is itself random.
+CLOSE = {"eager": 63, "compiled": 63, "torchvision, 64 pixels": 147, installed.SIZE: 35}
 PAST_THE_CACHE = 2**28  # Bytes. On a GPU, calls rotate through this much memory.
 
 
@@ -48,7 +50,8 @@ def runs():
             ).replace("^", "p")
             marks = [pytest.mark.benchmark(group=group, timer=CLOCKS[device], disable_gc=True)]
             marks += [pytest.mark.gpu] * (device == "cuda")
-            turns = SLOW.get(row.case, SLOW.get(row.size, TURNS)) if device == "cpu" else 1
+            unusual = SLOW | CLOSE
+            turns = unusual.get(row.case, unusual.get(row.size, TURNS)) if device == "cpu" else 1
             names = [*row.contenders, *[TRITON] * (device == "cuda")]
             for turn in range(turns):
                 for name in names:
@@ -114,4 +117,6 @@ def test_speed(benchmark, device, threads, row, name):
             current[name] = prepare(row, name, device, current["arguments"])
         batch, count, rounds = current[name]
         benchmark.extra_info["calls"] = count
-        benchmark.pedantic(batch, (count,), rounds=rounds)
+        # Installing empties the caches, which a program pays for only once.
+        warm = int(row.size == installed.SIZE)
+        benchmark.pedantic(batch, (count,), rounds=rounds, warmup_rounds=warm)

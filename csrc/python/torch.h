@@ -28,6 +28,9 @@ class Known {
 
   // Python's way into a C function costs about as much as these do, so it is skipped.
   Ref operator()() const {
+    using Fast = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
+    const auto erased = reinterpret_cast<void (*)()>(function_);
+    if (flags_ == METH_FASTCALL) return Ref(reinterpret_cast<Fast>(erased)(self_, nullptr, 0));
     return Ref(flags_ == METH_NOARGS ? function_(self_, nullptr) : PyObject_CallNoArgs(object_));
   }
   Ref of(PyObject* self) const { return Ref(get_(object_, self, nullptr)); }  // For a property.
@@ -57,7 +60,7 @@ Known tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
 Known dispatch_modes("dispatch_modes"), function_modes("function_modes");
 Known forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
 Known grad_enabled("grad_enabled"), inference_mode("inference_mode");
-Known jit_tracing("jit_tracing"), implementation("implementation"), version("version");
+Known implementation("implementation"), version("version");
 
 // As in fastnoise/_torch/shortcut.py. An at::Tensor is the address of its implementation.
 struct {
@@ -68,6 +71,7 @@ struct {
   void (*bump_version)(void* const* tensor);
   bool (*requires_grad)(void* implementation);
   bool (*thread_includes)(u16 dispatch_key);
+  void* const* (*jit_trace)();  // A shared_ptr, which starts with what it points to.
   size_t transforms[2];  // The dispatch keys of torch.func.
 } native;
 
@@ -83,7 +87,7 @@ bool read(PyObject* object, u64& value) {
 }
 
 bool is_eager() {
-  return no(dispatch_modes()) && no(jit_tracing()) &&
+  return no(dispatch_modes()) && !*native.jit_trace() &&
          !native.thread_includes(u16(native.transforms[0])) &&
          !native.thread_includes(u16(native.transforms[1]));
 }

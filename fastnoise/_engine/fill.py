@@ -52,20 +52,28 @@ def fill(
         done = shortcut(target, operation, arguments, generator, seed, offset, new, formula, kept)
         if done is not None:
             return done  # type: ignore[no-any-return]
+    return _general(target, operation, arguments, (generator, seed, offset), new, formula, kept)
+
+
+def _general(
+    target: T,
+    operation: Operation,
+    arguments: tuple[Any, ...],
+    key: tuple[Any, Any, Any],
+    new: bool,
+    formula: Formula | None,
+    kept: list[Key] | None,
+) -> T:
+    """Apart from `fill`, whose every call would otherwise set up these variables."""
     request = operation.request(arguments)
-    if (
-        new
-        and formula is None
-        and seed is None
-        and _is_one_step(target, request, generator, offset)
-    ):
-        return cast(T, _in_one_step(cast(Tensor, target), request, generator))
+    if new and formula is None and _is_one_step(target, request, *key):
+        return cast(T, _in_one_step(cast(Tensor, target), request, key[0]))
     if new:
         target = cast(T, fresh(cast(Tensor, target)))
     tensors = checks.listed(target, operation.dtypes)
     if not isinstance(target, (Tensor, list, tuple)):  # The shortcut cannot look inside it.
-        return cast(T, fill(tensors, operation, arguments, generator, seed, offset))
-    keys = source(generator, seed, offset)
+        return cast(T, fill(tensors, operation, arguments, *key))
+    keys = source(*key)
     sigma, mean = (p if p is None or not operation.trusted else p.detach() for p in request[2:])
     request = Request(operation, request.scalars, sigma, mean)
     for name, value in zip(operation.names, (sigma, mean), strict=True):
@@ -89,7 +97,7 @@ def fill(
     return cast(T, formula(tensors[0]) if result is None else result)
 
 
-def _is_one_step(out: Any, request: Request, generator: Any, offset: Any) -> bool:
+def _is_one_step(out: Any, request: Request, generator: Any, seed: Any, offset: Any) -> bool:
     """Whether a compiled draw can be a single operator, which is quicker to call and to guard.
 
     Where there is a backward pass the key is a step of its own, so a checkpoint keeps only that.
@@ -101,6 +109,7 @@ def _is_one_step(out: Any, request: Request, generator: Any, offset: Any) -> boo
             return False
     return (
         (generator is None or type(generator) is Generator)
+        and seed is None
         and type(offset) is int
         and offset == 0
         and out.is_contiguous()

@@ -16,7 +16,6 @@ _NAMES = {
     "implementation": "torch._C:TensorBase._cdata",
     "version": "torch._C:TensorBase._version",
     "function_modes": "torch._C:_is_torch_function_mode_enabled",
-    "jit_tracing": "torch._C:_is_tracing",
     "dual_level": "torch.autograd.forward_ad:_current_level",
     "twister": "torch:default_generator._cdata",
     "raw_keys": "torch._C:DispatchKeySet.raw_repr",
@@ -35,6 +34,8 @@ _EXPORTED = [
     "_ZNK3c1010TensorImpl13requires_gradEv ?requires_grad@TensorImpl@c10@@QEBA_NXZ",
     "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"
     " ?tls_is_dispatch_key_included@impl@c10@@YA_NW4DispatchKey@2@@Z",
+    "_ZN5torch3jit6tracer15getTracingStateEv ?getTracingState@tracer@jit@torch@@YA"
+    "AEBV?$shared_ptr@UTracingState@tracer@jit@torch@@@std@@XZ",
 ]
 _RANDOM64 = "_ZN2at16CPUGeneratorImpl8random64Ev"
 # Only Windows does not go on to search the libraries that one depends on.

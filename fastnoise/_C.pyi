@@ -46,6 +46,14 @@ def shortcut(
 ) -> Any:
     """As `_engine.fill.fill`, or None if it declines."""
 
+def in_front(
+    operation: Any, defaults: tuple[Any, ...], reverse: bool, kernel: Callable[..., _T], /
+) -> Callable[..., _T]:
+    """A kernel for one of torch's in-place operators, which runs no Python for a plain CPU draw.
+
+    The arguments after the tensor, perhaps reversed, are the operation's. `kernel` does the rest.
+    """
+
 def plain_key() -> tuple[int, int, int] | None:
     """The next default key, unless it has to come through `Tensor.random_` or an override."""
 

@@ -38,7 +38,9 @@ int index_bits(u64 count) {
 template <class T>
 std::unique_ptr<T[]> uninitialised(u64 count) {
   std::unique_ptr<T[]> memory(new T[size_t(count)]);
-  advise_huge_pages(reinterpret_cast<u64>(memory.get()), count * sizeof(T));
+  // The allocator often has less at hand, and new huge pages can be slow in a virtual machine.
+  const u64 bytes = count * sizeof(T);
+  if (bytes >= 1 << 25) advise_huge_pages(reinterpret_cast<u64>(memory.get()), bytes);
   return memory;
 }
 

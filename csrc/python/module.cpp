@@ -272,6 +272,7 @@ PyMethodDef methods[] = {
     method<py_cuda_launch, 7>("cuda_launch"),
     method<py_configure, 1>("configure"),
     method<py_shortcut, 9>("shortcut"),
+    method<py_in_front, 4>("in_front"),
     method<py_plain_key, 0>("plain_key"),
     method<py_key_is_plain, 0>("key_is_plain"),
     method<py_take, 2>("take"),

@@ -74,6 +74,8 @@ class Call {
     return (!strided || make_view()) && find_kernel(strided) && read_key_arguments();
   }
 
+  bool is_on_cpu() const { return path_; }
+
   PyObject* run() {
     if (count_ >= kSerialElements && !read(threads(), threads_)) return nullptr;
     if (seed_ == Py_None && !take_key()) return nullptr;
@@ -346,7 +348,39 @@ class Call {
   const Path* path_ = nullptr;  // Null where `kernel_` does the work.
 };
 
+// A bad argument or an unusual tensor may have raised, and the general way explains why.
+bool may_decline() {
+  return !PyErr_Occurred() || (PyErr_ExceptionMatches(PyExc_Exception) && (PyErr_Clear(), true));
+}
+
+// `self` holds the arguments of `in_front`.
+PyObject* operator_kernel(PyObject* self, PyObject* args, PyObject* kwargs) {
+  PyObject* const defaults = PyTuple_GetItem(self, 1);
+  const Py_ssize_t given = PyTuple_Size(args) - 1, count = PyTuple_Size(defaults);
+  if (!(kwargs && PyDict_Size(kwargs)) && given >= 0 && given <= count && key_is_plain()) {
+    const Ref arguments(PyTuple_New(count)), zero(PyLong_FromLong(0));
+    if (!arguments) return nullptr;
+    const bool reversed = yes(PyTuple_GetItem(self, 2));
+    for (Py_ssize_t k = 0; k < count; ++k) {
+      PyObject* value = k < given ? PyTuple_GetItem(args, k + 1) : PyTuple_GetItem(defaults, k);
+      PyTuple_SetItem(arguments, reversed ? count - 1 - k : k, Py_NewRef(value));
+    }
+    PyObject* const all[] = {PyTuple_GetItem(args, 0), PyTuple_GetItem(self, 0), arguments,
+                             Py_None, Py_None, zero, Py_True, Py_None, Py_None};
+    if (Call call(all); call.accept() && call.is_on_cpu()) return call.run();
+  }
+  return may_decline() ? PyObject_Call(PyTuple_GetItem(self, 3), args, kwargs) : nullptr;
+}
+
 }  // namespace
+
+PyObject* py_in_front(PyObject* const* args) {
+  static PyMethodDef kernel{
+      "kernel", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(operator_kernel)),
+      METH_VARARGS | METH_KEYWORDS, nullptr};
+  const Ref self(PyTuple_Pack(4, args[0], args[1], args[2], args[3]));
+  return self ? PyCFunction_New(&kernel, self) : nullptr;
+}
 
 PyObject* py_configure(PyObject* const* args) {
   exchange = nullptr, twister = Twister();
@@ -386,18 +420,13 @@ PyObject* py_small_rows(PyObject* const* args) {
       return Py_BuildValue("KKKK", job.input, job.rows, job.n, job.size);
     }
   }
-  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-  PyErr_Clear();
-  return Py_NewRef(Py_None);
+  return may_decline() ? Py_NewRef(Py_None) : nullptr;
 }
 
 PyObject* py_shortcut(PyObject* const* args) {
   Call call(args);
   if (call.accept()) return call.run();
-  // A bad argument or an unusual tensor may have raised. The general way explains why.
-  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-  PyErr_Clear();
-  return Py_NewRef(Py_None);
+  return may_decline() ? Py_NewRef(Py_None) : nullptr;
 }
 
 }  // namespace fastnoise

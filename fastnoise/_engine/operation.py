@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _C, _checks
 from .._backends.job import CODES, TRAITS
+from .._torch.tracing import uncompiled
 
 Scalars = tuple[float, ...]
 # A graph knows an operation by its code, and by whether it is trusted.
@@ -70,6 +71,7 @@ class Operation:
             for extreme in doubted.detach().aminmax():
                 (_checks.probability if self.has_input else _checks.sigma)(extreme.item())
 
+    @uncompiled
     def prepare(
         self, arguments: tuple[Any, ...], dtype: torch.dtype
     ) -> tuple[int, int, bool, Scalars]:

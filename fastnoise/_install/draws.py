@@ -189,13 +189,14 @@ DRAWS: dict[str, Callable[..., Any]] = {
 }
 
 
-# For the commonest: the operation, and its arguments from those that follow the tensor.
-FILLS: dict[str, tuple[Operation, Callable[..., tuple[Any, ...]]]] = {
-    "aten::bernoulli_.float": (bernoulli.BERNOULLI, lambda p=0.5: (p,)),
-    "aten::exponential_": (EXPONENTIAL, lambda rate=1.0: (rate,)),
-    "aten::normal_": (NORMAL, lambda mean=0.0, std=1.0: (std, mean)),
-    "aten::random_.from": (INTEGERS, lambda low, to: (low, to)),
-    "aten::uniform_": (UNIFORM, lambda low=0.0, high=1.0: (low, high)),
+# For the commonest: the operation, the defaults of the arguments that follow the tensor, and
+# whether the operation takes those in reverse.
+FILLS: dict[str, tuple[Operation, tuple[Any, ...], bool]] = {
+    "aten::bernoulli_.float": (bernoulli.BERNOULLI, (0.5,), False),
+    "aten::exponential_": (EXPONENTIAL, (1.0,), False),
+    "aten::normal_": (NORMAL, (0.0, 1.0), True),
+    "aten::random_.from": (INTEGERS, (0, None), False),
+    "aten::uniform_": (UNIFORM, (0.0, 1.0), False),
 }
 
 

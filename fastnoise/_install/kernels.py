@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _checks
 from .._backends.job import working_type
-from .._C import argsort, key_is_plain, shortcut
+from .._C import argsort, in_front, key_is_plain, shortcut
 from .._engine.tensors import is_dense
 from .._operations import dropout as dropouts
 from .._operations.permutation import SORT_KEYS
@@ -73,16 +73,17 @@ def drawing(operator: Any, torchs: Kernel) -> Kernel:
 
 def filling(operator: Any, torchs: Kernel) -> Kernel:
     """As `drawing`, but quicker: it is handed no dispatch keys, and tries the shortcut first."""
-    (operation, arrange), general = FILLS[operator.name()], drawing(operator, torchs)
+    (operation, defaults, reverse), general = FILLS[operator.name()], drawing(operator, torchs)
 
+    @tracing.uncompiled
     def kernel(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and key_is_plain():
-            done = shortcut(tensor, operation, arrange(*args), None, None, 0, True, None, None)
-            if done is not None:
-                return done
-        return general(dispatcher.keys_of(tensor), tensor, *args, **kwargs)
+        given = (*args, *defaults[len(args) :])
+        call = tensor, operation, given[::-1] if reverse else given, None, None, 0, True, None, None
+        if kwargs or None in given or keyed(shortcut, call, kwargs) is None:
+            return general(dispatcher.keys_of(tensor), tensor, *args, **kwargs)
+        return tensor
 
-    return kernel
+    return in_front(operation, defaults, reverse, kernel)
 
 
 def permuting(operator: Any, torchs: Kernel) -> Kernel:

@@ -5,6 +5,7 @@ torch.compile follows these functions, so each first asks whether it is being co
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -35,6 +36,8 @@ _MARKS_CODE = not missing("", *_FRAMES)
 
 def uncompiled(kernel: Callable[P, T]) -> Callable[P, T]:
     """Dynamo would compile an operator's kernel that runs between graphs, and whatever it calls."""
+    if inspect.isbuiltin(kernel):
+        return kernel
     if not _MARKS_CODE:
         return _untraced(kernel)  # type: ignore[no-any-return]  # This slows each call.
     frames: Any = torch._C._dynamo.eval_frame

@@ -46,13 +46,16 @@ def shortcut(
 ) -> Any:
     """As `_engine.fill.fill`, or None if it declines."""
 
-def in_front(
-    operation: Any, defaults: tuple[Any, ...], reverse: bool, kernel: Callable[..., _T], /
+def fill_kernel(
+    general: Callable[..., _T], operation: Any, defaults: tuple[Any, ...], reverse: bool, /
 ) -> Callable[..., _T]:
     """A kernel for one of torch's in-place operators, which runs no Python for a plain CPU draw.
 
-    The arguments after the tensor, perhaps reversed, are the operation's. `kernel` does the rest.
+    The arguments after the tensor, perhaps reversed, are the operation's. `general` does the rest.
     """
+
+def randperm_kernel(general: Callable[..., _T], operation: Any, /) -> Callable[..., _T]:
+    """The same for a small randperm with `out=`. The operation makes the keys that it sorts."""
 
 def plain_key() -> tuple[int, int, int] | None:
     """The next default key, unless it has to come through `Tensor.random_` or an override."""

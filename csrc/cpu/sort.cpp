@@ -253,6 +253,15 @@ void allocating_for(int threads, u64 count, u64 weight, const Body& body) {
 
 // Each chunk is dealt where it lies, inside the cache. A bucket is then one group from every chunk.
 void argsort(i64* keys, u32 count, int threads) {
+  if (i64 few[8]; count <= std::size(few)) {  // Each key's place is the count of those before it.
+    std::copy_n(keys, count, few);
+    for (u32 i = 0; i < count; ++i) {
+      u32 place = 0;
+      for (u32 j = 0; j < count; ++j) place += std::pair(few[j], j) < std::pair(few[i], i);
+      keys[place] = i;
+    }
+    return;
+  }
   if (count <= kChunk) {
     const auto less = [=](u64 a, u64 b) { return std::pair(keys[a], a) < std::pair(keys[b], b); };
     return with_sorter(count, [&](auto sorter) {

@@ -68,7 +68,8 @@ inline Words* words_of(PyObject* bytes) {
 PyObject* py_configure(PyObject* const* args);
 PyObject* py_shortcut(PyObject* const* args);
 PyObject* py_small_rows(PyObject* const* args);
-PyObject* py_in_front(PyObject* const* args);
+PyObject* py_fill_kernel(PyObject* const* args);
+PyObject* py_randperm_kernel(PyObject* const* args);
 PyObject* py_plain_key(PyObject* const* args);
 PyObject* py_key_is_plain(PyObject* const* args);
 

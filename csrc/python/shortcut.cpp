@@ -3,9 +3,11 @@
 #include <float.h>
 
 #include <algorithm>
+#include <new>
 #include <vector>
 
 #include "../cpu/categories.h"
+#include "../cpu/sort.h"
 #include "../cpu/threads.h"
 #include "prepared.h"
 #include "twister.h"
@@ -353,33 +355,69 @@ bool may_decline() {
   return !PyErr_Occurred() || (PyErr_ExceptionMatches(PyExc_Exception) && (PyErr_Clear(), true));
 }
 
-// `self` holds the arguments of `in_front`.
-PyObject* operator_kernel(PyObject* self, PyObject* args, PyObject* kwargs) {
-  PyObject* const defaults = PyTuple_GetItem(self, 1);
+// Null if it declines, or after an error.
+PyObject* plain_cpu_draw(PyObject* tensor, PyObject* operation, PyObject* arguments) {
+  const Ref zero(PyLong_FromLong(0));
+  PyObject* const all[] = {tensor, operation, arguments, Py_None, Py_None,
+                           zero,   Py_True,   Py_None,   Py_None};
+  Call call(all);
+  return arguments && key_is_plain() && call.accept() && call.is_on_cpu() ? call.run() : nullptr;
+}
+
+// In these kernels, `self` holds the arguments of the function that made them.
+PyObject* fill_kernel(PyObject* self, PyObject* args, PyObject* kwargs) {
+  PyObject* const defaults = PyTuple_GetItem(self, 2);
   const Py_ssize_t given = PyTuple_Size(args) - 1, count = PyTuple_Size(defaults);
-  if (!(kwargs && PyDict_Size(kwargs)) && given >= 0 && given <= count && key_is_plain()) {
-    const Ref arguments(PyTuple_New(count)), zero(PyLong_FromLong(0));
-    if (!arguments) return nullptr;
-    const bool reversed = yes(PyTuple_GetItem(self, 2));
-    for (Py_ssize_t k = 0; k < count; ++k) {
-      PyObject* value = k < given ? PyTuple_GetItem(args, k + 1) : PyTuple_GetItem(defaults, k);
-      PyTuple_SetItem(arguments, reversed ? count - 1 - k : k, Py_NewRef(value));
-    }
-    PyObject* const all[] = {PyTuple_GetItem(args, 0), PyTuple_GetItem(self, 0), arguments,
-                             Py_None, Py_None, zero, Py_True, Py_None, Py_None};
-    if (Call call(all); call.accept() && call.is_on_cpu()) return call.run();
+  if ((kwargs && PyDict_Size(kwargs)) || given < 0 || given > count) return nullptr;
+  const Ref arguments(PyTuple_New(count));
+  const bool reverse = yes(PyTuple_GetItem(self, 3));
+  for (Py_ssize_t k = 0; arguments && k < count; ++k) {
+    PyObject* value = k < given ? PyTuple_GetItem(args, k + 1) : PyTuple_GetItem(defaults, k);
+    PyTuple_SetItem(arguments, reverse ? count - 1 - k : k, Py_NewRef(value));
   }
-  return may_decline() ? PyObject_Call(PyTuple_GetItem(self, 3), args, kwargs) : nullptr;
+  return plain_cpu_draw(PyTuple_GetItem(args, 0), PyTuple_GetItem(self, 1), arguments);
+}
+
+PyObject* randperm_kernel(PyObject* self, PyObject* args, PyObject* kwargs) {
+  static Attribute out_name{"out"}, generator_name{"generator"};
+  PyObject* const tensor = kwargs ? PyDict_GetItemWithError(kwargs, out_name.interned()) : nullptr;
+  Layout out;
+  u64 n;
+  if (!(tensor && PyDict_GetItemWithError(kwargs, generator_name.interned()) == Py_None &&
+        read(PyTuple_GetItem(args, 0), n) && n < kSerialElements && out.read(tensor) &&
+        out.ndim == 1 && out.contiguous && out.count == n)) {
+    return nullptr;
+  }
+  PyObject* const result = plain_cpu_draw(tensor, PyTuple_GetItem(self, 1), Ref(PyTuple_New(0)));
+  if (result) argsort(reinterpret_cast<i64*>(out.address), u32(n), 1);
+  return result;
+}
+
+template <PyCFunctionWithKeywords first>
+PyObject* in_front(PyObject* self) {
+  const PyCFunctionWithKeywords both = [](PyObject* self, PyObject* args, PyObject* kwargs) {
+    try {
+      PyObject* const result = first(self, args, kwargs);
+      return result || !may_decline() ? result
+                                      : PyObject_Call(PyTuple_GetItem(self, 0), args, kwargs);
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    }
+  };
+  static PyMethodDef kernel{"kernel",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(both)),
+                            METH_VARARGS | METH_KEYWORDS, nullptr};
+  return self ? PyCFunction_New(&kernel, self) : nullptr;
 }
 
 }  // namespace
 
-PyObject* py_in_front(PyObject* const* args) {
-  static PyMethodDef kernel{
-      "kernel", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(operator_kernel)),
-      METH_VARARGS | METH_KEYWORDS, nullptr};
-  const Ref self(PyTuple_Pack(4, args[0], args[1], args[2], args[3]));
-  return self ? PyCFunction_New(&kernel, self) : nullptr;
+PyObject* py_fill_kernel(PyObject* const* args) {
+  return in_front<fill_kernel>(Ref(PyTuple_Pack(4, args[0], args[1], args[2], args[3])));
+}
+
+PyObject* py_randperm_kernel(PyObject* const* args) {
+  return in_front<randperm_kernel>(Ref(PyTuple_Pack(2, args[0], args[1])));
 }
 
 PyObject* py_configure(PyObject* const* args) {

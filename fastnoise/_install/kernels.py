@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _checks
 from .._backends.job import working_type
-from .._C import argsort, in_front, key_is_plain, shortcut
+from .._C import fill_kernel, randperm_kernel, shortcut
 from .._engine.tensors import is_dense
 from .._operations import dropout as dropouts
 from .._operations.permutation import SORT_KEYS
@@ -83,22 +83,18 @@ def filling(operator: Any, torchs: Kernel) -> Kernel:
             return general(dispatcher.keys_of(tensor), tensor, *args, **kwargs)
         return tensor
 
-    return in_front(operation, defaults, reverse, kernel)
+    return fill_kernel(kernel, operation, defaults, reverse)
 
 
 def permuting(operator: Any, torchs: Kernel) -> Kernel:
     """As `filling`, for randperm, which an augmentation calls for three or four numbers."""
     general = drawing(operator, torchs)
 
-    def kernel(n: int, *, generator: torch.Generator | None, out: Tensor) -> Any:
-        usual = out.is_cpu and out.stride() == (1,) and out.numel() == n < 2**32
-        call = out, SORT_KEYS, (), None, None, 0, True, None, None
-        if not (usual and generator is None and key_is_plain()) or shortcut(*call) is None:
-            return general(dispatcher.keys_of(out), n, generator=generator, out=out)
-        argsort(out.data_ptr(), n, torch.get_num_threads())
-        return out
+    @tracing.uncompiled
+    def kernel(n: int, **kwargs: Any) -> Any:
+        return general(dispatcher.keys_of(kwargs["out"]), n, **kwargs)
 
-    return kernel
+    return randperm_kernel(kernel, SORT_KEYS)
 
 
 def _refuse_capture(operator: Any, *arguments: Any) -> None:

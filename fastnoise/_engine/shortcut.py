@@ -1,4 +1,4 @@
-"""Sets up csrc/python/shortcut.cpp, which does the commonest draws with no Python in between.
+"""Sets up csrc/python/call.h, which does the commonest draws with no Python in between.
 
 Whatever is unusual or wrong it declines, having changed nothing, and leaves to fill.py.
 """

@@ -1,4 +1,4 @@
-"""torch's own functions, which csrc/python/shortcut.cpp calls with no Python in between."""
+"""torch's own functions, which csrc/python/call.h calls with no Python in between."""
 
 import ctypes
 import struct

@@ -211,6 +211,28 @@ def test_it_leaves_a_tensor_that_has_no_version_to_the_general_way():
     assert (x.tolist(), g.offset) == ([1] * 3, 0)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere keys come through random_")
+def test_the_dispatchers_kernels_draw_plainly_or_hand_the_call_on():
+    def general(*args, **kwargs):
+        return args, kwargs
+
+    def seeded(function, *args, **kwargs):
+        torch.manual_seed(0)
+        return function(*args, **kwargs)
+
+    x, order = torch.empty(5), torch.empty(5, dtype=torch.int64)
+    normal_ = _C.fill_kernel(general, NORMAL, (0.0, 2.0), True)
+    assert seeded(normal_, x, 3.0) is x
+    assert_same_bits(x, seeded(fastnoise.normal_, x.clone(), 2.0, mean=3.0))
+    assert normal_(x, 0.0, -1.0) == ((x, 0.0, -1.0), {})
+    assert normal_(x, generator=7) == ((x,), {"generator": 7})
+    randperm = _C.randperm_kernel(general, SORT_KEYS)
+    assert seeded(randperm, 5, generator=None, out=order) is order
+    assert_same_bits(order, seeded(fastnoise.randperm, 5))
+    for n, generator, out in (6, None, order), (5, 7, order), (3, None, order[::2]), (5, None, x):
+        assert randperm(n, generator=generator, out=out)[0] == (n,)
+
+
 def test_it_is_not_set_up_without_one_of_torchs_exports(monkeypatch):
     monkeypatch.setattr("fastnoise._torch.shortcut._EXPORTED", ["no_such_function"])
     assert objects() is None

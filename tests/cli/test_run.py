@@ -70,7 +70,8 @@ if __name__ == "__main__":
         torch.nn.init.kaiming_uniform_, torch.nn.init.normal_, torch.rand_like, torch.randn_like,
         torch.nn.functional.dropout, torch.Tensor.exponential_, lambda x: torch.bernoulli(x / 2),
         lambda x: torch.randint_like(x, 9), lambda x: torch.native_dropout(x, 0.3, True)[0],
-        lambda x: torch.normal(x, 2.0), lambda x: torch.rrelu(-x), lambda x: x.multinomial(1),
+        lambda x: torch.normal(x, 2.0), lambda x: x.multinomial(1),
+        *[lambda x: torch.rrelu(-x)] * (torch.__version__ >= "2.14"),  # Older DTensors lack it.
         lambda x: torch.multinomial(x.cumsum(1).sub(4).relu(), 4),
         lambda x: torch.nn.init.uniform_(torch.nn.Parameter(x)),
         lambda x: torch.autograd.grad(torch.dropout(x.requires_grad_(), 0.3, True).sum(), x)[0],

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import (
 from torch.utils.data import DataLoader
 
 import fastnoise
+from fastnoise._engine import shortcut
 from fastnoise._install import seeding
-from tests import targets
 
 from .calls import OPERATORS, arguments, assert_same, call, seeded
 
@@ -304,13 +304,14 @@ def test_two_threads_that_recompute_at_once_warn(installed):
 CAPTURED = torch.randn_like, functional.dropout, torch.poisson, lambda x: x.multinomial(1)
 
 
-def test_a_capture_raises_and_names_the_way_out(installed, monkeypatch):
+def test_a_capture_raises_and_names_the_way_out(installed, monkeypatch, request):
     for module in ("_keys.source", "_install.kernels"):
         monkeypatch.setattr(f"fastnoise.{module}.capturing", lambda device: True)
-    monkeypatch.setattr("fastnoise._install.kernels.shortcut", lambda *_: None)
+    request.addfinalizer(shortcut.configure)
+    shortcut.configure(dlpack=None)  # It knows that a CPU is never captured.
     state = torch.get_rng_state()
     for draw in CAPTURED[:3]:
-        with targets.no_shortcut(), pytest.raises(RuntimeError, match="install.*fastnoise.Gen"):
+        with pytest.raises(RuntimeError, match="install.*fastnoise.Gen"):
             draw(torch.ones(8))
     assert torch.equal(state, torch.get_rng_state())
 

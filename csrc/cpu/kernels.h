@@ -271,13 +271,17 @@ class Writer {
   // A tile whose input or parameters also lie across the runs. Only the values are turned.
   void values_across(const Pieces& pieces, Steps at, u64 width, u64 count) {
     alignas(64) Value turned[kTileLength][kTileWidth];
-    Steps column = at, ahead = at;
-    for (u64 j = 0, fetched = 0; j < width; ++j, advance(column, pieces.across.steps, 1)) {
-      for (; fetched * width < (j + 1) * count; ++fetched, advance(ahead, pieces.run.steps, 1)) {
-        const u64 input = pieces.view.shifts + ahead.shift * sizeof(Shift);
-        if (Op::kInput) prefetch(input, width * sizeof(Shift));
-        prefetch(pieces.view.address + ahead.out * sizeof(Stored), width * sizeof(Stored));
+    const Steps along = pieces.run.steps, across = pieces.across.steps;
+    const u64 out = pieces.view.address + at.out * sizeof(Stored);
+    const u64 in = pieces.view.shifts + at.shift * sizeof(Shift);
+    const u64 out_pitch = along.out * sizeof(Stored), in_pitch = along.shift * sizeof(Shift);
+    for (u64 j = 0, fetched = 0; j < width; ++j) {
+      for (; fetched * width < (j + 1) * count; ++fetched) {
+        if (Op::kInput) prefetch(in + fetched * in_pitch, width * sizeof(Shift));
+        prefetch(out + fetched * out_pitch, width * sizeof(Stored));
       }
+      Steps column = at;
+      advance(column, across, j);
       if (column.key != key_index_) use(load<Key>(draw_.keys, key_index_ = column.key));
       for (u64 i = 0; i < count;) {
         const u64 position = key_.offset + pieces.view.start + column.position + i;
@@ -287,21 +291,17 @@ class Writer {
         i += held_ - skip;
       }
     }
-    const Steps along = pieces.run.steps, across = pieces.across.steps;
     if constexpr (Op::kInput && dtype != kFloat16) {  // A whole row needs no set-up.
       const Real scale = c_[kScale];
-      u64 out = pieces.view.address + at.out * sizeof(Stored);
-      u64 in = pieces.view.shifts + at.shift * sizeof(Shift);
+      FASTNOISE_IN_ORDER
       for (u64 i = 0; width == kTileWidth && i < count; ++i) {
-        const auto input = [in](u64 j) { return load<Shift>(in, j); };
-        write_each(turned[i], kTileWidth, out, [scale](u64) { return scale; }, input);
-        out += along.out * sizeof(Stored), in += along.shift * sizeof(Shift);
+        const auto input = [row = in + i * in_pitch](u64 j) { return load<Shift>(row, j); };
+        write_each(turned[i], kTileWidth, out + i * out_pitch, [=](u64) { return scale; }, input);
       }
       if (width == kTileWidth) return;
     }
     for (u64 i = 0; i < count; ++i, advance(at, along, 1)) {
-      const u64 out = pieces.view.address + at.out * sizeof(Stored);
-      write_contiguous(turned[i], int(width), out, pieces.view, at, across);
+      write_contiguous(turned[i], int(width), out + i * out_pitch, pieces.view, at, across);
     }
   }
 

@@ -112,6 +112,13 @@ FASTNOISE_INLINE void prefetch(u64 address, u64 bytes) {
   }
 }
 
+// A tile's, with an instruction for each line: in a loop they hold a Zen 4 up for twice as long.
+template <class T>
+FASTNOISE_INLINE void prefetch_row(u64 address) {
+  FASTNOISE_UNROLL
+  for (u64 line = 0; line < kTileWidth * sizeof(T); line += 64) prefetch(address + line, 1);
+}
+
 template <class Isa>
 FASTNOISE_INLINE void counters(typename Isa::Word (&x)[4], u32 low, u32 high, u64 stream) {
   x[0] = Isa::count(low);
@@ -138,7 +145,7 @@ struct Soon {
 // draw's output and input are fetched meanwhile.
 template <class Isa>
 FASTNOISE_ONCE void blocks(const RoundKeys& keys, u32 low, u32 high, u64 stream, int count,
-                           u32* __restrict out, Soon output, Soon input) {
+                           u32* __restrict out, const Soon& output, const Soon& input) {
   constexpr int kStep = Isa::kGroup * Isa::kLanes;
   for (int b = 0; b < count; b += kStep) {
     const auto fetch = [&](Soon soon) {
@@ -277,8 +284,8 @@ class Writer {
     const u64 out_pitch = along.out * sizeof(Stored), in_pitch = along.shift * sizeof(Shift);
     for (u64 j = 0, fetched = 0; j < width; ++j) {
       for (; fetched * width < (j + 1) * count; ++fetched) {
-        if (Op::kInput) prefetch(in + fetched * in_pitch, width * sizeof(Shift));
-        prefetch(out + fetched * out_pitch, width * sizeof(Stored));
+        if (Op::kInput) prefetch_row<Shift>(in + fetched * in_pitch);
+        prefetch_row<Stored>(out + fetched * out_pitch);
       }
       Steps column = at;
       advance(column, across, j);

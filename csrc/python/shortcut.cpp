@@ -43,7 +43,8 @@ PyObject* randperm_kernel(PyObject* self, PyObject* args, PyObject* kwargs) {
   PyObject* const tensor = kwargs ? PyDict_GetItemWithError(kwargs, out_name.interned()) : nullptr;
   Layout out;
   u64 n;
-  if (!(tensor && PyDict_GetItemWithError(kwargs, generator_name.interned()) == Py_None &&
+  if (!(exchange && tensor &&
+        PyDict_GetItemWithError(kwargs, generator_name.interned()) == Py_None &&
         read(PyTuple_GetItem(args, 0), n) && n < kSerialElements && out.read(tensor) &&
         out.ndim == 1 && out.contiguous && out.count == n)) {
     return nullptr;

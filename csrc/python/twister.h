@@ -1,6 +1,5 @@
-// Takes a default key straight from torch's CPU generator, at a tenth of the cost of `random_`.
-// This alone relies on the layout of one of torch's objects, so it is used only once that layout
-// has been seen to hold.
+// Takes a default key straight from torch's CPU generator, without the cost of `random_`.
+// It relies on the generator's layout, so it is used only once that has been seen to hold.
 #pragma once
 
 #include "api.h"

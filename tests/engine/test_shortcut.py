@@ -233,6 +233,14 @@ def test_the_dispatchers_kernels_draw_plainly_or_hand_the_call_on():
         assert randperm(n, generator=generator, out=out)[0] == (n,)
 
 
+def test_the_dispatchers_kernels_hand_every_call_on_without_dlpack(request):
+    request.addfinalizer(shortcut.configure)
+    shortcut.configure(dlpack=None)
+    randperm = _C.randperm_kernel(lambda n, **_: n, SORT_KEYS)
+    assert randperm(5, generator=None, out=torch.empty(5, dtype=torch.int64)) == 5
+    assert _C.fill_kernel(len, UNIFORM, (0.0, 1.0), False)(torch.empty(3)) == 3
+
+
 def test_it_is_not_set_up_without_one_of_torchs_exports(monkeypatch):
     monkeypatch.setattr("fastnoise._torch.shortcut._EXPORTED", ["no_such_function"])
     assert objects() is None

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from . import interface, more_draws  # noqa: F401  Importing it adds to the tables.
+from . import installed_layers, interface, more_draws  # noqa: F401  Importing them adds to the tables.
 from .programs import PROGRAMS, results
 from .saved import reopen
 

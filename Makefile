@@ -7,22 +7,34 @@ NEWEST_TORCH ?= torch
 # Where the wheels' tools, Pythons and torches are kept between runs.
 WHEEL_CACHE ?= build/wheels
 WHEEL_PYTHON := $(WHEEL_CACHE)/tools/bin/python
+# For gpu-check: the folder of its report, and its steps. With none named, it runs them all.
+REPORT ?= build/gpu-check
+STEPS ?=
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --no-compile
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist worksteal
+PYTEST_ARGUMENTS := -m pytest -q -n auto --dist worksteal
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python $(PYTEST_ARGUMENTS)
+SIMULATE := OMP_WAIT_POLICY=passive $(BIN)/python tools/simulate_gpu.py
 # pip compiles no bytecode here, so each import of torch would otherwise compile it afresh.
 unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
-.PHONY: demo test lint cpu-check matrix-check package-check torch-check gpu-check gpu-tune
+.PHONY: demo test simulated-test lint cpu-check matrix-check package-check torch-check gpu-check gpu-tune
 .PHONY: bench instructions quality wheels linux-check aarch64-check windows-check
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
 
 test: $(EXTENSION) $(VENV)/test build/nvrtc12
-	$(PYTEST)
+	$(PYTEST) -m "not (gpu or cross or matrix)"
+	if $(SIMULATE) -c "import torch; torch.ones(1, device='cuda').item()"; \
+	then $(MAKE) --no-print-directory simulated-test; else $(PYTEST) -m gpu; fi
+
+# The GPU tests on the simulated GPU. Those of the kernels themselves have them interpreted.
+simulated-test: $(EXTENSION) $(VENV)/test
+	$(SIMULATE) --fast $(PYTEST_ARGUMENTS) -m "gpu and not kernels"
+	$(SIMULATE) $(PYTEST_ARGUMENTS) -m kernels
 
 lint: $(VENV)/lint
 	$(BIN)/ruff check
@@ -40,24 +52,24 @@ matrix-check: $(EXTENSION) $(VENV)/test build/nvrtc12
 
 # A wheel, an sdist and a git URL of the last commit, each beside an older torch.
 package-check:
-	$(PYTHON) -m tests.packages "$(CPU_TORCH)"
+	$(PYTHON) tools/package_check.py "$(CPU_TORCH)"
 
 # The sdist and four wheels, built and audited in dist/.
 wheels: $(WHEEL_CACHE)/tools/ready
-	$(WHEEL_PYTHON) -m tests.wheels.build $(WHEEL_CACHE)
-	$(WHEEL_PYTHON) -m tests.wheels.audit
+	$(WHEEL_PYTHON) -m tools.wheels.build $(WHEEL_CACHE)
+	$(WHEEL_PYTHON) -m tools.wheels.audit
 
 # Each installs one of them and tests it. They need micromamba, and the last two qemu and Wine.
 linux-check aarch64-check windows-check: %-check: wheels
-	$(WHEEL_PYTHON) -m tests.wheels.check $(WHEEL_CACHE) $* "$(TORCH)" $(TESTS)
+	$(WHEEL_PYTHON) -m tools.wheels.check $(WHEEL_CACHE) $* "$(TORCH)" $(TESTS)
 
-$(WHEEL_CACHE)/tools/ready: tests/wheels/requirements.txt
+$(WHEEL_CACHE)/tools/ready: tools/wheels/requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(WHEEL_PYTHON) $(PIP) --requirement $<
 	touch $@
 
 # The tests that touch torch, on the oldest release supported and on the newest, each with its own
-# Triton. It downloads gigabytes. Of the simulated GPUs' shared tests it runs only Triton's answers.
+# Triton. It downloads gigabytes. Of the interpreted kernels' tests it runs only Triton's answers.
 torch-check: $(EXTENSION)
 	$(call check-torch,oldest,$(OLDEST_TORCH))
 	$(call check-torch,newest,$(NEWEST_TORCH))
@@ -67,14 +79,16 @@ $(PYTHON) -m venv $(VENV)-$1
 $(VENV)-$1/bin/python $(PIP) --upgrade "$2" --editable ".[test]"
 $(VENV)-$1/bin/python -m fastnoise info
 $(VENV)-$1/bin/python examples/demo.py
-$(subst $(VENV),$(VENV)-$1,$(PYTEST)) --ignore tests/sim --ignore tests/benchmarks \
-  -k "not every_variant and (not sm90 or (triton and known_answers))"
+$(subst $(VENV),$(VENV)-$1,$(PYTEST)) --ignore tests/tools --ignore tests/benchmarks \
+  -m "not (gpu or cross or matrix)" -k "not every_variant"
+$(subst $(VENV),$(VENV)-$1,$(SIMULATE)) --fast $(PYTEST_ARGUMENTS) -m "gpu and not kernels"
+$(subst $(VENV),$(VENV)-$1,$(SIMULATE)) $(PYTEST_ARGUMENTS) -m kernels -k "triton and known_answers"
 endef
 
 # These two use the torch that $(PYTHON) has, and no network.
 gpu-check:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m tests.gpu_check build/gpu-check
+	$(PYTHON) tools/gpu_check.py --report "$(REPORT)" $(STEPS)
 
 gpu-tune:
 	$(PYTHON) setup.py --quiet build_ext --inplace

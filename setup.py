@@ -29,7 +29,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefe
 X86_GNU = {"avx2": AVX2, "avx512": AVX512}
 X86_MSVC = {"avx2": ["/arch:AVX2"], "avx512": ["/arch:AVX512"]}
 
-# What is built for. tests/wheels/build.py sets it to another machine's.
+# What is built for. tools/wheels/build.py sets it to another machine's.
 PLATFORM = sysconfig.get_platform()
 # Free-threaded Python has no limited API, so a build there serves only its own version.
 LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")

@@ -11,7 +11,16 @@ SINGLE = torch.float32
 def with_backward(dropout):
     def prepare(x):
         x, grad = torch.ones_like(x, requires_grad=True), torch.ones_like(x)
-        return lambda _: torch.autograd.grad(dropout(x), x, grad)
+
+        def step(_):
+            return torch.autograd.grad(dropout(x), x, grad)
+
+        def on_this_thread(_):
+            """Forcing Triton keeps backward on this thread, so every contender's stays there."""
+            with torch.autograd.set_multithreading_enabled(False):
+                return step(_)
+
+        return on_this_thread if x.is_cuda else step
 
     return prepare
 

@@ -175,10 +175,10 @@ def rows(device):
 
 
 @contextlib.contextmanager
-def setting(row, name):
+def setting(row, name, device):
     """Put it round a contender's turn. Installing takes too long to be part of a step."""
     if row.size == SIZE and name != TORCH:
-        fastnoise.install(strict=True)
+        fastnoise.install(strict=device == "cpu")  # A GPU's fused attention would be refused.
     try:
         yield
     finally:

@@ -95,10 +95,11 @@ def chart(rows, gpu, hardware, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="the file that --benchmark-json wrote")
+    parser.add_argument("runs", nargs="+", type=Path, help="the files that --benchmark-json wrote")
     parser.add_argument("--print", action="store_true", help="print the tables and write nothing")
     args = parser.parse_args()
-    run = json.loads(args.run.read_text())
+    runs = [json.loads(path.read_text()) for path in args.runs]
+    run = runs[0] | {"benchmarks": [result for each in runs for result in each["benchmarks"]]}
     cpu = run["machine_info"]["cpu"]
     versions = ", ".join(" ".join(pair) for pair in run["machine_info"]["versions"].items())
     for device, rows in load(run).items():

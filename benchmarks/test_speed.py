@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import fastnoise
+import simulated_gpu
 from benchmarks import cases, installed
-from benchmarks.row import OURS, TORCH, TRITON
+from benchmarks.row import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
 
 SECONDS = {"cpu": 0.015, "cuda": 0.05}  # For each contender, in each turn.
 # On the CPU a row's contenders take short turns, so that a slow spell falls on them all.
@@ -85,6 +86,8 @@ def prepare(row, name, device, arguments):
 
     if device == "cpu" and row.case == "MultivariateNormal" and name == TORCH:
         return batch, 1, 1  # It takes most of a minute.
+    if simulated_gpu.MODE:
+        return batch, 1, 1  # A rehearsal, whose times mean nothing.
     each = once()  # Compiles, and touches the memory.
     slow_at_first = device == "cuda" or name == "JAX" or row.size == "compiled"
     each = once() if each < 0.05 or slow_at_first else each
@@ -99,6 +102,8 @@ current = {}  # The row being timed, its arguments, and what `prepare` gave for 
 
 @pytest.mark.parametrize(("device", "threads", "row", "name"), list(runs()))
 def test_speed(benchmark, device, threads, row, name):
+    if simulated_gpu.MODE and name not in (OURS, TORCH, TRITON, DEFAULT_KEY, LIMIT, BASELINE):
+        pytest.skip("the simulated GPU cannot run a peer's kernels")
     torch.set_num_threads(threads)
     if current.get("row") is not row:
         current.clear()
@@ -112,7 +117,7 @@ def test_speed(benchmark, device, threads, row, name):
         contender=name,
     )
     backend = "triton" if name == TRITON else "auto"
-    with fastnoise.use_backend(backend), installed.setting(row, name):
+    with fastnoise.use_backend(backend), installed.setting(row, name, device):
         if name not in current:
             current[name] = prepare(row, name, device, current["arguments"])
         batch, count, rounds = current[name]

@@ -4,12 +4,15 @@ import sys
 import pytest
 import torch
 
+import simulated_gpu
 from tests import targets
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if (hardware := item.get_closest_marker("hardware")) and simulated_gpu.MODE:
+        pytest.skip(f"the simulated GPU {hardware.args[0]}")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,7 @@
-"""The real CUDA back end, from NVRTC to the launcher, over the stand-in driver."""
+"""The real CUDA back end over the stand-in driver alone, on the CPU's memory.
+
+It serves what tools/simulate_gpu.py cannot: other GPU models, injected failures and exact bounds.
+"""
 
 import ctypes
 import functools
@@ -11,8 +14,9 @@ import pytest
 from fastnoise._backends import cuda
 from fastnoise._backends.cuda import cache, driver, nvrtc
 from fastnoise._backends.cuda.tuning import default_tuning
+from simulated_gpu.driver import StandInDriver
+from simulated_gpu.ptx import lasting_module
 from tests.extents import extents
-from tests.sim import StandInDriver, lasting_module
 
 BUILD = Path(__file__).parent.parent / "build"
 NVRTC_12 = BUILD / "nvrtc12/nvidia/cuda_nvrtc/lib"  # `make test` unpacks it.

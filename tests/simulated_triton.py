@@ -6,8 +6,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from fastnoise._backends import triton as backend
+from simulated_gpu.ptx import lasting_module
 
-from .sim import lasting_module
 from .simulated_cuda import one_at_a_time
 
 

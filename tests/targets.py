@@ -1,5 +1,6 @@
 """Every way to run the kernels. Tests take the `backend` fixture and use the public functions."""
 
+import collections
 import contextlib
 import functools
 from unittest import mock
@@ -9,12 +10,15 @@ import torch
 
 import fastnoise
 from fastnoise import _backends
-from fastnoise._backends import cpu
+from fastnoise._backends import cpu, cuda
+from fastnoise._backends.cuda import driver, nvrtc
+from fastnoise._backends.cuda.tuning import default_tuning
 from fastnoise._engine import fill, shortcut
+from fastnoise._torch.devices import raw_stream
+from simulated_gpu.ptx import Memory
 from tests import simulated_cuda
 from tests.extents import extents
 from tests.native import remote
-from tests.sim import Memory
 
 CPU = torch.device("cpu")
 
@@ -37,16 +41,29 @@ def no_shortcut():
 
 
 @contextlib.contextmanager
-def serving_cpu(loaders, kernels=None):
-    """Makes the CPU's memory that of a GPU with these back ends, in this order."""
+def serving(loaders, kernels=None, **replaced):
+    """Puts these loaders in place of the GPU back ends' own. `kernels` keeps what they load."""
     state = {"_kernels": {} if kernels is None else kernels, "failures": {}}
-    state |= {"chosen": {}, "cpu_paths": {}, "candidates": lambda _: tuple(loaders)}
+    state |= {"chosen": {}, "cpu_paths": {}, **replaced}
     try:
         with mock.patch.multiple(_backends, **state), mock.patch.dict(_backends.LOADERS, loaders):
             shortcut.configure()
             yield
     finally:
         shortcut.configure()
+
+
+def serving_cpu(loaders, kernels=None):
+    """Makes the CPU's memory that of a GPU with these back ends, in this order."""
+    return serving(loaders, kernels, candidates=lambda _: tuple(loaders))
+
+
+def load_narrow(device, variant):
+    """The CUDA back end, with blocks of an odd number of warps that take few turns."""
+    api = driver.installed()
+    tuning = default_tuning(variant, api.arch(device.index))
+    tuning = tuning._replace(view_threads=96, view_chunk=3, chunk=3)
+    return cuda.load_with(api, nvrtc.installed().compile, raw_stream, device.index, variant, tuning)
 
 
 def cuda_loader(arch, processors=2, **tuning):
@@ -83,22 +100,14 @@ def remote_loader(build, path):
     return lambda *_: kernel
 
 
-# Name: (the back end that it stands for, a function that makes its loader).
-SIMULATED = {
-    "cuda-sm90": ("cuda", lambda: cuda_loader(90)),
-    # One multiprocessor, and blocks of an odd number of warps.
-    "cuda-sm90-narrow": (
-        "cuda",
-        lambda: cuda_loader(90, 1, view_threads=96, view_chunk=3, chunk=3),
-    ),
-    "triton-sm90": ("triton", lambda: triton_loader(90)),
-}
-OTHER_GPUS = {
-    **{
-        f"cuda-sm{arch}": ("cuda", functools.partial(cuda_loader, arch))
-        for arch in (50, 61, 75, 80, 120)
-    },
-    "triton-sm80": ("triton", lambda: triton_loader(80)),
+# These run on the CPU's memory. Name: (the back end that it stands for, a maker of its loader).
+GPU_MODELS = {
+    f"{backend}-sm{arch}": (backend, functools.partial(make, arch))
+    for backend, make, archs in [
+        ("cuda", cuda_loader, (50, 61, 75, 80, 90, 120)),
+        ("triton", triton_loader, (80, 90)),
+    ]
+    for arch in archs
 }
 REMOTE = {
     f"{build}-{path}": ("cuda", functools.partial(remote_loader, build, path))
@@ -114,32 +123,38 @@ CPUS = [
     *(f"cpu-{path}" for path in cpu.PATHS),
     *(pytest.param(name, marks=pytest.mark.cross) for name in REMOTE),
 ]
-GPUS = [pytest.param(f"gpu-{name}", marks=pytest.mark.gpu) for name in ("cuda", "triton", "cpu")]
+# A real or a simulated GPU. "narrow" is on the last one, which is not the current device.
+KERNELS = [
+    pytest.param(f"gpu-{name}", marks=[pytest.mark.gpu, pytest.mark.kernels])
+    for name in ("cuda", "triton", "narrow")
+]
+GPUS = [*KERNELS, *(pytest.param(f"gpu-{n}", marks=pytest.mark.gpu) for n in ("cpu", "general"))]
 # The shortcut takes what it can on every other target, as it does for users.
-GENERAL = ("cuda-sm90-narrow", "cpu-general", "gpu-general")
-MAIN = [*CPUS, "cpu-general", *SIMULATED, *GPUS, pytest.param("gpu-general", marks=pytest.mark.gpu)]
+GENERAL = ("cpu-general", "gpu-general", "gpu-narrow")
+MAIN = [*CPUS, "cpu-general", *GPUS]
+_kernels = collections.defaultdict(dict)  # By target.
 
 
 @functools.cache
-def _loaded(name):
-    backend, make = {**SIMULATED, **OTHER_GPUS, **REMOTE}[name]
-    return backend, make(), {}
+def _loader(name):
+    backend, make = (GPU_MODELS | REMOTE)[name]
+    return backend, make()
 
 
 @contextlib.contextmanager
 def use(name):
     """Yields the device whose tensors now go to the named target."""
     with no_shortcut() if name in GENERAL else contextlib.nullcontext():
-        if name.startswith(("cpu-", "gpu-")):
+        if name == "gpu-narrow":
+            with serving({"cuda": load_narrow}, _kernels[name]), fastnoise.use_backend("cuda"):
+                yield torch.device("cuda", torch.cuda.device_count() - 1)
+        elif name.startswith(("cpu-", "gpu-")):
             with fastnoise.use_backend("auto" if name in GENERAL else name.removeprefix("gpu-")):
                 yield CPU if name.startswith("cpu-") else torch.device("cuda:0")
-            return
-        backend, loader, kernels = _loaded(name)
-        with serving_cpu({backend: loader}, kernels), fastnoise.use_backend(backend):
-            for (
-                _,
-                device,
-                variant,
-            ) in kernels:  # Or the first draw of each would go the general way.
-                _backends.choose(device, variant)
-            yield CPU
+        else:
+            backend, loader = _loader(name)
+            with serving_cpu({backend: loader}, _kernels[name]), fastnoise.use_backend(backend):
+                # Otherwise the first draw with each kernel would miss the shortcut.
+                for _, device, variant in _kernels[name]:
+                    _backends.choose(device, variant)
+                yield CPU

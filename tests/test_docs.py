@@ -15,6 +15,8 @@ import pytest
 import torch
 
 import fastnoise
+from tests import targets
+from tests.oracle import assert_same_bits
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,6 +52,17 @@ def test_snippets(path, tmp_path, monkeypatch):
 @each([ROOT / "docs/cuda-graphs.md"])
 def test_gpu_snippets(path):
     exec("\n".join(blocks(path, "py")), {})
+
+
+@pytest.mark.parametrize("backend", targets.KERNELS[:2], indirect=True)
+def test_the_readme_gives_the_cpus_bits_on_a_gpu(backend):
+    code, on_cpu, on_gpu = "\n".join(blocks(PAGES[0], "python")), {}, {}
+    assert code.count('device = "cpu"') == 1
+    exec(code, on_cpu)
+    exec(code.replace('device = "cpu"', 'device = "cuda"'), on_gpu)
+    for name in ("mask", "w", "noise", "last"):
+        assert on_gpu[name].is_cuda, name
+        assert_same_bits(on_gpu[name], on_cpu[name])
 
 
 @each(PAGES)

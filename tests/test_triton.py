@@ -22,11 +22,11 @@ from fastnoise._backends import cpu  # noqa: E402
 from fastnoise._backends import triton as backend  # noqa: E402
 from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, views  # noqa: E402
 from fastnoise._stream import reference  # noqa: E402
+from simulated_gpu.ptx import Memory, audit_amdgcn, audit_ptx  # noqa: E402
+from simulated_gpu.ptx.memory import GlobalSpace  # noqa: E402
 
 from . import simulated_triton  # noqa: E402
 from .oracle import key_with_words  # noqa: E402
-from .sim import Memory, audit_amdgcn, audit_ptx  # noqa: E402
-from .sim.memory import GlobalSpace  # noqa: E402
 
 BFLOAT16, FLOAT32 = map(DTYPES.index, (torch.bfloat16, torch.float32))
 EXAMPLE = Path(__file__).parents[1] / "examples" / "triton_kernel.py"

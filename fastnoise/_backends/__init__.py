@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 
 import torch
+from torch.autograd import set_multithreading_enabled
 
 from . import cpu, cuda, guard
 from .capture import outside_capture
@@ -52,8 +53,9 @@ _PASSING = re.compile("out.of.memory|stream.(is.)?captur", re.IGNORECASE)
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Forces a back end in this thread. If it cannot run, draws raise instead of falling back.
+    """Forces a back end in this thread, and in the backward passes that it starts.
 
+    If the back end cannot run, draws raise instead of falling back.
     "cuda" and "triton" apply to GPU tensors. "cpu" fills every tensor on the CPU and copies;
     "cpu-avx512", "cpu-avx2", "cpu-neon" and "cpu-portable" also choose the instruction set.
     "auto" is the default, unless the variable FASTNOISE_BACKEND names another.
@@ -65,7 +67,9 @@ def use_backend(name: str) -> Iterator[None]:
     """
     token = forced.set(_valid(name, "the back end"))
     try:
-        yield
+        # Autograd's thread for a GPU would see the default, so backward stays on this thread.
+        with contextlib.nullcontext() if name == _DEFAULT else set_multithreading_enabled(False):
+            yield
     finally:
         forced.reset(token)
 

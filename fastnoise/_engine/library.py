@@ -22,7 +22,7 @@ from .._keys.default import check_block_is_recomputed, per_thread
 from .._keys.generator import by_number
 from .._keys.source import TAKEN, Key, Source
 from .._torch import compilers
-from .._torch.devices import capturing
+from .._torch.devices import capturing, upload
 from .._torch.tensors import is_tracked
 from .._torch.tracing import below_autograd, transformed, uncompiled
 from .operation import BY_CODE, Request, is_known
@@ -103,8 +103,8 @@ def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
     joined = (parts[0] if len(parts) == 1 else torch.cat(parts)).view(table.shape)
     if not joined.is_cpu or table.is_cpu:
         return table.copy_(joined)
-    if not capturing(table.device):  # From pinned memory, so nothing waits.
-        return table.copy_(joined.pin_memory() if table.is_cuda else joined, table.is_cuda)
+    if not capturing(table.device):
+        return upload(table, joined)
     # Only seed= comes here. A captured copy would read freed memory, so the words go by value.
     for word, value in zip(table.view(-1), joined.view(-1).tolist(), strict=True):
         word.fill_(value)

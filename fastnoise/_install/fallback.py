@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._operations.integers import randint
 from .._torch import dispatcher
+from .._torch.devices import upload
 
 # As int64s, a CPU generator's state has three words before the Mersenne Twister's own.
 _TWISTER = slice(3, 3 + 624)
@@ -19,16 +20,19 @@ def draw(operator: Any, given: dict[str, Any]) -> Any:
     written = dispatcher.written(operator)
     first = next(each for each in given.values() if isinstance(each, Tensor))
     widen = not first.is_cpu and first.dtype.itemsize == 2 and operator.name() in _WIDENED
+    is_fill = written == ["self"] and "noise" not in given
     copies: dict[str, Any] = given | {"generator": _seeded()}
     for name, value in given.items():
-        if isinstance(value, Tensor):
+        if is_fill and name == "self":  # Reading its old values would make the host wait.
+            copies[name] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+        elif isinstance(value, Tensor):
             dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
             copies[name] = value.detach().to("cpu", dtype).contiguous()
     result = dispatcher.call(dispatcher.on_cpu(operator), operator, copies)
     returned = None
     for name in written:
         target, values = given[name], copies[name]
-        (target if target.shape == values.shape else target.resize_(values.shape)).copy_(values)
+        upload(target if target.shape == values.shape else target.resize_(values.shape), values)
         returned = target if values is result else returned
     if returned is not None:
         return returned

@@ -14,7 +14,7 @@ from .._operations import dropout as dropouts
 from .._operations.permutation import SORT_KEYS
 from .._patch.strict import draws
 from .._torch import dispatcher, modes, tracing
-from .._torch.devices import capturing
+from .._torch.devices import capturing, upload
 from .._torch.dispatcher import Kernel
 from .._torch.tensors import in_memory, is_dtensor, is_stand_in
 from . import fallback, notices, seeding
@@ -43,10 +43,14 @@ def drawing(operator: Any, torchs: Kernel) -> Kernel:
     draw, dense, events = draw_of(operator), dispatcher.is_dense, seeding.events
     unbounded = operator.name() in ("aten::random_", "aten::random_.from")
     plain = draw is not None and "rrelu" not in operator.name()  # No generator among its `args`.
+    # torch lets only Bernoulli's probabilities lie on another device than the result.
+    one_device = dispatcher.tensor_count(operator) > 1 and "bernoulli" not in operator.name()
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if not dense[keys.raw_repr()]:  # Sparse and nested tensors come back with their values.
             return torchs(keys, *args, **kwargs)
+        if one_device:
+            _require_one_device(operator, *args, *kwargs.values())
         if unbounded and args[0].dtype is torch.int64 and (len(args) < 3 or args[2] is None):
             if events and kwargs.get("generator") is None:
                 seeding.check()
@@ -97,6 +101,14 @@ def permuting(operator: Any, torchs: Kernel) -> Kernel:
     return randperm_kernel(kernel, SORT_KEYS)
 
 
+def _require_one_device(operator: Any, *arguments: Any) -> None:
+    if len(devices := {each.device for each in arguments if isinstance(each, Tensor)}) > 1:
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {operator} got"
+            f" {' and '.join(sorted(map(str, devices)))}"
+        )
+
+
 def _refuse_capture(operator: Any, *arguments: Any) -> None:
     if any(isinstance(each, Tensor) and capturing(each.device) for each in arguments):
         raise RuntimeError(
@@ -108,7 +120,8 @@ def _refuse_capture(operator: Any, *arguments: Any) -> None:
 
 def _as_on_cpu(operator: Any, tensor: Tensor, *args: Any) -> Tensor:
     _refuse_capture(operator, tensor)
-    return tensor.copy_(dispatcher.on_cpu(operator)(torch.empty_like(tensor, device="cpu"), *args))
+    values = dispatcher.on_cpu(operator)(torch.empty_like(tensor, device="cpu"), *args)
+    return upload(tensor, values)
 
 
 def _general(operator: Any, torchs: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -132,8 +145,6 @@ def _general(operator: Any, torchs: Any, args: Any, kwargs: dict[str, Any]) -> A
             return torchs(*args, **kwargs) if result is NotImplemented else result
         except (TypeError, ValueError):
             pass
-    if strays := [name for name, each in tensors.items() if each.device != device and each.dim()]:
-        raise RuntimeError(f"Expected all tensors to be on {device}, but {strays[0]} is not")
     before = (source := generator or torch.default_generator).get_state()
     try:
         return keyed(fallback.draw, (operator, given), {}, generator)

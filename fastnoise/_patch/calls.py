@@ -22,7 +22,7 @@ from .._operations.normal import normal_
 from .._operations.permutation import randperm
 from .._operations.uniform import uniform_
 from .._torch import modes
-from .._torch.devices import capturing
+from .._torch.devices import assert_later, capturing
 from .._torch.tensors import in_memory, is_tracked
 from .._torch.tracing import traced
 from .keys import next_call
@@ -174,9 +174,12 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
 def stds(std: Tensor) -> Tensor:
     if std.is_complex():
         raise RuntimeError(f"normal expects a real std; got {std.dtype}")
-    readable = in_memory(std) and not std.is_meta and not traced()
-    if readable and std.numel() and not capturing(std.device) and not (least := std.min()) >= 0:
-        raise RuntimeError(f"normal expects all elements of std >= 0.0; got {least.item()}")
+    if in_memory(std) and not std.is_meta and not traced() and std.numel():
+        message, least = "normal expects all elements of std >= 0.0", std.min()
+        if std.is_cuda:
+            assert_later(least >= 0, message)
+        elif not (capturing(std.device) or least >= 0):
+            raise RuntimeError(f"{message}; got {least.item()}")
     return std
 
 

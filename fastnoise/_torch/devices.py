@@ -29,6 +29,13 @@ def capturing(device: torch.device) -> bool:
         leave(previous)
 
 
+def upload(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Copies CPU values into `target`. A GPU gets them from pinned memory, so nothing waits."""
+    if target.is_cuda:
+        return target.copy_(values.pin_memory(), non_blocking=True)
+    return target.copy_(values)
+
+
 @needs("checks of values on a GPU", "torch:_assert_async")
 def assert_later(condition: torch.Tensor, message: str) -> None:
     """Stops the device if the condition is false, without making the host wait to learn that."""

@@ -135,6 +135,12 @@ def results(operator: Any) -> int:
     return len(operator._schema.returns)
 
 
+@needs(_FEATURE, _SCHEMA)
+def tensor_count(operator: Any) -> int:
+    """How many of its arguments are tensors."""
+    return sum(str(each.type) == "Tensor" for each in operator._schema.arguments)
+
+
 def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The dispatcher leaves out the last arguments if they have their default values."""
     return dict(zip(parameters(operator), args, strict=False)) | kwargs

@@ -12,9 +12,9 @@ import fastnoise
 from fastnoise._backends import cpu
 from fastnoise._backends.cuda import driver, nvrtc
 from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, views
+from simulated_gpu.shim import Result
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits
-from tests.sim import Result
 
 DENSE = Variant(CODES["normal"], 2, False)
 
@@ -188,6 +188,7 @@ def test_draws_that_fill_a_real_gpu(dtype, offset):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("has no green contexts")
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # Newer torch prefers a green stream.
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_a_draw_waits_its_turn_in_a_real_green_context(own_stream):

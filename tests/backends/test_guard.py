@@ -16,10 +16,11 @@ from fastnoise._backends import cpu, guard
 from fastnoise._backends.cuda import driver, nvrtc
 from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Variant
 from fastnoise._engine import plan
+from simulated_gpu.ptx import Module
+from simulated_gpu.shim import Result
 from tests import simulated_cuda, targets
 from tests.extents import extents
 from tests.oracle import assert_same_bits
-from tests.sim import Module, Result
 
 WANT = fastnoise.rand(9, seed=1)
 
@@ -152,6 +153,30 @@ def test_a_first_use_in_real_sync_debug_mode(name, monkeypatch):
         with pytest.raises(RuntimeError, match="synchronizing"):
             got.cpu()
     assert_same_bits(got, WANT)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_forced_back_end_also_runs_the_backward_pass(checkpointed):
+    used = []
+
+    def noting(name, load):
+        def load_noting(device, variant):
+            kernel = load(device, variant)
+            return lambda *job: (used.append(name), kernel(*job))
+
+        return load_noting
+
+    def noisy(x):
+        return fastnoise.dropout(x) * fastnoise.randn_like(x)
+
+    x = torch.ones(9, device="cuda", requires_grad=True)
+    with targets.serving({name: noting(name, load) for name, load in _backends.LOADERS.items()}):
+        with fastnoise.use_backend("triton"):
+            y = fastnoise.checkpoint(noisy, x) if checkpointed else noisy(x)
+            used.clear()
+            y.sum().backward()
+    assert set(used) == {"triton"}
 
 
 def test_forcing_instructions_that_the_cpu_lacks():

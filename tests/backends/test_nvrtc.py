@@ -10,7 +10,7 @@ import torch
 
 from fastnoise._backends.cuda import cache, nvrtc
 from fastnoise._backends.job import VARIANTS
-from tests.sim import audit_ptx
+from simulated_gpu.ptx import audit_ptx
 
 
 @pytest.fixture

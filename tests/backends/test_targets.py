@@ -13,8 +13,8 @@ from fastnoise._backends.cuda import nvrtc
 from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Variant
 from fastnoise._cli import answers
 from fastnoise._stream import exponential32, exponential64, table32, table64
+from simulated_gpu.ptx import audit_amdgcn, audit_ptx
 from tests import simulated_cuda, targets
-from tests.sim import audit_amdgcn, audit_ptx
 
 
 def triton_code(variant, arch):
@@ -25,7 +25,8 @@ def triton_code(variant, arch):
 
 
 WHOLE = ["cuda-sm90", "triton-sm90", "triton-gfx942"]
-IN_PART = [*targets.OTHER_GPUS, "triton-gfx90a"]  # `make matrix-check` takes the rest of theirs.
+# `make matrix-check` takes the rest of their kernels.
+IN_PART = [*(name for name in targets.GPU_MODELS if name not in WHOLE), "triton-gfx90a"]
 
 
 def covering(turn):

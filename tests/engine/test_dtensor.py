@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fastnoise
+import simulated_gpu
 
 if not dist.is_available():
     pytest.skip("needs torch.distributed", allow_module_level=True)
@@ -536,7 +537,7 @@ def test_three_uneven_cuts_with_a_strided_one_are_refused():
 def test_a_single_rank_in_this_process(device, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", LOOPBACK)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = "nccl" if device.type == "cuda" and not simulated_gpu.MODE else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=TIMEOUT)
     try:
         mesh = init_device_mesh(device.type, (1,))

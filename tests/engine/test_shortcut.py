@@ -1,4 +1,4 @@
-"""The shortcut. For its GPU branch, the CPU's tensors are passed off as a simulated GPU's."""
+"""The shortcut, which does a draw with no Python in between."""
 
 import ctypes
 import itertools
@@ -93,12 +93,12 @@ def test_it_takes_every_operation_with_every_kind_of_key(operation, draw, scalar
     assert takes(torch.empty(5, dtype=torch.int64), SORT_KEYS, ())
 
 
-@pytest.mark.parametrize("target", ["cpu-portable", "cuda-sm90", "triton-sm90"])
+@pytest.mark.parametrize("target", ["cpu-portable", *targets.KERNELS[:2]])
 def test_the_back_end_fixture_passes_through_it(target):
+    with targets.use(target) as device:
+        want = fastnoise.randn(5, seed=1, device=device)
     with targets.use(target):
-        want = fastnoise.randn(5, seed=1)
-    with targets.use(target):
-        x = torch.empty(5)
+        x = torch.empty(5, device=device)
         assert takes(x, NORMAL, (1.0, 0.0), seed=1)
     assert_same_bits(x, want)
 

@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 
 import fastnoise
-from fastnoise._operations import categories
 
 from .calls import after_keys, assert_same, seeded
 
@@ -35,7 +34,8 @@ def assert_like_torch(calls):
     wanted = [(each[0], True) if len(each) == 2 else each for each in want]
     got = [outcome(call) for _, call in calls]
     pairs = zip(calls, got, wanted, strict=True)
-    assert not "\n".join(f"{name}: {a}, {b}" for (name, _), a, b in pairs if a != b)
+    differences = [f"{name}: {a}, {b}" for (name, _), a, b in pairs if a != b]
+    assert not differences, "\n".join(differences)
 
 
 def test_torchs_own_sample_inputs(device):
@@ -175,11 +175,8 @@ def test_the_operators_that_have_no_function_of_their_name(installed, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_multinomial_goes_on_to_zero_weights(installed, monkeypatch, device, dtype, as_on_a_gpu):
+def test_multinomial_goes_on_to_zero_weights(installed, device, dtype):
     """Beam sampling relies on it. fastnoise's own function refuses, which would stop a GPU."""
-    if as_on_a_gpu:
-        monkeypatch.setattr(categories, "_native", lambda _: False)
     for n in (9, 5000):
         weights = torch.zeros(2, n, dtype=dtype, device=device)
         weights[:, 1], weights[:, 2::3][:, :3] = -0.0, 1

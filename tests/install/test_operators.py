@@ -162,21 +162,32 @@ def test_layers_that_are_not_fused_use_our_dropout(installed, device):
 
 
 @pytest.mark.gpu
-def test_layers_that_are_fused_say_so():
+def test_fused_attention_says_so():
     fastnoise.install()
-    attention, lstm, *others = layers("cuda")
-    for layer, way_out in ((attention, "sdpa_kernel"), (lstm, "cudnn.flags")):
-        with pytest.warns(RuntimeWarning, match=way_out):
-            assert layer().isfinite().all()
-    lstm().sum().backward()
+    attention, *_ = layers("cuda")
+    with pytest.warns(RuntimeWarning, match="sdpa_kernel"):
+        assert attention().isfinite().all()
     fastnoise.install(strict=True)
-    for layer in (attention, lstm, *others):
-        with pytest.raises(RuntimeError, match="depends on the device"):
-            layer()
+    with pytest.raises(RuntimeError, match="depends on the device"):
+        attention()
     x = torch.randn(2, 2, 16, 64, device="cuda", dtype=torch.float16, requires_grad=True)
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
         with sdpa_kernel(backend):
             functional.scaled_dot_product_attention(x, x, x).sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware("has no cuDNN")
+def test_fused_recurrent_layers_say_so():
+    fastnoise.install()
+    _, lstm, *others = layers("cuda")
+    with pytest.warns(RuntimeWarning, match="cudnn.flags"):
+        assert lstm().isfinite().all()
+    lstm().sum().backward()
+    fastnoise.install(strict=True)
+    for layer in (lstm, *others):
+        with pytest.raises(RuntimeError, match="depends on the device"):
+            layer()
     nn.LSTM(8, 8, 2, dropout=0.5, device="cuda").eval()(torch.ones(2, 2, 8, device="cuda"))
 
 

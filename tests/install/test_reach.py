@@ -16,7 +16,6 @@ from torch.utils.checkpoint import (
 from torch.utils.data import DataLoader
 
 import fastnoise
-from fastnoise._engine import shortcut
 from fastnoise._install import seeding
 
 from .calls import OPERATORS, arguments, assert_same, call, seeded
@@ -241,7 +240,7 @@ def test_setting_both_does_not(installed, device, gpu_state):
             torch.rand(1, device=device)
         torch.rand(1, generator=torch.manual_seed(0)), torch.rand(1, device=device)
         torch.manual_seed(0).set_state(state), torch.rand(1, device=device)
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
             torch.rand(1, device=device)
         torch.rand(1, device=device)
 
@@ -304,27 +303,17 @@ def test_two_threads_that_recompute_at_once_warn(installed):
 CAPTURED = torch.randn_like, functional.dropout, torch.poisson, lambda x: x.multinomial(1)
 
 
-def test_a_capture_raises_and_names_the_way_out(installed, monkeypatch, request):
-    for module in ("_keys.source", "_install.kernels"):
-        monkeypatch.setattr(f"fastnoise.{module}.capturing", lambda device: True)
-    request.addfinalizer(shortcut.configure)
-    shortcut.configure(dlpack=None)  # It knows that a CPU is never captured.
-    state = torch.get_rng_state()
-    for draw in CAPTURED[:3]:
-        with pytest.raises(RuntimeError, match="install.*fastnoise.Gen"):
-            draw(torch.ones(8))
-    assert torch.equal(state, torch.get_rng_state())
-
-
 @pytest.mark.gpu
-def test_a_real_capture_does_too(installed):
+def test_a_capture_raises_and_names_the_way_out(installed):
     x = torch.ones(8, device="cuda")
     for draw in CAPTURED:
         draw(x)
+        state = torch.get_rng_state()
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             y = x + 1
             with pytest.raises(RuntimeError, match="install.*fastnoise.Generator"):
                 draw(y)
+        assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""CUDA graphs and streams. The kernels' side runs in simulation; torch's side needs a GPU."""
+"""CUDA graphs and streams."""
 
 import gc
 import subprocess
@@ -10,35 +10,12 @@ import torch
 
 import fastnoise
 from fastnoise import Generator
-from fastnoise._backends.job import CODES, Dim, Job, Variant, views
+from fastnoise._backends.job import SMALL
 from fastnoise._engine import plan
-from fastnoise._keys import source
 from fastnoise._keys.cursor import key_table
 from fastnoise._operations.normal import NORMAL
-from tests import simulated_cuda, targets
-from tests.oracle import assert_same_bits
-
-
-@pytest.mark.parametrize("strided", [False, True])
-def test_a_replayed_launch_reads_its_key_from_memory(strided):
-    simulated_cuda.compiler(90)
-    machine = simulated_cuda.Machine((90, 2))
-    kernel = machine.load_bare(Variant(CODES["normal"], 2, strided))
-    machine.streams[0] = stream = machine.driver.create_stream(0)
-    out, key = torch.zeros(1201), key_table([(2**64 - 1, 5, 2**34 - 1800)])
-    job = Job(CODES["normal"], 2, (1.0, 0.0), (out.data_ptr(), 0, len(out)))
-    g = Generator(2**64 - 1, stream=5, offset=2**34 - 1800)
-    with machine.driver.devices[0].memory.mapped(
-        (out.data_ptr(), out.nbytes), (key.data_ptr(), 24)
-    ):
-        with machine.driver.capture(stream) as graph:
-            kernel(
-                next(views(job, [Dim(len(out), 1, 1)])) if strided else job, 0, 0, 0, key.data_ptr()
-            )
-        for _ in range(3):
-            graph.replay()
-            key[0, 2] += len(out)
-            assert_same_bits(out, fastnoise.randn(len(out), generator=g))
+from tests import targets
+from tests.oracle import assert_same_bits, expected
 
 
 def test_a_key_in_memory_serves_a_list(backend):
@@ -48,13 +25,7 @@ def test_a_key_in_memory_serves_a_list(backend):
     assert_same_bits(torch.cat(got), fastnoise.randn(1208, seed=2**63, offset=2**34 - 601))
 
 
-def test_the_default_key_is_refused_during_capture(monkeypatch):
-    monkeypatch.setattr(source, "capturing", lambda _: True)
-    with targets.no_shortcut(), pytest.raises(RuntimeError, match="pass generator="):
-        fastnoise.uniform_(torch.empty(3))
-
-
-on_gpu = pytest.mark.parametrize("backend", targets.GPUS[:2], indirect=True)
+on_gpu = pytest.mark.parametrize("backend", targets.KERNELS[:2], indirect=True)
 
 
 def capture(function):
@@ -65,7 +36,7 @@ def capture(function):
 
 
 @on_gpu
-@pytest.mark.parametrize("count", [1001, 2**21 + 1])
+@pytest.mark.parametrize("count", [1001, SMALL + 1])
 def test_three_replays_equal_three_eager_draws(backend, count):
     def step(g, device):
         x = fastnoise.randn(count, device=device, generator=g)
@@ -99,16 +70,47 @@ def test_replays_mix_with_eager_draws_and_loaded_states(backend):
 
 @on_gpu
 def test_a_generator_for_each_row_and_a_fixed_seed(backend):
-    rows, eager = [Generator(1), Generator(2)], [Generator(1), Generator(2)]
+    rows, eager = ([g := Generator(1, offset=2**34 - 12), Generator(2), g] for _ in range(2))
     graph, (moving, fixed) = capture(
         lambda: [
-            fastnoise.rand(2, 5, device=backend, **k) for k in ({"generator": rows}, {"seed": 3})
+            fastnoise.rand(3, 5, device=backend, **k) for k in ({"generator": rows}, {"seed": 3})
         ]
     )
     for _ in range(3):
         graph.replay()
-        assert_same_bits(moving, fastnoise.rand(2, 5, generator=eager))
-        assert_same_bits(fixed, fastnoise.rand(2, 5, seed=3))
+        assert_same_bits(moving, fastnoise.rand(3, 5, generator=eager))
+        assert_same_bits(fixed, fastnoise.rand(3, 5, seed=3))
+    assert [g.offset for g in rows] == [2**34 + 18, 15, 2**34 + 18]
+
+
+@on_gpu
+def test_dropout_and_its_backward_share_each_replays_key(backend):
+    g, grad = Generator(1), torch.ones(50, device=backend)
+
+    def step():
+        y = fastnoise.dropout(x := grad.clone().requires_grad_(), generator=g)
+        return torch.stack([y.detach(), *torch.autograd.grad(y, x, grad)])
+
+    graph, both = capture(step)
+    for offset in (0, 50):
+        graph.replay()
+        assert_same_bits(both, expected("dropout", (0.5,), (1, 0, offset), grad).repeat(2, 1))
+
+
+@pytest.mark.gpu
+def test_a_captured_generator_stays_far_from_the_streams_end():
+    g, other = Generator(0), Generator(1)
+
+    def body():
+        fastnoise.randn(5, device="cuda", generator=g)
+        with pytest.raises(ValueError, match=r"at most 2\*\*62"):
+            fastnoise.randn(5, device="cuda", generator=Generator(0, offset=2**62 + 1))
+
+    capture(body)
+    g.offset = 2**62 - 3
+    with pytest.raises(ValueError, match=r"at most 2\*\*62"):
+        fastnoise.randn(2, 5, generator=[other, g])
+    assert (other.offset, g.offset) == (0, 2**62 - 3)
 
 
 @pytest.mark.gpu
@@ -133,6 +135,7 @@ def test_what_cannot_be_captured_raises():
 
 
 @pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 def test_a_process_whose_first_draw_is_captured(name):
     code = f"""
@@ -148,7 +151,7 @@ assert torch.equal(x.cpu(), fastnoise.randn(5, seed=1, offset=5))
 
 @on_gpu
 def test_draws_neither_wait_nor_allocate(backend):
-    x, sigma = torch.empty(4, 2**19, device=backend), torch.ones(4, 1, device=backend)
+    x, sigma = torch.empty(4, SMALL // 4, device=backend), torch.ones(4, 1, device=backend)
 
     def draws():
         fastnoise.normal_(x)
@@ -165,20 +168,23 @@ def test_draws_neither_wait_nor_allocate(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", ["auto", "cuda", "triton"])
-def test_a_fresh_thread_and_its_own_stream(name):
-    x, y = torch.empty(2, 1000, device="cuda")
+@pytest.mark.parametrize("index", [0, -1])
+def test_a_fresh_thread_and_its_own_stream(name, index):
+    x, y = torch.empty(2, 1000, device=range(torch.cuda.device_count())[index])
 
     def draw():
         with fastnoise.use_backend(name):
             fastnoise.normal_(x, seed=1)
-            with torch.cuda.stream(torch.cuda.Stream()):
+            with torch.cuda.stream(torch.cuda.Stream(y.device)):
                 torch.cuda._sleep(10**8)
                 y.zero_()  # Would wipe a draw that ran on any other stream.
-                fastnoise.add_normal_(y, seed=1)
+                with torch.cuda.device(0):
+                    fastnoise.add_normal_(y, seed=1)
 
     for _ in range(2):  # The second thread finds the kernels loaded.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(draw).result()
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(y.device)
         assert_same_bits(torch.stack([x, y]), fastnoise.randn(1000, seed=1).repeat(2, 1))

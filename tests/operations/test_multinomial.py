@@ -23,15 +23,6 @@ WAYS = [(1, True), (3, False), (11, True)]
 each_way = pytest.mark.parametrize("way", WAYS, ids=str)
 
 
-@pytest.fixture(params=["cpu", "cpu, as on a GPU", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
-    """A device. The CPU also runs the steps that are meant for a GPU."""
-    if request.param == "cpu, as on a GPU":
-        monkeypatch.setattr(categories, "_native", lambda _: False)
-        monkeypatch.setattr(fastnoise._C, "small_rows", lambda *_: None)
-    return torch.device(request.param.split(",")[0])
-
-
 def weights(*shape, dtype=torch.float32, device="cpu"):
     """They span several powers of ten, and about a fifth are zero."""
     w = fastnoise.randn(shape, seed=5, dtype=torch.float64).mul(2).exp()
@@ -50,44 +41,44 @@ def check(w, way, key=(7, 0, 2**34 - 9)):
     return got
 
 
-def test_known_answers(place):
-    assert answers.wrong_answers(place, 2) == []
+def test_known_answers(device):
+    assert answers.wrong_answers(device, 2) == []
 
 
 @each_way
 @pytest.mark.parametrize("dtype", REAL, ids=str)
-def test_any_dtype_and_layout(place, dtype, way):
-    w = weights(6, 14, dtype=dtype, device=place)
+def test_any_dtype_and_layout(device, dtype, way):
+    w = weights(6, 14, dtype=dtype, device=device)
     for view in (w, w[2], w[::2, 1::2], w.t().contiguous().t(), w[1].expand(3, -1), w[:1]):
         check(view, way)
     check(torch.nn.Parameter(w), way)
     check(torch._neg_view(-w), way)
 
 
-def test_any_size_on_any_threads(place, threads):
+def test_any_size_on_any_threads(device, threads):
     rng = random.Random(0)
     shapes = [(1, 1), (1, 2), (300, 2), (3, 255), (2, 4097), (5, 9000), (1, 70_001)]
     for rows, n in shapes:
         threads(rng.choice([1, 3]))
-        w = weights(rows, n, device=place)
+        w = weights(rows, n, device=device)
         for samples in {1, min(n, 2), min(n, 40), max(1, n // 5), n - n // 5 - (n % 5 > 3)}:
             check(w, (samples, False))
         check(w, (rng.choice([2, 257]), True))
     threads(3)
-    check(weights(3, 50, device=place), (12_001, True))
+    check(weights(3, 50, device=device), (12_001, True))
     crowded = torch.cat([torch.full((500,), 1e-4), torch.ones(1)])  # Many sums lie close together.
-    check(crowded.to(place), (300, True))
+    check(crowded.to(device), (300, True))
 
 
 @pytest.mark.parametrize("n", [9, 5000])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
-def test_ties_go_to_the_lower_index(place, dtype, n):
+def test_ties_go_to_the_lower_index(device, dtype, n):
     for levels in (1, 3, n // 2):
         scores = fastnoise.randint(1, levels + 1, (4, n), dtype=dtype, seed=levels)
         scores[3] = scores[3].sort().values  # Each beats all before it.
         order = torch.from_numpy(np.argsort(-scores.numpy(), kind="stable"))
         for count in (1, 2, 7, n // 4, n):
-            assert torch.equal(categories.winners(scores.to(place), count).cpu(), order[:, :count])
+            assert torch.equal(categories.winners(scores.to(device), count).cpu(), order[:, :count])
 
 
 @contextlib.contextmanager
@@ -101,7 +92,7 @@ def flushing():
 
 @each_way
 @pytest.mark.parametrize("dtype", REAL, ids=str)
-def test_extreme_weights(place, dtype, way):
+def test_extreme_weights(device, dtype, way):
     info = torch.finfo(dtype)
     least = info.tiny * info.eps
     rows = [
@@ -109,28 +100,27 @@ def test_extreme_weights(place, dtype, way):
         [info.max, info.max, 0, info.max / 2, info.max],
         [least, info.max, 0, 1, info.tiny],
     ]
-    w = torch.tensor(rows, dtype=torch.float64).to(dtype).to(place)
+    w = torch.tensor(rows, dtype=torch.float64).to(dtype).to(device)
     want = check(w, way, (1, 0, 0))
-    if place.type != "cpu" or categories._native(w):
-        with flushing():
-            assert torch.equal(multinomial(w, *way, seed=1), want)
+    with flushing():
+        assert torch.equal(multinomial(w, *way, seed=1), want)
 
 
 @pytest.mark.parametrize("word", [0, 2**31 - 1, 2**31, 2**32 - 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_no_word_chooses_a_zero_weight(place, dtype, word):
+def test_no_word_chooses_a_zero_weight(device, dtype, word):
     info = torch.finfo(dtype)
     for size in (info.tiny * info.eps, 1, info.max):
         for row in ([0, size, 0], [size, 0, 0], [-0.0, 0, size]):
-            w = torch.tensor(row, dtype=dtype, device=place)
+            w = torch.tensor(row, dtype=dtype, device=device)
             for kind, way in (("race", (1, False)), ("choice", (2, True))):
                 got = check(w, way, key_with_words(kind, word, word))
                 assert got.tolist() == [row.index(size)] * way[0]
 
 
 @each_way
-def test_every_kind_of_key(place, way, either_way):
-    w = weights(4, 9, device=place)
+def test_every_kind_of_key(device, way, either_way):
+    w = weights(4, 9, device=device)
     want = expected("multinomial", way, (3, 0, 5), w)
     assert_same_bits(multinomial(w, *way, seed=3, offset=5), want)
     torch.manual_seed(1)
@@ -142,8 +132,8 @@ def test_every_kind_of_key(place, way, either_way):
 
 
 @each_way
-def test_a_row_does_not_depend_on_its_batch(place, way):
-    w, alone = weights(4, 9, device=place), [Generator(k, offset=k) for k in range(4)]
+def test_a_row_does_not_depend_on_its_batch(device, way):
+    w, alone = weights(4, 9, device=device), [Generator(k, offset=k) for k in range(4)]
     want = torch.stack(
         [multinomial(row, *way, generator=g) for row, g in zip(w, alone, strict=True)]
     )
@@ -163,10 +153,10 @@ def test_no_rows_and_meta_take_no_positions(way):
 
 
 @each_way
-def test_the_settings_of_torch_change_nothing(place, way):
-    w = weights(4, 9, device=place)
+def test_the_settings_of_torch_change_nothing(device, way):
+    w = weights(4, 9, device=device)
     want = multinomial(w, *way, seed=1)
-    for context in (torch.autocast(place.type), torch.inference_mode(), torch.device("meta")):
+    for context in (torch.autocast(device.type), torch.inference_mode(), torch.device("meta")):
         with context:
             assert torch.equal(multinomial(w, *way, seed=1), want)
 
@@ -310,8 +300,8 @@ def test_export(device):
 
 
 @each_way
-def test_vmap(place, way):
-    w = weights(2, 3, 9, device=place)
+def test_vmap(device, way):
+    w = weights(2, 3, 9, device=device)
 
     def mapped(randomness, w, generator, in_dims=0):
         def draw(row):

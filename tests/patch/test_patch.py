@@ -665,6 +665,7 @@ def test_replay_drives_normal_draws(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("does not give the values of torch's own normal draws")
 def test_replay_drives_normal_draws_as_the_real_card_does():
     card = torch.cuda.get_device_properties(0)
     torch.manual_seed(5)

@@ -142,6 +142,7 @@ def real_card():
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("has no real card's name")
 def test_the_real_card_by_name():
     try:
         found = replay.Generator(0, gpu=torch.cuda.get_device_name(0)).gpu
@@ -151,6 +152,7 @@ def test_the_real_card_by_name():
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("does not give the values of torch's own randn")
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64], ids=str)
 @pytest.mark.parametrize("seed", [12345, 2**64 - 3])
 def test_against_the_real_card(seed, dtype):
@@ -163,6 +165,7 @@ def test_against_the_real_card(seed, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("does not give the values of torch's randn where it splits a draw")
 @pytest.mark.parametrize(
     ("dtype", "n"),
     [

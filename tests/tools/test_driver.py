@@ -10,9 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from . import AccessError, DriverError, Result, StandInDriver, shim
-from .compilers import compile_cuda
-from .harness import handwritten
+from simulated_gpu import shim
+from simulated_gpu.driver import DriverError, Result, StandInDriver
+from simulated_gpu.ptx import AccessError
+
+from .ptx.compilers import compile_cuda
+from .ptx.harness import handwritten
 
 SOURCE = """extern "C" __global__ void __launch_bounds__(256) add(int* out, int amount) {
     out[blockIdx.x * blockDim.x + threadIdx.x] += amount; }"""
@@ -221,18 +224,6 @@ def test_error_names_need_no_init(client):
     assert c_char_p(name.value).value == b"CUDA_ERROR_INVALID_CONTEXT"
     assert client.call("cuGetErrorName", 12345, byref(name)) == Result.INVALID_VALUE
     assert name.value is None
-
-
-def test_capture_defers_only_its_own_stream(client):
-    function, stream = client.load(1), client.driver.create_stream(1)
-    with client.driver.capture(stream) as graph:
-        client.launch(function, stream=stream)
-        assert not client.out.any()
-        client.launch(function)
-    graph.replay()
-    graph.replay()
-    assert (client.out == 15).all()
-    assert [launch.stream for launch in client.driver.launches] == [0, stream, stream]
 
 
 @pytest.mark.skipif(not HEADER.exists(), reason="the CUDA toolkit is not installed")

@@ -1,4 +1,4 @@
-"""Floating-point instructions. Approximate, flushing and directed-rounding forms stay unknown."""
+"""Floating-point instructions. Approximate and flushing forms stay unknown."""
 
 import numpy as np
 
@@ -46,9 +46,14 @@ def _arithmetic(operands, name, kind):
     return _in_double(operands, function, kind, 2)
 
 
-@opcode("(sqrt|rcp).rn.(f32|f64)")
+# PTX has only approximate forms of all but the first two. kernels.py asks for these in their place.
+_UNARY = {"sqrt": np.sqrt, "rcp": np.reciprocal, "rsqrt": lambda a: 1 / np.sqrt(a)}
+_UNARY |= {"ex2": np.exp2, "lg2": np.log2, "sin": np.sin, "cos": np.cos, "tanh": np.tanh}
+
+
+@opcode(f"({'|'.join(_UNARY)}).rn.(f32|f64)")
 def _unary(operands, name, kind):
-    return _in_double(operands, np.sqrt if name == "sqrt" else np.reciprocal, kind, 1)
+    return _in_double(operands, _UNARY[name], kind, 1)
 
 
 @opcode(f"fma.rn.{FLOAT}")
@@ -57,6 +62,23 @@ def _fma(operands, kind):
     if kind == "f64":
         return operands.compute(fma_double, *[kind] * 4, selected_only=True)
     return _in_double(operands, fma_short, kind, 3)
+
+
+@opcode("fma.rm.f32")
+def _fma_rounded_down(operands):
+    """NVIDIA's expf uses it, and the next instruction."""
+
+    def fma(*values):
+        exact = fma_short(*(widen(value, "f32") for value in values))
+        nearest = exact.astype(np.float32)
+        return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+    return operands.compute(fma, *["f32"] * 4)
+
+
+@opcode("cvt.sat.f32.f32")
+def _saturate(operands):
+    return _in_double(operands, lambda a: np.nan_to_num(a).clip(0, 1), "f32", 1)
 
 
 @opcode("(add|sub|fma)(?:.rn)?.f32.(f16|bf16)")

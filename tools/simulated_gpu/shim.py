@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("shim.c")
+SOURCE = Path(__file__).parent / "csrc/shim.c"
 COMPILER = shlex.split(os.environ.get("CC", "cc"))
 
 
@@ -77,14 +77,21 @@ def _built() -> tempfile.TemporaryDirectory:
     return folder
 
 
+def callbacks(handler: Callable[..., int]) -> dict[str, int]:
+    """For each entry point, the address of a C function that calls `handler(name, *arguments)`."""
+    addresses = {}
+    for name, types in SIGNATURES.items():
+        _callbacks.append(ctypes.CFUNCTYPE(c_int, *types)(functools.partial(handler, name)))
+        addresses[name] = ctypes.cast(_callbacks[-1], c_void_p).value
+    return addresses
+
+
 def export(handler: Callable[..., int]) -> str:
     """The path of a new library whose entry points call `handler(name, *arguments)`."""
     # The loader shares one copy of a file's variables, so each driver needs a file of its own.
     folder = _built().name
     path = shutil.copy(Path(folder, "shim.so"), tempfile.mkdtemp(dir=folder))
     library = ctypes.CDLL(path)
-    for name, types in SIGNATURES.items():
-        callback = ctypes.CFUNCTYPE(c_int, *types)(functools.partial(handler, name))
-        _callbacks.append(callback)
-        c_void_p.in_dll(library, f"{name}_handler").value = ctypes.cast(callback, c_void_p).value
+    for name, address in callbacks(handler).items():
+        c_void_p.in_dll(library, f"{name}_handler").value = address
     return path

@@ -15,14 +15,15 @@ WIDEST_ACCESS = 32
 
 
 class Region:
-    """A range of real host memory."""
+    """A range of addresses, whose bytes lie `to_host` higher in this process."""
 
-    def __init__(self, address: int, nbytes: int):
+    def __init__(self, address: int, nbytes: int, to_host: int = 0):
         self.start, self.end = address, address + nbytes
         # The view is widened so that rows line up with addresses; its margins are never touched.
         self.base = address - address % WIDEST_ACCESS
         length = round_up(self.end - self.base, WIDEST_ACCESS)
-        self.bytes = np.frombuffer((ctypes.c_char * length).from_address(self.base), np.uint8)
+        view = (ctypes.c_char * length).from_address(self.base + to_host)
+        self.bytes = np.frombuffer(view, np.uint8)
 
 
 class Memory:

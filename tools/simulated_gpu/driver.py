@@ -2,21 +2,24 @@
 
 It departs from the real one in two ways: a launch finishes before it returns, so that a kernel's
 fault is that call's result; and a fault does not poison the context.
+
+kernels.py joins it to the GPUs that torch sees. Tests also use it alone, on the CPU's memory, for
+other GPU models and to inject failures.
 """
 
-import contextlib
 import ctypes
+import functools
 import itertools
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import shim
-from .errors import AccessError, LaunchError, MisalignedError, PtxError, SimError
-from .memory import Memory, round_up
-from .module import MAX_THREADS, Kernel, Module
+from .ptx.errors import AccessError, LaunchError, MisalignedError, PtxError, SimError
+from .ptx.memory import Memory, round_up
+from .ptx.module import MAX_THREADS, Kernel, Module
 from .shim import Result
 
 # Without cuKernelSetAttribute, no block gets more than this, static and dynamic together.
@@ -46,13 +49,13 @@ class DriverError(Exception):
         self.code = code
 
 
-def _require(condition, code: Result, reason: str) -> None:
+def require(condition, code: Result, reason: str) -> None:
     if not condition:
         raise DriverError(code, reason)
 
 
 def _give(out, value) -> None:
-    _require(out, Result.INVALID_VALUE, "the result pointer is NULL")
+    require(out, Result.INVALID_VALUE, "the result pointer is NULL")
     out[0] = value
 
 
@@ -95,7 +98,7 @@ class _Entry:
     shared_limits: dict[Device, int] = field(default_factory=dict)
 
     def check(self, device: Device) -> None:
-        _require(
+        require(
             _suits(self.target, self.is_cubin, device.capability),
             Result.NO_BINARY_FOR_GPU if self.is_cubin else Result.INVALID_PTX,
             f"{self.target} code does not run on capability {device.capability}",
@@ -114,17 +117,6 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     context: int
-
-
-@dataclass
-class Graph:
-    """Captured launches, each with a copy of its parameter bytes."""
-
-    nodes: list[Callable[[], None]] = field(default_factory=list)
-
-    def replay(self) -> None:
-        for node in self.nodes:
-            node()
 
 
 class _PerThread(threading.local):
@@ -149,8 +141,10 @@ class StandInDriver:
         self._contexts: dict[int, Context] = {}  # Those that may be pushed.
         self._cubins: dict[bytes, str] = {}
         self._failures: dict[str, int] = {}
-        self._captures: dict[int, Graph] = {}
-        self.path = shim.export(self._dispatch)
+
+    @functools.cached_property
+    def path(self) -> str:
+        return shim.export(self._dispatch)
 
     def register(self, cubin: bytes, ptx_text: str) -> None:
         """Say which PTX to run in place of a cubin."""
@@ -179,16 +173,6 @@ class StandInDriver:
             raise ValueError(f"{entry_point} is not one of {list(shim.SIGNATURES)}")
         self._failures[entry_point] = code
 
-    @contextlib.contextmanager
-    def capture(self, stream: int) -> Iterator[Graph]:
-        """Record the launches on a created stream instead of running them."""
-        self._find("stream", stream)
-        self._captures[stream] = Graph()
-        try:
-            yield self._captures[stream]
-        finally:
-            del self._captures[stream]
-
     def check(self) -> None:
         """Raise the first recorded error, if there is one, and forget them all."""
         errors, self.errors = self.errors, []
@@ -201,7 +185,7 @@ class StandInDriver:
             if (code := self._failures.pop(name, None)) is not None:
                 return int(code)
             ready = self._initialised or name in ("cuInit", "cuGetErrorName")
-            _require(ready, Result.NOT_INITIALIZED, f"{name} came before cuInit")
+            require(ready, Result.NOT_INITIALIZED, f"{name} came before cuInit")
             getattr(self, f"_{name}")(*args)
         except BaseException as error:
             self.errors.append(error)
@@ -211,15 +195,21 @@ class StandInDriver:
         return Result.SUCCESS
 
     def _device(self, ordinal: int) -> Device:
-        _require(0 <= ordinal < len(self.devices), Result.INVALID_DEVICE, f"no device {ordinal}")
+        require(0 <= ordinal < len(self.devices), Result.INVALID_DEVICE, f"no device {ordinal}")
         return self.devices[ordinal]
 
     def _retain(self, handle: int, device: Device) -> Context:
         return self._contexts.setdefault(handle, Context(handle, device))
 
     def _current(self) -> Context:
-        _require(self._thread.contexts, Result.INVALID_CONTEXT, "this thread has no context")
+        require(self._thread.contexts, Result.INVALID_CONTEXT, "this thread has no context")
         return self._thread.contexts[-1]
+
+    def _context_of(self, stream: int) -> Context:
+        return self._current() if stream in DEFAULT_STREAMS else self._find("stream", stream)
+
+    def _submit(self, stream: int, device: Device, launch: Callable[[], None]) -> None:
+        launch()
 
     def _create(self, kind: str, owner: Context | None, value) -> int:
         handle = next(_handles)
@@ -228,19 +218,25 @@ class StandInDriver:
 
     def _find(self, kind: str, handle: int, context: Context | None = None):
         found, owner, value = self._objects.get(handle, (None, None, None))
-        _require(found == kind, Result.INVALID_HANDLE, f"{handle} is not a {kind}")
-        _require(context in (None, owner), Result.INVALID_HANDLE, f"another context's {kind}")
+        require(found == kind, Result.INVALID_HANDLE, f"{handle} is not a {kind}")
+        require(context in (None, owner), Result.INVALID_HANDLE, f"another context's {kind}")
         return value
 
+    def _entry(self, handle: int, context: Context | None = None) -> _Entry:
+        """A CUkernel serves any context, and a CUfunction only the one that it was made in."""
+        if self._objects.get(handle, [None])[0] == "function":
+            return self._find("function", handle, context)
+        return self._find("kernel", handle)
+
     def _cuInit(self, flags):
-        _require(flags == 0, Result.INVALID_VALUE, "the flags must be 0")
-        _require(self.devices, Result.NO_DEVICE, "there are no devices")
+        require(flags == 0, Result.INVALID_VALUE, "the flags must be 0")
+        require(self.devices, Result.NO_DEVICE, "there are no devices")
         self._initialised = True
 
     def _cuGetErrorName(self, code, out):
         name = _ERROR_NAMES.get(code)
         _give(out, name and ctypes.addressof(name))
-        _require(name, Result.INVALID_VALUE, f"{code} is not a known code")
+        require(name, Result.INVALID_VALUE, f"{code} is not a known code")
 
     def _cuDeviceGet(self, out, ordinal):
         _give(out, self._device(ordinal).index)
@@ -248,7 +244,7 @@ class StandInDriver:
     def _cuDeviceGetAttribute(self, out, attribute, ordinal):
         device = self._device(ordinal)
         values = {16: device.sm_count, 75: device.capability[0], 76: device.capability[1]}
-        _require(attribute in values, Result.INVALID_VALUE, f"attribute {attribute} is unknown")
+        require(attribute in values, Result.INVALID_VALUE, f"attribute {attribute} is unknown")
         _give(out, values[attribute])
 
     def _cuDevicePrimaryCtxRetain(self, out, ordinal):
@@ -262,8 +258,8 @@ class StandInDriver:
         _give(out, self._current().device.index)
 
     def _cuCtxPushCurrent_v2(self, context):
-        _require(context, Result.INVALID_VALUE, "the context is NULL")
-        _require(context in self._contexts, Result.INVALID_CONTEXT, f"{context:#x} is not retained")
+        require(context, Result.INVALID_VALUE, "the context is NULL")
+        require(context in self._contexts, Result.INVALID_CONTEXT, f"{context:#x} is not retained")
         self._thread.contexts.append(self._contexts[context])
 
     def _cuCtxPopCurrent_v2(self, out):
@@ -282,11 +278,11 @@ class StandInDriver:
 
     def _cuLibraryLoadData(self, out, image, *options):
         """As in CUDA's lazy mode, the code meets a device only when a context first needs it."""
-        _require(image, Result.INVALID_VALUE, "the image is NULL")
-        _require(not any(options), Result.INVALID_VALUE, "no option is modelled")
+        require(image, Result.INVALID_VALUE, "the image is NULL")
+        require(not any(options), Result.INVALID_VALUE, "no option is modelled")
         text = ctypes.string_at(image)
         is_cubin = text.startswith(b"\x7fELF")
-        _require(is_cubin or b".version" in text, Result.INVALID_IMAGE, "neither cubin nor PTX")
+        require(is_cubin or b".version" in text, Result.INVALID_IMAGE, "neither cubin nor PTX")
         try:
             module = self._decode(self._ptx_of_cubin(image) if is_cubin else text.decode())
         except PtxError as error:
@@ -296,8 +292,8 @@ class StandInDriver:
     def _cuLibraryGetKernel(self, out, library, name):
         module, is_cubin = self._find("library", library)
         kernels = module.kernels
-        _require(name, Result.INVALID_VALUE, "the name is NULL")
-        _require(name.decode() in kernels, Result.NOT_FOUND, f"{name} is not in {list(kernels)}")
+        require(name, Result.INVALID_VALUE, "the name is NULL")
+        require(name.decode() in kernels, Result.NOT_FOUND, f"{name} is not in {list(kernels)}")
         entry = _Entry(kernels[name.decode()], module.target, is_cubin)
         _give(out, self._create("kernel", None, entry))
 
@@ -307,37 +303,36 @@ class StandInDriver:
         _give(out, self._create("function", context, entry))
 
     def _cuKernelSetAttribute(self, attribute, value, kernel, ordinal):
-        device, entry = self._device(ordinal), self._find("kernel", kernel)
-        _require(attribute == 8, Result.INVALID_VALUE, f"attribute {attribute} is unknown")
+        device, entry = self._device(ordinal), self._entry(kernel)
+        require(attribute == 8, Result.INVALID_VALUE, f"attribute {attribute} is unknown")
         total = entry.kernel.static_shared_bytes + value
-        _require(total <= device.limits.block_kib * 1024, Result.INVALID_VALUE, f"{total} bytes")
+        require(total <= device.limits.block_kib * 1024, Result.INVALID_VALUE, f"{total} bytes")
         entry.shared_limits[device] = total
 
     def _cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, shared):
         """Registers are not counted: only the assembler knows how many a kernel uses."""
         context = self._current()
         entry, limits = self._find("function", function, context), context.device.limits
-        _require(threads > 0, Result.INVALID_VALUE, "the block size must be positive")
+        require(threads > 0, Result.INVALID_VALUE, "the block size must be positive")
         fits = threads <= MAX_THREADS and entry.fits(context.device, shared)
         by_memory = limits.kib * 1024 // (shared + entry.kernel.static_shared_bytes or 1)
         blocks = min(limits.blocks, limits.threads // round_up(threads, 32), by_memory)
         _give(out, min(blocks, context.device.resident_blocks) if fits else 0)
 
     def _cuLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, params, extra):
-        """Takes a CUkernel, which runs in its stream's context."""
-        entry, stream = self._find("kernel", handle), stream or 0
-        context = self._current() if stream in DEFAULT_STREAMS else self._find("stream", stream)
+        context = self._context_of(stream := stream or 0)
+        entry = self._entry(handle, context)
         kernel, device = entry.kernel, context.device
         entry.check(device)
-        _require(not extra, Result.INVALID_VALUE, "only the kernelParams form is modelled")
+        require(not extra, Result.INVALID_VALUE, "only the kernelParams form is modelled")
         try:
             grid, block = kernel.check_shape((gx, gy, gz), (bx, by, bz))
         except LaunchError as error:
             raise DriverError(Result.INVALID_VALUE, str(error)) from error
-        _require(entry.fits(device, shared), Result.INVALID_VALUE, f"{shared} shared bytes")
+        require(entry.fits(device, shared), Result.INVALID_VALUE, f"{shared} shared bytes")
         args = []
         for i, param in enumerate(kernel.params):
-            _require(params and params[i], Result.INVALID_VALUE, f"parameter {i} is missing")
+            require(params and params[i], Result.INVALID_VALUE, f"parameter {i} is missing")
             args.append(ctypes.string_at(params[i], param.size))
 
         def run():
@@ -345,10 +340,7 @@ class StandInDriver:
             self.launches.append(Launch(*where))
             kernel.launch(device.memory, grid, block, args, shared)
 
-        if stream in self._captures:
-            self._captures[stream].nodes.append(run)
-        else:
-            run()
+        self._submit(stream, device, run)
 
 
 def _suits(target: str, is_cubin: bool, capability: tuple[int, int]) -> bool:
@@ -365,6 +357,6 @@ def _check_resources(kernel: Kernel, capability: tuple[int, int]) -> None:
     for param in kernel.params:
         size = round_up(size, param.alignment) + param.size
     limit = 32764 if capability >= (7, 0) else 4096
-    _require(size <= limit, Result.INVALID_PTX, f"{kernel.name} has {size} bytes of parameters")
+    require(size <= limit, Result.INVALID_PTX, f"{kernel.name} has {size} bytes of parameters")
     shared = kernel.static_shared_bytes
-    _require(shared <= MAX_SHARED_BYTES, Result.INVALID_PTX, f"{shared} bytes of shared memory")
+    require(shared <= MAX_SHARED_BYTES, Result.INVALID_PTX, f"{shared} bytes of shared memory")

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from . import audit_amdgcn, audit_ptx
+from simulated_gpu.ptx import audit_amdgcn, audit_ptx
+
 from .compilers import compile_triton
 from .harness import cuda, handwritten
 

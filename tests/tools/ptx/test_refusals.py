@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from . import (
+from simulated_gpu.ptx import (
     AccessError,
     LaunchError,
     Memory,
@@ -14,6 +14,7 @@ from . import (
     SyncError,
     execution,
 )
+
 from .harness import cuda, handwritten, launch
 
 

@@ -5,7 +5,8 @@ import struct
 import numpy as np
 import pytest
 
-from . import Memory, Module
+from simulated_gpu.ptx import Memory, Module
+
 from .harness import cuda, launch
 
 # NVRTC uses a different LLVM from sm_100 on. The first two need CUDA 12's.

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from . import Module
+from simulated_gpu.ptx import Module
+
 from .compilers import compile_triton
 from .harness import launch
 

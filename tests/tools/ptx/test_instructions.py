@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from . import SimError
-from .floats import flushes_subnormals
+from simulated_gpu.ptx import SimError
+from simulated_gpu.ptx.floats import flushes_subnormals
+
 from .harness import handwritten, launch
 
 REGISTER = {16: "%h", 32: "%r", 64: "%rd"}

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from . import Memory, Module
+from simulated_gpu.ptx import Memory, Module
+
 from .compilers import compile_cuda
 
 

@@ -1,0 +1,112 @@
+"""On a GPU, a draw's host side does as torch's does: the same refusals, and no more waiting."""
+
+import contextlib
+import itertools
+import warnings
+
+import pytest
+import torch
+from torch import distributions
+
+import fastnoise
+from fastnoise._install.table import Kind, kind_of
+
+from .calls import OPERATORS, arguments, call
+from .test_drop_in import assert_like_torch
+
+pytestmark = pytest.mark.gpu
+
+
+def waits(function):
+    """How often the host waits for the GPU, once the kernels have been loaded."""
+    function()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(each.message) for each in said)
+
+
+def calls_that_need_not_wait():
+    """The CPU fallback has to fetch these operators' parameters from the GPU."""
+    fetching = "_standard_gamma", "_sample_dirichlet", "poisson", "binomial"
+    found = {}
+    for name, generator in itertools.product(OPERATORS, (None, torch.Generator("cuda"))):
+        given = arguments(name, "cuda")
+        if generator and "generator" in str(OPERATORS[name]._schema):
+            given["generator"] = generator
+        if not name.startswith(fetching):
+            found[name, bool(generator)] = lambda name=name, given=given: call(name, given)
+    x, on_host = torch.full((4, 6), 0.5, device="cuda"), torch.tensor(0.5)
+    made = [
+        *(kind(x, x + 1) for kind in (distributions.Normal, distributions.Uniform)),
+        *(kind(x, x) for kind in (distributions.Laplace, distributions.Gumbel)),
+        *(kind(x) for kind in (distributions.Bernoulli, distributions.Categorical)),
+        distributions.Exponential(x),
+        distributions.MultivariateNormal(x, torch.eye(6, device="cuda")),
+    ]
+    found |= {type(each).__name__: each.sample for each in made}
+    return found | {
+        "a float64 std": lambda: torch.normal(x, x.double()),
+        "a p on the host": lambda: x.clone().bernoulli_(on_host),
+        "samples with replacement": lambda: torch.multinomial(x, 9, True),
+        "a long permutation": lambda: torch.randperm(5000, device="cuda"),
+        "equal bounds": lambda: x.clone().uniform_(1, 1),
+        "unbounded integers": lambda: x.long().random_(),
+    }
+
+
+def test_the_count_of_waits_sees_one():
+    assert waits(torch.ones((), device="cuda").item) == 1
+
+
+@pytest.mark.parametrize("how", ["install", "patch"])
+def test_no_draw_waits_where_torchs_does_not(how):
+    calls = calls_that_need_not_wait()
+    allowed = {name: waits(function) for name, function in calls.items()}
+    with fastnoise.patch() if how == "patch" else contextlib.nullcontext(fastnoise.install()):
+        assert [name for name, each in calls.items() if waits(each) > allowed[name]] == []
+
+
+def test_none_of_fastnoises_own_draws_waits():
+    x, p = torch.ones(4, 6, device="cuda"), torch.full((6,), 0.5, device="cuda")
+    normal = fastnoise.Normal(x, p)
+
+    def draws(**key):
+        fastnoise.normal_(x.clone(), p, mean=torch.tensor(1.0), **key)
+        fastnoise.add_normal_(x.clone(), p.double(), **key)
+        fastnoise.bernoulli_(x.clone(), p.half(), **key)
+        fastnoise.bernoulli_(x.clone(), torch.tensor(0.5), **key)
+        for draw in (fastnoise.uniform_, fastnoise.trunc_normal_, fastnoise.exponential_):
+            draw(x.clone(), **key)
+        fastnoise.dropout(x.clone().requires_grad_(), **key).backward(x)
+        fastnoise.randint_like(x, 9, **key), fastnoise.randperm(9, device="cuda"), normal.sample()
+        for way in ((1,), (3,), (9, True)):
+            fastnoise.multinomial(x, *way, **key)
+
+    rows = [fastnoise.Generator(row) for row in range(4)]
+    for key in ({}, {"seed": 1}, {"generator": rows[0]}, {"generator": rows}):
+        assert waits(lambda key=key: draws(**key)) == 0, key
+
+
+def test_arguments_on_other_devices_are_taken_or_refused_as_by_torch():
+    """Each tensor in turn is moved, whole and as a single number, away from all the others."""
+    devices = ["cpu", *(f"cuda:{index}" for index in range(min(torch.cuda.device_count(), 2)))]
+    # The other operators call these, and then copy, which may fail after a draw in torch too.
+    names = [name for name in OPERATORS if kind_of(name) is not Kind.COMPOSITE]
+    calls = []
+    for name, (home, away) in itertools.product(names, itertools.permutations(devices, 2)):
+        tensors = [key for key, value in arguments(name).items() if torch.is_tensor(value)]
+        for key, single in itertools.product(tensors * (len(tensors) > 1), (False, True)):
+
+            def moved(name=name, home=home, away=away, key=key, single=single):
+                given = arguments(name, home)
+                given[key] = (given[key].flatten()[-1] if single else given[key]).to(away)
+                return call(name, given)[0]
+
+            calls.append(((name, home, key, away, single), moved))
+    assert len(calls) > 200
+    assert_like_torch(calls)

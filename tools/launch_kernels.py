@@ -1,0 +1,44 @@
+"""Launches every GPU kernel of both back ends, briefly. It is what compute-sanitizer watches."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from fastnoise import _backends
+from fastnoise._backends import cpu, guard, selfcheck
+from fastnoise._backends.job import DTYPES, TRAITS, VARIANTS, Dim, Job, Kernel, Variant
+
+COUNT = 4099  # Whole tiles, and then a part of a vector.
+
+
+def fill_to_the_end(kernel: Kernel, variant: Variant, device: torch.device) -> torch.Tensor:
+    """The output and the input are whole allocations, so an access past either end shows."""
+    traits = TRAITS[variant.op]
+    out = torch.ones(COUNT, dtype=DTYPES[variant.dtype], device=device)
+    input = torch.ones(COUNT, dtype=DTYPES[traits.shift_type[variant.dtype]], device=device)
+    constants = *selfcheck.EXACT.get(traits.name, [()])[0], *selfcheck.CONSTANTS
+    dims = (Dim(COUNT, 1, 1, shift=int(traits.input)),) * variant.strided
+    job = Job(variant.op, variant.dtype, constants, (out.data_ptr(), 0, COUNT), dims)
+    kernel(job._replace(shifts=input.data_ptr() * traits.input), 1, 2, 3, 0)
+    return out.cpu().view(torch.uint8)
+
+
+def main() -> None:
+    device = torch.device("cuda", 0)
+    torch.zeros(1, device=device)  # Starts CUDA on this thread, before the others use it.
+    for name in _backends.candidates(device):
+        load = _backends.LOADERS[name]
+        load(device, VARIANTS[0])  # Likewise for the compiler.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            kernels = list(pool.map(load, [device] * len(VARIANTS), VARIANTS))
+        for variant, kernel in zip(VARIANTS, kernels, strict=True):
+            guard.check(kernel, device, variant)  # It takes every branch, transposing included.
+            want = fill_to_the_end(cpu.load(), variant, torch.device("cpu"))
+            if not torch.equal(fill_to_the_end(kernel, variant, device), want):
+                raise SystemExit(f"{name}: {variant} differs from the CPU")
+        print(f"{name}: {len(kernels)} kernels give the CPU's bits", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -37,7 +37,7 @@ def steps(folder: Path) -> dict[str, Step]:
 
     def benchmarks(name: str, chosen: str) -> Step:
         output = "--benchmark-quiet", f"--benchmark-json={folder / name}.json"
-        return Step([*PYTEST, "benchmarks", "-m", "gpu", "-k", chosen, *output])
+        return Step([*PYTEST, "benchmarks", "-m", "gpu", f"-k=({chosen})", *output])
 
     runs = [str(folder / f"{name}.json") for name in ("fills", "draws", "programs")]
     return {

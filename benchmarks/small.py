@@ -16,6 +16,9 @@ SINGLE = torch.float32
 def draws(device, g):
     where = {} if device == "cpu" else {"device": device}
     sigma, sigmas = torch.tensor(0.1, device=device), (0.5 + k / 2**30 for k in itertools.count())
+    numbers, spread = torch.zeros(64, dtype=torch.complex64, **where), torch.ones(16, **where)
+    our_rows = [g.child("row", row) for row in range(4)]
+    torch_rows = [torch.Generator(device) for _ in range(4)]
     cases = {
         ("randn", "2^6"): (
             lambda x: fastnoise.randn(64, generator=g, **where),
@@ -34,12 +37,30 @@ def draws(device, g):
             lambda x: fastnoise.trunc_normal_(x, next(sigmas), generator=g),
             lambda x: torch.nn.init.trunc_normal_(x, 0, next(sigmas)),
         ),
+        ("normal_, complex", "2^6"): (
+            lambda x: fastnoise.normal_(numbers, generator=g),
+            lambda x: numbers.normal_(),
+        ),
+        ("normal_, a generator for each row", "4x16"): (
+            lambda x: fastnoise.normal_(x, generator=our_rows),
+            lambda x: [
+                row.normal_(generator=each) for row, each in zip(x, torch_rows, strict=True)
+            ],
+        ),
+        ("normal_, list, tensor sigma", "4 x 16"): (
+            lambda xs: fastnoise.normal_(xs, spread, generator=g),
+            lambda xs: [x.normal_().mul_(spread) for x in xs],
+        ),
         ("randperm", "1000"): (
             lambda x: fastnoise.randperm(1000, generator=g, **where),
             lambda x: torch.randperm(1000, **where),
         ),
     }
     arguments = {"8x8": lambda **options: torch.zeros(8, 8, **options).T, "64x64": zeros(64, 64)}
+    arguments |= {
+        "4x16": zeros(4, 16),
+        "4 x 16": lambda **options: [*torch.zeros(4, 16, **options)],
+    }
     for (case, size), (ours, theirs) in cases.items():
         make = arguments.get(size, zeros(64))
         yield Row(case, size, SINGLE, make, plain(fastnoise=ours, torch=theirs))

@@ -17,20 +17,36 @@ def cpu_fill(
 ) -> None:
     """Runs a job on `cpu_paths()[path]`."""
 
-def cuda_launch(
-    kernel: bytes,
-    cuda_stream: int,
-    job: tuple[Any, ...],
-    seed: int,
-    stream: int,
-    offset: int,
-    keys: int,
-    /,
-) -> int:
-    """Launches a job and returns a CUresult. `kernel` is a CudaKernel (csrc/cuda/launch.h)."""
+def cuda_kernel(
+    loaded: bytes, current_stream: Callable[[int], int], device: int, check: Callable[..., None], /
+) -> Callable[[Any, int, int, int, int], None]:
+    """A Kernel. `loaded` is a CudaKernel (csrc/cuda/launch.h), and `check` takes errors."""
 
-def configure(objects: dict[str, Any], /) -> None:
-    """Hands `shortcut` the objects that it works with. Until then it declines every draw."""
+def plan(
+    op: int, by_row: bool, small: int, most_in_view: int, windows: tuple[Any, ...], /
+) -> tuple[tuple[int, Any], ...] | int:
+    """Jobs, each after the index of a window that it fills, or else a Reason (csrc/plan/planner.h).
+
+    A window is (constants, tensor, start, row, whole_strides, *operands), and a tensor is
+    (address, dtype, device, sizes, strides).
+    """
+
+def is_backed(
+    address: int, sizes: Any, strides: Any, itemsize: int, storage_offset: int, nbytes: int, /
+) -> bool:
+    """Whether a storage of `nbytes` holds all of a tensor's elements."""
+
+def shares_memory(sizes: Any, strides: Any, /) -> bool:
+    """Whether two of a tensor's elements have one address."""
+
+def normal_constants(op: int, dtype: int, sigma: float, second: float, /) -> tuple[float, float]:
+    """The scale and the shift, or infinity for one that is too large. See csrc/plan/traits.h."""
+
+def configure(objects: dict[str, Any], /) -> tuple[bool, bool, bool]:
+    """Hands `shortcut` the objects that it works with. Until then it declines every draw.
+
+    Returns whether it can work, and whether it uses torch's exports and its generator's layout.
+    """
 
 def shortcut(
     target: Any,
@@ -47,23 +63,23 @@ def shortcut(
     """As `_engine.fill.fill`, or None if it declines."""
 
 def fill_kernel(
-    general: Callable[..., _T], operation: Any, defaults: tuple[Any, ...], reverse: bool, /
+    operation: Any, defaults: tuple[Any, ...], reverse: bool, general: Callable[..., _T], /
 ) -> Callable[..., _T]:
-    """A kernel for one of torch's in-place operators, which runs no Python for a plain CPU draw.
+    """A kernel for one of torch's in-place operators, which runs no Python for a plain draw.
 
     The arguments after the tensor, perhaps reversed, are the operation's. `general` does the rest.
     """
 
-def randperm_kernel(general: Callable[..., _T], operation: Any, /) -> Callable[..., _T]:
+def randperm_kernel(operation: Any, general: Callable[..., _T], /) -> Callable[..., _T]:
     """The same for a small randperm with `out=`. The operation makes the keys that it sorts."""
 
-def plain_key() -> tuple[int, int, int] | None:
-    """The next default key, unless it has to come through `Tensor.random_` or an override."""
+def plain_key(provider: Any, /) -> tuple[int, int, int] | None:
+    """A TorchKeys' next key, if that may come straight from torch's generator."""
 
-def key_is_plain() -> bool:
-    """Whether `plain_key` would give the key of a draw that has none, which it takes unseen."""
+def is_plain(tensor: Any, /) -> bool:
+    """Whether it is quickly seen that this call is eager, and the tensor plain and not empty."""
 
-def take(words: list[bytearray], count: int, /) -> list[tuple[int, int, int]] | int:
+def take(words: list[bytearray], count: int, /) -> tuple[tuple[int, int, int], ...] | int:
     """Moves these Generators' words and returns their keys, in one step that nothing interrupts.
 
     If one would pass the stream's end, none moves, and the result is that one's offset.

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 
+from ._errors import RefusedTypeError, RefusedValueError
 from ._stream import END
 
 REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -19,7 +20,7 @@ INTEGRAL = (*_SIGNED, torch.uint8, torch.uint16, torch.uint32, torch.uint64, tor
 def whole(name: str, value: Any) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer; got {value!r}")
+            raise RefusedTypeError(f"{name} must be an integer; got {value!r}")
         value = operator.index(value)
     return cast(int, value)
 
@@ -27,7 +28,7 @@ def whole(name: str, value: Any) -> int:
 def integer(name: str, value: Any, lowest: int, highest: int) -> int:
     value = whole(name, value)
     if not lowest <= value <= highest:
-        raise ValueError(f"{name} must be from {lowest} to {highest}; got {value}")
+        raise RefusedValueError(f"{name} must be from {lowest} to {highest}; got {value}")
     return cast(int, value)
 
 
@@ -39,14 +40,14 @@ def word(name: str, value: Any) -> int:
 def state(value: Any, version: int, names: Collection[str] | None = None) -> None:
     """What a state_dict() of this `version` returned, with these keys if they are given."""
     if not isinstance(value, Mapping):
-        raise TypeError(f"state must come from state_dict(); got {type(value).__name__}")
+        raise RefusedTypeError(f"state must come from state_dict(); got {type(value).__name__}")
     if value.get("version") != version:
-        raise ValueError(
+        raise RefusedValueError(
             f"the state has version {value.get('version')!r}, but this fastnoise knows only version"
             f" {version}; if a later release saved it, upgrade"
         )
     if names is not None and set(value) != set(names):
-        raise ValueError(f"state must hold {', '.join(names)}; got {list(value)}")
+        raise RefusedValueError(f"state must hold {', '.join(names)}; got {list(value)}")
 
 
 def window(offset: int, count: int) -> None:
@@ -55,7 +56,7 @@ def window(offset: int, count: int) -> None:
 
 
 def past_the_end(offset: int, count: int) -> ValueError:
-    return ValueError(
+    return RefusedValueError(
         f"{count} positions from offset {offset} would end past 2**63, where the stream ends;"
         " use a lower offset or another stream"
     )
@@ -64,25 +65,24 @@ def past_the_end(offset: int, count: int) -> ValueError:
 def number(name: str, value: Any, *, finite: bool = True) -> float:
     if type(value) is not float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a real number; got {type(value).__name__}")
+            raise RefusedTypeError(f"{name} must be a real number; got {type(value).__name__}")
         try:
             value = float(value)
         except OverflowError:
-            raise ValueError(f"{name} is too large for a float; got {value}") from None
+            raise RefusedValueError(f"{name} is too large for a float; got {value}") from None
     if not (-math.inf < value < math.inf if finite else value == value):
-        raise ValueError(f"{name} must be {'finite' if finite else 'a number'}; got {value}")
+        raise RefusedValueError(f"{name} must be {'finite' if finite else 'a number'}; got {value}")
     return float(value)
 
 
+def bounded(name: str, value: Any, highest: float = math.inf) -> float:
+    """A finite number from 0 to `highest`."""
+    checked = number(name, value)
+    if not 0 <= checked <= highest:
+        rule = "not be negative" if highest == math.inf else f"be from 0 to {highest}"
+        raise RefusedValueError(f"{name} must {rule}; got {checked}")
+    return checked
+
+
 def probability(value: Any) -> float:
-    checked = number("p", value)
-    if not 0 <= checked <= 1:
-        raise ValueError(f"p must be from 0 to 1; got {checked}")
-    return checked
-
-
-def sigma(value: Any) -> float:
-    checked = number("sigma", value)
-    if checked < 0:
-        raise ValueError(f"sigma must not be negative; got {checked}")
-    return checked
+    return bounded("p", value, 1)

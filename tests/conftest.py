@@ -1,4 +1,3 @@
-import contextlib
 import sys
 
 import pytest
@@ -35,10 +34,10 @@ def backend(request):
         yield device
 
 
-@pytest.fixture(params=["shortcut", "general"])
-def either_way(request):
-    """Once as for users, and once with no shortcut."""
-    with targets.no_shortcut() if request.param == "general" else contextlib.nullcontext():
+@pytest.fixture(params=targets.WAYS)
+def each_way(request):
+    """Once with the shortcut, once as on an untested torch, and once with no shortcut."""
+    with targets.way(request.param):
         yield
 
 

@@ -13,7 +13,7 @@ from fastnoise import _backends
 from fastnoise._backends import cpu, cuda
 from fastnoise._backends.cuda import driver, nvrtc
 from fastnoise._backends.cuda.tuning import default_tuning
-from fastnoise._engine import fill, shortcut
+from fastnoise._engine import shortcut
 from fastnoise._torch.devices import raw_stream
 from simulated_gpu.ptx import Memory
 from tests import simulated_cuda
@@ -33,11 +33,24 @@ def no_host_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
+# What each way takes from the shortcut. "methods" is how it runs on an untested release of torch.
+WAYS = {"direct": {}, "methods": {"exports": None, "twister": None}, "python": {"dlpack": None}}
+_way = {}
+
+
 @contextlib.contextmanager
+def way(name):
+    try:
+        with mock.patch.dict(_way, WAYS[name]):
+            shortcut.configure(**_way)
+            yield
+    finally:
+        shortcut.configure(**_way)
+
+
 def no_shortcut():
-    """Every draw takes the general way."""
-    with mock.patch.dict(vars(fill), shortcut=lambda *_: None):
-        yield
+    """Python plans every draw."""
+    return way("python")
 
 
 @contextlib.contextmanager
@@ -47,10 +60,10 @@ def serving(loaders, kernels=None, **replaced):
     state |= {"chosen": {}, "cpu_paths": {}, **replaced}
     try:
         with mock.patch.multiple(_backends, **state), mock.patch.dict(_backends.LOADERS, loaders):
-            shortcut.configure()
+            shortcut.configure(**_way)
             yield
     finally:
-        shortcut.configure()
+        shortcut.configure(**_way)
 
 
 def serving_cpu(loaders, kernels=None):

@@ -1,6 +1,7 @@
 """The recipes in docs/trainers.md, and the sampler under the real libraries' loaders."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -501,6 +502,7 @@ def one_rank(rank, folder, port):
 def test_two_processes(tmp_path):
     """A new interpreter imports the libraries once, and forks both ranks."""
     environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = str(ROOT / "tools")
     command = [sys.executable, "-m", "tests.test_trainers", tmp_path]
     subprocess.run(command, check=True, timeout=300, cwd=ROOT, env=os.environ | environment)
 
@@ -509,3 +511,24 @@ if __name__ == "__main__":
     gc.freeze()
     # The ranks meet through a file. The libraries want a port named, but never open it.
     torch.multiprocessing.start_processes(one_rank, (sys.argv[1], "1"), 2, start_method="fork")
+
+
+@pytest.mark.parametrize("change", ["class", "attribute"])
+def test_a_loader_that_accelerate_has_changed_keeps_the_epoch_and_is_told_once(
+    change, monkeypatch, request
+):
+    sampler = RandomSampler(ITEMS, seed=recipes.SEED)
+    loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(ITEMS, 4, sampler=sampler))
+    if change == "class":
+        request.addfinalizer(
+            functools.partial(setattr, type(loader), "__name__", "DataLoaderShard")
+        )
+        type(loader).__name__ = "Renamed"
+    else:
+        monkeypatch.setattr(type(loader), "total_batch_size", property(lambda _: _.renamed))
+    sampler.set_epoch(5)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        passes = [flat(batch["item"] for batch in loader) for _ in range(2)]
+    assert passes == [order(5), order(6)]
+    assert sum("does not recognise" in str(each.message) for each in said) == 1

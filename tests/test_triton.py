@@ -20,7 +20,7 @@ import fastnoise  # noqa: E402
 import fastnoise.triton  # noqa: E402
 from fastnoise._backends import cpu  # noqa: E402
 from fastnoise._backends import triton as backend  # noqa: E402
-from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, views  # noqa: E402
+from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, view  # noqa: E402
 from fastnoise._stream import reference  # noqa: E402
 from simulated_gpu.ptx import Memory, audit_amdgcn, audit_ptx  # noqa: E402
 from simulated_gpu.ptx.memory import GlobalSpace  # noqa: E402
@@ -291,7 +291,7 @@ def test_a_warp_writes_neighbouring_elements(monkeypatch, dtype, offset, dims, w
 
     monkeypatch.setattr(GlobalSpace, "store", spy)
     job = Job(CODES["normal"], dtype, (1.0, 0.0), (out.data_ptr(), 0, 4096))
-    simulate(next(views(job, dims)) if dims else job, (1, 0, offset), out)
+    simulate(view(job, dims) if dims else job, (1, 0, offset), out)
     width = width or out.itemsize
     assert list(steps) == [(width, width)]
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastnoise._backends.job import CODES, TRAITS, Dim, Job, Variant, views
+from fastnoise._backends.job import CODES, TRAITS, Dim, Job, Variant, view
 
 # Those of a standard normal cut to [-2, 2]. Most other operations use the first few.
 CONSTANTS = (1.0, 0.0, -2.0, 2.0, 0.9545, 9.771e7, 4.197e9, 4.197e9, 9.771e7)
@@ -50,7 +50,7 @@ class Case(NamedTuple):
             Dim(run, inner, 1),
             Dim(count // inner // run, *[inner * run] * 2),
         )
-        return next(views(job, dims))
+        return view(job, dims)
 
 
 CASES = [

@@ -80,24 +80,114 @@ int exponent(double x) {
   return e;
 }
 
-// floor(weight * 2^power), where the power may be beyond a double's range.
-struct Scale {
-  explicit Scale(int power)
+// A weight's share: floor(weight * 2^power), where the power may be beyond a double's range.
+struct Share {
+  Share() = default;
+  explicit Share(int power)
       : first(std::ldexp(1.0, power / 2)), second(std::ldexp(1.0, power - power / 2)) {}
   i64 operator()(double weight) const { return i64(weight * first * second); }
   double first, second;
 };
 
-template <class Real>
-void sum_row(u64 row, u64 n, i64* out) {
-  Real largest = 0;
-  for (u64 k = 0; k < n; ++k) largest = std::max(largest, read<Real>(row, k));
-  const int a = 62 - bit_length(n - 1) - exponent(largest);
-  const Scale rough(a);
-  i64 bound = i64(n), sum = 0;
+template <class Real, class Bits>
+Share share_in_row(u64 row, u64 n) {
+  Bits largest = 0;  // As integers, which vectorise. The bits of -0.0 are negative.
+  for (u64 k = 0; k < n; ++k) largest = std::max(largest, read<Bits>(row, k));
+  const int a = 62 - bit_length(n - 1) - exponent(bit_cast<Real>(largest));
+  const Share rough(a);
+  i64 bound = i64(n);
   for (u64 k = 0; k < n; ++k) bound += rough(read<Real>(row, k));
-  const Scale share(a + 63 - exponent(double(bound)));
-  for (u64 k = 0; k < n; ++k) out[k] = sum += share(read<Real>(row, k));
+  return Share(a + 63 - exponent(double(bound)));
+}
+
+// Finds the samples of some rows. Each row is cut into blocks of weights, a few blocks for each
+// sample, and only the running sum at the end of each block is kept. A guide counts the sums below
+// each value of their top bits, so that a point has few blocks left to search.
+template <class Real, class Bits>
+class Search {
+ public:
+  explicit Search(const Rows& job)
+      : n_(job.n), count_(job.count), length_(std::max<u64>(n_ / (8 * count_), 1)),
+        blocks_((n_ + length_ - 1) / length_), bits_(bit_length(std::min(n_, count_))),
+        width_((1ull << bits_) + 1),
+        room_(std::min(job.rows, std::max<u64>(kScratch / (blocks_ + width_), u64(job.threads)))),
+        sums_(new i64[room_ * blocks_]), guides_(new u64[room_ * width_]), shares_(room_) {}
+
+  u64 room() const { return room_; }  // In rows.
+
+  void run(const Rows& job) {
+    each_row(job, [&](u64 r, u64 weights) { sum_row(r, weights); });
+    i64* points = reinterpret_cast<i64*>(job.output);
+    parallel_for(job.threads, job.rows * count_, length_, [&](u64 begin, u64 end) {
+      for (u64 size; begin < end; begin += size) {
+        const u64 r = begin / count_;
+        size = std::min({kBatch, end - begin, (r + 1) * count_ - begin});
+        search(r, job.input + r * n_ * sizeof(Real), points + begin, size);
+      }
+    });
+  }
+
+ private:
+  static constexpr u64 kScratch = 1 << 18;  // In words, unless each thread's row needs more.
+  static constexpr u64 kBatch = 256;        // A loop without branches overlaps its cache misses.
+
+  u64 top(i64 sum) const { return u64(sum) << 1 >> (64 - bits_); }
+
+  void sum_row(u64 r, u64 weights) {
+    const Share share = shares_[r] = share_in_row<Real, Bits>(weights, n_);
+    i64 *const sums = &sums_[r * blocks_], sum = 0;
+    const u64 n = n_, length = length_;
+    for (u64 k = 0; length == 1 && k < n; ++k) sums[k] = sum += share(read<Real>(weights, k));
+    for (u64 k = 0, block = 0; length > 1 && k < n; sums[block++] = sum) {
+      const u64 end = std::min(n, k + length);
+      for (; k < end; ++k) sum += share(read<Real>(weights, k));
+    }
+    u64* const guide = &guides_[r * width_];
+    std::fill(guide, guide + width_, 0);
+    for (u64 block = 0, blocks = blocks_; block < blocks; ++block) ++guide[top(sums[block]) + 1];
+    std::partial_sum(guide, guide + width_, guide);
+  }
+
+  void search(u64 r, u64 weights, i64* points, u64 size) const {
+    const i64* const sums = &sums_[r * blocks_];
+    const u64 *const guide = &guides_[r * width_], last = blocks_ - 1, length = length_;
+    u64 low[kBatch], high[kBatch];
+    for (u64 j = 0; j < size; ++j) {
+      // Such a point is its words less one. Words of 0 come out as 1, which also gives point 0.
+      points[j] = i64(high_product(u64(sums[last]), u64(points[j]) + 1));
+      low[j] = guide[top(points[j])], high[j] = guide[top(points[j]) + 1];
+    }
+    for (int step = 0; step < 3; ++step) {  // These settle most points.
+      for (u64 j = 0; j < size; ++j) low[j] += sums[std::min(low[j], last)] <= points[j];
+    }
+    for (u64 j = 0; j < size; ++j) {
+      const i64* block = sums + std::min(low[j], last);
+      if (*block <= points[j]) block = std::upper_bound(block, sums + high[j], points[j]);
+      u64 k = u64(block - sums) * length;
+      if (length > 1) {
+        i64 rest = points[j] - (k ? block[-1] : 0);
+        while (k + 1 < n_ && (rest -= shares_[r](read<Real>(weights, k))) >= 0) ++k;
+      }
+      points[j] = i64(k);
+    }
+  }
+
+  const u64 n_, count_, length_, blocks_;
+  const int bits_;
+  const u64 width_, room_;
+  const std::unique_ptr<i64[]> sums_;
+  const std::unique_ptr<u64[]> guides_;
+  std::vector<Share> shares_;
+};
+
+template <class Real, class Bits>
+void choose_in_groups(Rows job) {
+  Search<Real, Bits> search(job);
+  for (u64 left = job.rows; left; left -= job.rows) {
+    job.rows = std::min(left, search.room());
+    search.run(job);
+    job.input += job.rows * job.n * job.size, job.output += job.rows * job.count * sizeof(i64);
+  }
 }
 
 }  // namespace
@@ -120,46 +210,8 @@ void winners(const Rows& job) {
   });
 }
 
-// A guide counts the sums below each value of the top bits, so a point has few left to search.
 void choose(const Rows& job) {
-  const int bits = bit_length(std::min(job.n, job.count));
-  const u64 width = (1ull << bits) + 1;
-  const auto top = [bits](i64 x) { return u64(x) << 1 >> (64 - bits); };
-  const std::unique_ptr<i64[]> sums(new i64[job.rows * job.n]);
-  std::vector<u64> guides(job.rows * width);
-  each_row(job, [&](u64 r, u64 weights) {
-    i64* row = &sums[r * job.n];
-    (job.size == 4 ? sum_row<float> : sum_row<double>)(weights, job.n, row);
-    u64* guide = &guides[r * width];
-    for (u64 k = 0; k < job.n; ++k) ++guide[top(row[k]) + 1];
-    std::partial_sum(guide, guide + width, guide);
-  });
-  i64* points = reinterpret_cast<i64*>(job.output);
-  parallel_for(job.threads, job.rows * job.count, 1, [&](u64 begin, u64 end) {
-    constexpr u64 kBatch = 256;  // A loop without branches overlaps its cache misses.
-    u64 low[kBatch], high[kBatch];
-    while (begin < end) {
-      const u64 r = begin / job.count;
-      const u64 size = std::min({kBatch, end - begin, (r + 1) * job.count - begin});
-      const i64* row = &sums[r * job.n];
-      const u64* guide = &guides[r * width];
-      i64* batch = points + begin;
-      for (u64 j = 0; j < size; ++j) {
-        // Such a point is its words less one. Words of 0 come out as 1, which also gives point 0.
-        batch[j] = i64(high_product(u64(row[job.n - 1]), u64(batch[j]) + 1));
-        low[j] = guide[top(batch[j])], high[j] = guide[top(batch[j]) + 1];
-      }
-      for (int step = 0; step < 3; ++step) {  // These settle most points.
-        for (u64 j = 0; j < size; ++j) low[j] += row[std::min(low[j], job.n - 1)] <= batch[j];
-      }
-      for (u64 j = 0; j < size; ++j) {
-        const i64* first = row + std::min(low[j], job.n - 1);
-        if (*first <= batch[j]) first = std::upper_bound(first, row + high[j], batch[j]);
-        batch[j] = first - row;
-      }
-      begin += size;
-    }
-  });
+  (job.size == 4 ? choose_in_groups<float, i32> : choose_in_groups<double, i64>)(job);
 }
 
 }  // namespace fastnoise

@@ -6,9 +6,12 @@
 #include <Python.h>
 
 #include <chrono>
+#include <new>
+#include <stdexcept>
 #include <thread>
 
 #include "../job.h"
+#include "../plan/few.h"
 
 namespace fastnoise {
 
@@ -25,6 +28,26 @@ class Ref {
  private:
   PyObject* object_;
 };
+
+// Owns several references.
+struct Refs : Few<PyObject*, 2> {
+  ~Refs() {
+    for (PyObject* object : *this) Py_XDECREF(object);
+  }
+  PyObject* hold(PyObject* object) { return add() = object; }
+};
+
+// A tuple of the new references that `item(0)`, `item(1)` and so on return.
+template <class Item>
+PyObject* make_tuple(size_t size, Item item) {
+  const Ref items(PyTuple_New(Py_ssize_t(size)));
+  for (size_t i = 0; items && i < size; ++i) {
+    PyObject* const each = item(i);
+    if (!each) return nullptr;
+    PyTuple_SetItem(items, Py_ssize_t(i), each);
+  }
+  return Py_XNewRef(items);
+}
 
 class WithoutGil {
  public:
@@ -43,18 +66,43 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
+struct PythonError {};  // Python's error indicator is set.
+
+inline void check_python() {
+  if (PyErr_Occurred()) throw PythonError();
+}
+
+inline void require(bool condition, const char* message) {
+  check_python();
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline u64 integer(PyObject* object) { return PyLong_AsUnsignedLongLongMask(object); }
+inline u64 item(PyObject* tuple, Py_ssize_t k) { return integer(PyTuple_GetItem(tuple, k)); }
+
+// Calls `function`, and turns what it throws into Python's error.
+template <class Function>
+PyObject* guarded(Function function) {
+  try {
+    return function();
+  } catch (const PythonError&) {
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  }
+  return nullptr;
+}
+
+template <class Function>
+PyCFunction erased(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 // The bytes of a Generator's `_words`.
 struct Words {
   Key key;
   bool direct;  // Whether positions may be taken without asking Python.
-
-  // The one place where a Generator moves by a draw. False if it would pass the stream's end.
-  bool take(u64 count, Key& taken) {
-    taken = key;
-    const bool fits = count <= (1ull << 63) - key.offset;
-    key.offset += fits * count;
-    return fits;
-  }
 };
 
 inline Words* words_of(PyObject* bytes) {
@@ -65,12 +113,26 @@ inline Words* words_of(PyObject* bytes) {
   return nullptr;
 }
 
-PyObject* py_configure(PyObject* const* args);
-PyObject* py_shortcut(PyObject* const* args);
-PyObject* py_small_rows(PyObject* const* args);
-PyObject* py_fill_kernel(PyObject* const* args);
-PyObject* py_randperm_kernel(PyObject* const* args);
-PyObject* py_plain_key(PyObject* const* args);
-PyObject* py_key_is_plain(PyObject* const* args);
+inline bool fits_stream(u64 offset, u64 count) { return count <= (1ull << 63) - offset; }
+
+// The one place where Generators move by a draw. Each gives a key, and moves `count` positions on.
+// If one would pass the stream's end, none moves, and its key is the last in `keys`. The caller
+// holds the GIL, so no other thread can see a part of this.
+inline bool take_each(const Few<Words*, 8>& generators, u64 count, Few<Key, 8>& keys) {
+  keys.reserve(generators.size());
+  for (Words* words : generators) {
+    if (!fits_stream((keys.add() = words->key).offset, count)) {
+      for (size_t moved = keys.size(); moved--;) generators[moved]->key = keys[moved];
+      return false;
+    }
+    words->key.offset += count;
+  }
+  return true;
+}
+
+using Function = PyObject*(PyObject* const* args);
+Function py_configure, py_shortcut, py_small_rows, py_fill_kernel, py_randperm_kernel, py_plain_key;
+Function py_plan, py_is_backed, py_shares_memory, py_normal_constants;
+Function py_is_plain, py_cpu_fill, py_cuda_kernel;
 
 }  // namespace fastnoise

@@ -1,117 +1,18 @@
-// fastnoise._C: turns Python's job tuples into structs, and lists the module's functions.
-#include <new>
-#include <stdexcept>
+// fastnoise._C: the list of the module's functions, and those that only unpack their arguments.
 #include <type_traits>
-#include <vector>
 
 #include "../cpu/categories.h"
 #include "../cpu/sort.h"
 #include "../cpu/threads.h"
-#include "../cuda/launch.h"
 #include "../replay/replay.h"
-#include "traits.h"
+#include "jobs.h"
 
 namespace fastnoise {
 namespace {
 
-struct PythonError {};  // Python's error indicator is set.
-
-void check_python() {
-  if (PyErr_Occurred()) throw PythonError();
-}
-
-void require(bool condition, const char* message) {
-  check_python();
-  if (!condition) throw std::invalid_argument(message);
-}
-
-u64 integer(PyObject* object) { return PyLong_AsUnsignedLongLongMask(object); }
-u64 item(PyObject* tuple, Py_ssize_t index) { return integer(PyTuple_GetItem(tuple, index)); }
-
-// (op, dtype, constants, spans, dims, run, scales, shifts, row), then seed, stream, offset, keys.
-class Job {
- public:
-  explicit Job(PyObject* const* args) {
-    PyObject* job = args[0];
-    require(PyTuple_Size(job) == 9, "a job has nine fields");
-    const u64 op_code = item(job, 0), dtype_code = item(job, 1);
-    require(op_code < kTraits.size() && dtype_code < kDtypeCount &&
-                kTraits[op_code].dtypes >> dtype_code & 1,
-            "no such kernel");
-    op = u32(op_code);
-    dtype = Dtype(dtype_code);
-    draw = {{integer(args[1]), integer(args[2]), integer(args[3])}, integer(args[4]), {}};
-    if (!kTraits[op].read_constants(PyTuple_GetItem(job, 2), dtype, draw)) throw PythonError();
-    read_spans(PyTuple_GetItem(job, 3));
-    read_view(job);
-    require(view.ndim || kTraits[op].dense, "this operation takes only views");
-    if (!kTraits[op].input) return;
-    require(item(job, 7) && (view.ndim || span_count == 1), "it needs an input, and one span");
-    if (!view.ndim) draw.to_input = item(job, 7) - first_.address;
-  }
-
-  u32 op;
-  Dtype dtype;
-  Draw draw;
-  const Span* spans = &first_;
-  size_t span_count;
-  u64 elements = 0;
-  View view;  // Only if view.ndim is not 0.
-
- private:
-  void read_spans(PyObject* tuple) {
-    const Py_ssize_t size = PyTuple_Size(tuple);
-    require(size > 0 && size % 3 == 0, "spans come as address, start and count");
-    span_count = size_t(size / 3);
-    for (Py_ssize_t i = 0; i < size; i += 3) {
-      first_ = {item(tuple, i), item(tuple, i + 1), item(tuple, i + 2)};
-      require(first_.count > 0, "a span is empty");
-      elements += first_.count;
-      if (size > 3) many_.push_back(first_);
-    }
-    if (size > 3) spans = many_.data();
-  }
-
-  void read_view(PyObject* job) {
-    PyObject* dims = PyTuple_GetItem(job, 4);
-    view.ndim = i32(PyTuple_Size(dims));
-    if (view.ndim == 0) return;
-    view.address = first_.address;
-    view.start = first_.start;
-    view.run = i32(item(job, 5));
-    view.scales = item(job, 6);
-    view.shifts = item(job, 7);
-    if (draw.keys) draw.keys += item(job, 8) * sizeof(Key);
-    require(view.ndim <= kMaxDims && view.run >= 0 && view.run < view.ndim &&
-                elements <= kMaxViewElements,
-            "a view is out of range");
-    for (int d = 0; d < view.ndim; ++d) {
-      PyObject* dim = PyTuple_GetItem(dims, d);
-      require(PyTuple_Size(dim) == 6, "a dimension has six fields");
-      view.dims[d] = {item(dim, 0),
-                      {item(dim, 1), item(dim, 2), item(dim, 3), item(dim, 4), item(dim, 5)}};
-      require(draw.keys || !view.dims[d].steps.key, "a key for each row needs a table of keys");
-    }
-  }
-
-  Span first_;
-  std::vector<Span> many_;
-};
-
-const char* bytes_of_size(PyObject* object, size_t size) {
-  require(PyBytes_Size(object) == Py_ssize_t(size), "wrong number of bytes");
-  return PyBytes_AsString(object);
-}
-
-const Path& path_at(PyObject* index) {
-  const Path* const* path = paths();
-  for (u64 skip = integer(index); skip && *path; --skip) ++path;
-  require(*path != nullptr, "no such CPU path");
-  return **path;
-}
-
 PyObject* py_set_tables(PyObject* const* args) {
-  set_tables(bytes_of_size(args[0], kTableBytes));
+  require(PyBytes_Size(args[0]) == kTableBytes, "wrong number of bytes");
+  set_tables(PyBytes_AsString(args[0]));
   return Py_NewRef(Py_None);
 }
 
@@ -143,53 +44,18 @@ PyObject* py_cpu_paths(PyObject* const*) {
   return names;
 }
 
-PyObject* py_cpu_fill(PyObject* const* args) {
-  const Path& path = path_at(args[0]);
-  const int threads = int(integer(args[1]));
-  const Job job(args + 2);
-  {
-    const WithoutGil released(job.elements >= kSerialElements);
-    if (job.view.ndim) fill(path, job.op, job.dtype, job.draw, job.view, threads);
-    else fill(path, job.op, job.dtype, job.draw, job.spans, job.span_count, threads);
-  }
-  return Py_NewRef(Py_None);
-}
-
-PyObject* py_cuda_launch(PyObject* const* args) {
-  CudaKernel kernel;
-  memcpy(&kernel, bytes_of_size(args[0], sizeof kernel), sizeof kernel);
-  void* stream = reinterpret_cast<void*>(integer(args[1]));
-  const Job job(args + 2);
-  int result;
-  {
-    const WithoutGil released(true);  // A launch waits when the device's queue is full.
-    result = job.view.ndim ? launch(kernel, stream, job.draw, job.view)
-                           : launch(kernel, stream, job.dtype, job.draw, job.spans, job.span_count);
-  }
-  return PyLong_FromLong(result);
-}
-
 PyObject* py_take(PyObject* const* args) {
   const u64 count = integer(args[1]);
-  const Py_ssize_t size = PyList_Size(args[0]);
-  check_python();
-  std::vector<std::pair<Words*, Key>> all;
-  for (Py_ssize_t i = 0; i < size; ++i) {
-    all.push_back({words_of(PyList_GetItem(args[0], i)), {}});
-    check_python();
-  }
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i].first->take(count, all[i].second)) continue;
-    for (size_t moved = i; moved--;) all[moved].first->key = all[moved].second;
-    return PyLong_FromUnsignedLongLong(all[i].second.offset);
-  }
-  const Ref keys(PyList_New(size));
-  for (Py_ssize_t i = 0; keys && i < size; ++i) {
-    const Key& key = all[size_t(i)].second;
-    PyList_SetItem(keys, i, Py_BuildValue("KKK", key.seed, key.stream, key.offset));
+  Few<Words*, 8> generators;
+  for (Py_ssize_t i = 0; i < PyList_Size(args[0]); ++i) {
+    generators.add() = words_of(PyList_GetItem(args[0], i));
   }
   check_python();
-  return Py_NewRef(keys);
+  Few<Key, 8> keys;
+  if (!take_each(generators, count, keys)) return Py_BuildValue("K", keys.end()[-1].offset);
+  return make_tuple(keys.size(), [&](size_t i) {
+    return Py_BuildValue("KKK", keys[i].seed, keys[i].stream, keys[i].offset);
+  });
 }
 
 PyObject* py_replay(PyObject* const* args) {
@@ -244,24 +110,15 @@ PyObject* py_advise_huge_pages(PyObject* const* args) {
   return Py_NewRef(Py_None);
 }
 
-template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>
-PyObject* guarded(PyObject*, PyObject* const* args, Py_ssize_t count) {
+template <Function* function, Py_ssize_t arity>
+PyObject* call(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != arity) return PyErr_Format(PyExc_TypeError, "expected %zd arguments", arity);
-  try {
-    return function(args);
-  } catch (const PythonError&) {
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-  }
-  return nullptr;
+  return guarded([args] { return function(args); });
 }
 
-template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>
+template <Function* function, Py_ssize_t arity>
 PyMethodDef method(const char* name) {
-  const auto erased = reinterpret_cast<void (*)()>(&guarded<function, arity>);
-  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+  return {name, erased(call<function, arity>), METH_FASTCALL, nullptr};
 }
 
 PyMethodDef methods[] = {
@@ -269,13 +126,17 @@ PyMethodDef methods[] = {
     method<py_operations, 0>("operations"),
     method<py_cpu_paths, 0>("cpu_paths"),
     method<py_cpu_fill, 7>("cpu_fill"),
-    method<py_cuda_launch, 7>("cuda_launch"),
+    method<py_cuda_kernel, 4>("cuda_kernel"),
+    method<py_plan, 5>("plan"),
+    method<py_is_backed, 6>("is_backed"),
+    method<py_shares_memory, 2>("shares_memory"),
+    method<py_normal_constants, 4>("normal_constants"),
     method<py_configure, 1>("configure"),
     method<py_shortcut, 9>("shortcut"),
     method<py_fill_kernel, 4>("fill_kernel"),
     method<py_randperm_kernel, 2>("randperm_kernel"),
-    method<py_plain_key, 0>("plain_key"),
-    method<py_key_is_plain, 0>("key_is_plain"),
+    method<py_plain_key, 1>("plain_key"),
+    method<py_is_plain, 1>("is_plain"),
     method<py_take, 2>("take"),
     method<py_replay, 10>("replay"),
     method<py_argsort, 3>("argsort"),

@@ -1,29 +1,29 @@
 // An operation's constants, which Python works out once for each set of arguments.
 #pragma once
 
-#include <float.h>
-
+#include "jobs.h"
 #include "torch.h"
-#include "traits.h"
 
 namespace fastnoise {
 namespace {
 
-Known dtypes("dtypes");
-Attribute prepare{"prepare"};
+CachedObject types("types");
 
-// What `Operation.prepare` said of some arguments.
+// What `Operation.prepare` said of some arguments and a dtype.
 class Prepared {
  public:
   u32 op;
-  u32 dtype;  // The kernel's.
+  int type;  // A place in kTypes.
   int trusted;
+  double highest[kMostOperands];  // Of each operand's values, or negative if they are not checked.
   Draw draw;
 
-  // `type` is a Layout's. False if the arguments are unusual or wrong.
-  bool find(PyObject* operation, PyObject* arguments, int type) {
-    Question question{operation, u64(type), {}};
-    double numbers[4] = {1, 0};  // These stand for tensors.
+  Dtype dtype() const { return kTraits[op].kernel_dtype(kTypes[type].dtype); }
+
+  // False if the arguments are unusual or wrong.
+  bool find(PyObject* operation, PyObject* arguments, int wanted_type) {
+    Question question{operation, u64(wanted_type), {}};
+    double numbers[4] = {1, 0};  // A tensor counts as a sigma of 1, or as a mean of 0.
     const Py_ssize_t count = PyTuple_Size(arguments);
     if (count > 4) return false;
     for (Py_ssize_t k = 0; k < count; ++k) {
@@ -38,28 +38,42 @@ class Prepared {
         const IeeeMode mode;
         question.kinds += 2, question.values[k] = u64(integer);
         const_cast<volatile double&>(numbers[k]) = double(integer);
-      } else if (!(tensor_type.is_type_of(value) || parameter_type.is_type_of(value))) {
+      } else if (!is_plain_tensor(value)) {
         return false;
       }
     }
     // A schedule changes a normal draw's numbers at each call, so one answer serves for them all.
     const Question any_numbers{operation, question.kinds, {}};
-    if (recall(any_numbers) && kTraits[op].scales) return scale_by(numbers[0], numbers[1]);
+    if (recall(any_numbers) && kTraits[op].is_normal()) return scale_by(numbers[0], numbers[1]);
     if (recall(question)) return true;
 
+    static Attribute prepare{"prepare"};
     PyObject* constants;
     const Ref answer(PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments,
-                                                PyTuple_GetItem(dtypes, type), nullptr));
-    if (!(answer && PyArg_ParseTuple(answer, "IIpO", &op, &dtype, &trusted, &constants))) {
+                                                PyTuple_GetItem(types, wanted_type), nullptr));
+    type = wanted_type, draw = {};
+    if (!(answer && PyArg_ParseTuple(answer, "IpO|dd", &op, &trusted, &constants, highest,
+                                     highest + 1) &&
+          read_constants(constants, op, dtype(), draw))) {
       return false;
     }
-    draw = {};
-    if (!kTraits[op].read_constants(constants, Dtype(dtype), draw)) return false;
-    question_ = kTraits[op].scales ? any_numbers : question;
+    question_ = kTraits[op].is_normal() ? any_numbers : question;
     Prepared& place = place_of(question_);
     const Ref evicted(place.question_.operation);
     Py_INCREF(operation);
     return place = *this, true;
+  }
+
+  // Sets a normal draw's constants. False if Python has to judge the numbers.
+  bool scale_by(double sigma, double second) {
+    const Traits& traits = kTraits[op];
+    double constants[2];
+    const Dtype working = traits.working(dtype());
+    const IeeeMode mode;
+    normal_constants(traits, working, kTypes[type].parts == 2, sigma, second, constants);
+    for (int k : {kScale, kShift}) draw.set(working, k, constants[k]);
+    return const_cast<volatile double&>(sigma) >= 0 && isfinite(constants[kScale]) &&
+           isfinite(constants[kShift]);
   }
 
  private:
@@ -79,17 +93,6 @@ class Prepared {
   bool recall(const Question& question) {
     const Prepared& place = place_of(question);
     return !memcmp(&place.question_, &question, sizeof question) && (*this = place, true);
-  }
-
-  // As fastnoise/_operations/normal.py. The second number is the mean, or else alpha.
-  bool scale_by(volatile double sigma, volatile double second) {
-    const Traits& traits = kTraits[op];
-    const Dtype working = traits.working(Dtype(dtype));
-    const IeeeMode mode;
-    const double scale = traits.shifts ? sigma : second * sigma, shift = traits.shifts ? second : 0;
-    draw.set(working, kScale, scale), draw.set(working, kShift, shift);
-    const double most = working == kFloat64 ? DBL_MAX : FLT_MAX;
-    return sigma >= 0 && fabs(scale) <= most && fabs(shift) <= most;
   }
 };
 

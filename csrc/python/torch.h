@@ -2,19 +2,20 @@
 // over. Each question is false after an error, so a chain of them stops there.
 #pragma once
 
+#include "../plan/layout.h"
 #include "api.h"
 
 namespace fastnoise {
 namespace {
 
-// One of the objects of fastnoise/_engine/shortcut.py.
-class Known {
+// One of the Python objects that fastnoise/_engine/shortcut.py hands over, by its name there.
+class CachedObject {
  public:
-  explicit Known(const char* name) : name_(name), next_(all_) { all_ = this; }
+  explicit CachedObject(const char* name) : name_(name), next_(all_) { all_ = this; }
   operator PyObject*() const { return object_; }
 
   static bool configure(PyObject* objects) {
-    for (Known* k = all_; k; k = k->next_) {
+    for (CachedObject* k = all_; k; k = k->next_) {
       // Kept for the life of the process.
       if (!(k->object_ = PyMapping_GetItemString(objects, k->name_))) return false;
       k->get_ = descrgetfunc(PyType_GetSlot(Py_TYPE(k->object_), Py_tp_descr_get));
@@ -26,12 +27,16 @@ class Known {
     return true;
   }
 
-  // Python's way into a C function costs about as much as these do, so it is skipped.
+  // Calls it. A C function is called directly, since Python's way in would double the cost.
   Ref operator()() const {
     using Fast = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
     const auto erased = reinterpret_cast<void (*)()>(function_);
     if (flags_ == METH_FASTCALL) return Ref(reinterpret_cast<Fast>(erased)(self_, nullptr, 0));
     return Ref(flags_ == METH_NOARGS ? function_(self_, nullptr) : PyObject_CallNoArgs(object_));
+  }
+  Ref operator()(PyObject* argument) const {
+    if (flags_ == METH_O) return Ref(function_(self_, argument));
+    return Ref(PyObject_CallFunctionObjArgs(object_, argument, nullptr));
   }
   Ref of(PyObject* self) const { return Ref(get_(object_, self, nullptr)); }  // For a property.
   bool is_type_of(PyObject* object) const {
@@ -39,30 +44,39 @@ class Known {
   }
 
  private:
-  static inline Known* all_;
+  static inline CachedObject* all_;
   const char* name_;
-  Known* next_;
+  CachedObject* next_;
   PyObject *object_, *self_;
   PyCFunction function_;
   descrgetfunc get_;
   int flags_;
 };
 
-// An attribute's name. Call it to read the attribute.
+// The name of an attribute or a method.
 struct Attribute {
   const char* text;
   PyObject* name = nullptr;
   PyObject* interned() { return name ? name : name = PyUnicode_InternFromString(text); }
-  Ref operator()(PyObject* object) { return Ref(PyObject_GetAttr(object, interned())); }
+  Ref of(PyObject* object) { return Ref(PyObject_GetAttr(object, interned())); }
+  Ref call(PyObject* object) {
+    return Ref(PyObject_CallMethodObjArgs(object, interned(), nullptr));
+  }
 };
 
-Known tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
-Known dispatch_modes("dispatch_modes"), function_modes("function_modes");
-Known forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
-Known grad_enabled("grad_enabled"), inference_mode("inference_mode");
-Known implementation("implementation"), version("version");
+CachedObject tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
+CachedObject dispatch_modes("dispatch_modes"), function_modes("function_modes");
+CachedObject transformed("transformed"), jit_tracing("jit_tracing");
+CachedObject forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
+CachedObject grad_enabled("grad_enabled"), inference_mode("inference_mode");
+CachedObject implementation("implementation"), version("version");
+CachedObject increment_version("increment_version");
+CachedObject raw_stream("raw_stream"), current_device("current_device"), capturing("capturing");
 
-// As in fastnoise/_torch/shortcut.py. An at::Tensor is the address of its implementation.
+// Functions that torch's library exports, as fastnoise/_torch/shortcut.py lists them. They are
+// quicker than the Python methods, but are used only on the releases that have been tested.
+// An at::Tensor is the address of its implementation.
+bool has_exports;
 struct {
   i32 (*storage_offset)(void* const* tensor, i64* elements);
   i32 (*storage_size)(void* const* tensor, i64* bytes);
@@ -72,8 +86,8 @@ struct {
   bool (*requires_grad)(void* implementation);
   bool (*thread_includes)(u16 dispatch_key);
   void* const* (*jit_trace)();  // A shared_ptr, which starts with what it points to.
-  size_t transforms[2];  // The dispatch keys of torch.func.
-} native;
+  size_t python, transforms[2];  // The dispatch keys of modes, and of torch.func.
+} exports;
 
 bool yes(PyObject* result) { return result == Py_True; }
 bool no(PyObject* result) { return result == Py_False || (result && !PyObject_IsTrue(result)); }
@@ -86,12 +100,25 @@ bool read(PyObject* object, u64& value) {
   return value != ~0ull || !PyErr_Occurred();
 }
 
+// Whether nothing is tracing, transforming or watching torch's operations.
 bool is_eager() {
-  return no(dispatch_modes()) && !*native.jit_trace() &&
-         !native.thread_includes(u16(native.transforms[0])) &&
-         !native.thread_includes(u16(native.transforms[1]));
+  if (!has_exports) return no(dispatch_modes()) && no(jit_tracing()) && no(transformed());
+  const auto is_on = [](size_t key) { return exports.thread_includes(u16(key)); };
+  return (!is_on(exports.python) || no(dispatch_modes())) && !*exports.jit_trace() &&
+         !is_on(exports.transforms[0]) && !is_on(exports.transforms[1]);
 }
+
 bool has_no_duals() { return is_negative(PyDict_GetItemWithError(forward_ad, dual_level)); }
+
+// Whether it is quickly seen that no CUDA graph is capturing a device's current stream.
+bool is_not_capturing(int device) {
+  if (device == kCpu) return true;
+  const Ref index(PyLong_FromLong(device));
+  if (index && no(raw_stream(index))) return true;  // Nothing can capture the default stream.
+  u64 current;
+  return !PyErr_Occurred() && read(current_device(), current) && current == u64(device) &&
+         no(capturing());
+}
 
 // Version 1 of DLPack's tensor, and of its table of functions for exchanging them.
 struct DlTensor {
@@ -109,74 +136,84 @@ struct DlExchange {
 };
 const DlExchange* exchange;  // Null until the module is configured.
 
-constexpr int kCpu = -1, kMostDims = 16;
+bool is_plain_tensor(PyObject* object) {
+  return tensor_type.is_type_of(object) || parameter_type.is_type_of(object);
+}
 
-// A tensor that is not empty, in the memory of the CPU or of a "cuda" device.
-struct Layout {
-  u64 address, count, reach;  // `reach` counts the elements from the first to the last.
-  Dtype dtype;  // For bool and the unsigned types, the signed one of that size.
-  int type;     // Its place in the `dtypes` of fastnoise/_engine/shortcut.py.
-  int device, ndim;
-  bool contiguous;
-  u64 sizes[kMostDims], strides[kMostDims];
-  void* own;  // Its implementation, once `is_backed` has been asked.
+// False unless it is a plain tensor, aligned and not empty, on the CPU or on a "cuda" device.
+bool describe(PyObject* tensor, Layout& layout) {
+  constexpr int kDlCpu = 1, kDlCuda = 2, kDlRocm = 10;
+  static constexpr u8 kCodeAndBits[kTypeCount][2] = {
+      {2, 16}, {4, 16}, {2, 32}, {2, 64}, {0, 64}, {0, 32}, {0, 16}, {0, 8},
+      {6, 8},  {1, 8},  {1, 16}, {1, 32}, {1, 64}, {5, 64}, {5, 128}};
+  DlTensor t;
+  if (!is_plain_tensor(tensor) || exchange->describe(tensor, &t)) return false;
+  int type = 0;
+  while (kCodeAndBits[type][0] != t.type_code || kCodeAndBits[type][1] != t.bits) {
+    if (++type == kTypeCount) return false;
+  }
+  layout.address = t.data + t.byte_offset, layout.type = type;
+  layout.device = t.device_type == kDlCpu ? kCpu : t.device_index;
+  layout.ndim = t.ndim, layout.sizes = t.sizes, layout.strides = t.strides;
+  layout.measure(t.bits / 8);
+  return layout.count && layout.address && !(layout.address & (layout.item_bytes - 1)) &&
+         (t.device_type == kDlCpu || t.device_type == kDlCuda || t.device_type == kDlRocm);
+}
 
-  u64 end() const { return address + reach * element_bytes(dtype); }
-
-  bool read(PyObject* tensor) {
-    constexpr int kDlCpu = 1, kDlCuda = 2, kDlRocm = 10;
-    constexpr int kTypeCount = kDtypeCount + 5;
-    static constexpr u8 kTypes[kTypeCount][3] = {  // DLPack's code and bits, and the Dtype.
-        {2, 16, kFloat16}, {4, 16, kBfloat16}, {2, 32, kFloat32}, {2, 64, kFloat64},
-        {0, 64, kInt64},   {0, 32, kInt32},    {0, 16, kInt16},   {0, 8, kInt8},
-        {6, 8, kInt8},     {1, 8, kInt8},      {1, 16, kInt16},   {1, 32, kInt32},
-        {1, 64, kInt64}};
-    DlTensor t;
-    if (!(tensor_type.is_type_of(tensor) || parameter_type.is_type_of(tensor)) ||
-        exchange->describe(tensor, &t) || t.ndim > kMostDims) {
+// What DLPack does not say of a tensor.
+class Tensor {
+ public:
+  // False unless its values are the bytes at its address, and its storage still holds them all.
+  bool read(PyObject* tensor, Layout& layout) {
+    static Attribute is_conj{"is_conj"}, is_neg{"is_neg"}, storage_offset{"storage_offset"};
+    static Attribute untyped_storage{"untyped_storage"}, nbytes{"nbytes"};
+    object_ = tensor;
+    if (!describe(tensor, layout) || (layout.parts() == 2 && !no(is_conj.call(tensor)))) {
       return false;
     }
-    for (type = 0; kTypes[type][0] != t.type_code || kTypes[type][1] != t.bits;) {
-      if (++type == kTypeCount) return false;
+    if (u64 offset, bytes; !has_exports) {
+      if (!(no(is_neg.call(tensor)) && fastnoise::read(storage_offset.call(tensor), offset))) {
+        return false;
+      }
+      const Ref storage = untyped_storage.call(tensor);
+      return storage && fastnoise::read(nbytes.call(storage), bytes) &&
+             layout.is_backed(offset, bytes);
     }
-    address = t.data + t.byte_offset, count = reach = 1, ndim = t.ndim;
-    dtype = Dtype(kTypes[type][2]);
-    device = t.device_type == kDlCpu ? kCpu : t.device_index;
-    contiguous = true;
-    for (int d = ndim; d--; count *= sizes[d]) {
-      sizes[d] = u64(t.sizes[d]);
-      strides[d] = sizes[d] == 1 ? 0 : u64(t.strides[d]);
-      contiguous &= sizes[d] == 1 || strides[d] == count;
-      reach += (sizes[d] - 1) * strides[d];
+    u64 address;
+    if (!fastnoise::read(implementation.of(tensor), address)) return false;
+    own_ = reinterpret_cast<void*>(address);
+    i64 offset, bytes;
+    return !exports.is_neg(&own_) && !exports.storage_offset(&own_, &offset) &&
+           !exports.storage_size(&own_, &bytes) && layout.is_backed(u64(offset), u64(bytes));
+  }
+
+  bool is_untracked() const {
+    static Attribute requires_grad{"requires_grad"};
+    if (has_exports ? !exports.requires_grad(own_) : no(requires_grad.of(object_))) return true;
+    return !PyErr_Occurred() && no(grad_enabled());
+  }
+
+  // Outside inference mode a tensor needs a version. An inference tensor has none, even once an
+  // ordinary tensor has been assigned to its `.data`.
+  bool is_writable() const {
+    if (!is_untracked()) return false;
+    if (!has_exports) return yes(inference_mode()) || version.of(object_);
+    return exports.is_inference(&own_) ? yes(inference_mode()) : !!version.of(object_);
+  }
+
+  // Call it only if `is_writable`: no C++ exception of torch's may pass through this code.
+  bool bump_version() const {
+    if (!has_exports) {
+      const Ref tensors(PyTuple_Pack(1, object_));
+      return tensors && increment_version(tensors);
     }
-    const bool is_gpu = t.device_type == kDlCuda || t.device_type == kDlRocm;
-    return count && address && address % element_bytes(dtype) == 0 && (device == kCpu || is_gpu);
+    if (!exports.is_inference(&own_)) exports.bump_version(&own_);
+    return true;
   }
 
-  // Whether the values are the bytes at the address, and the storage still holds them all.
-  bool is_backed(PyObject* tensor) {
-    u64 found;
-    if (!fastnoise::read(implementation.of(tensor), found)) return false;
-    own = reinterpret_cast<void*>(found);
-    const u64 size = element_bytes(dtype);
-    i64 skip, bytes;
-    return !native.is_neg(&own) && !native.storage_offset(&own, &skip) &&
-           !native.storage_size(&own, &bytes) && (u64(skip) + reach) * size <= u64(bytes) &&
-           address != u64(skip) * size;
-  }
-
-  bool is_untracked() const { return !native.requires_grad(own) || no(grad_enabled()); }
-
-  // Assigning to an inference tensor's `.data` makes an ordinary one that has no version.
-  bool is_writable(PyObject* tensor) const {
-    return is_untracked() &&
-           (native.is_inference(&own) ? yes(inference_mode()) : !!version.of(tensor));
-  }
-
-  // Call it only if `is_writable`: no exception of torch's may pass through this code.
-  static void bump_version(void* own) {
-    if (!native.is_inference(&own)) native.bump_version(&own);
-  }
+ private:
+  PyObject* object_;
+  void* own_;  // Its implementation, if `has_exports`.
 };
 
 }  // namespace

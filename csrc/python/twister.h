@@ -1,5 +1,6 @@
 // Takes a default key straight from torch's CPU generator, without the cost of `random_`.
-// It relies on the generator's layout, so it is used only once that has been seen to hold.
+// It relies on the generator's layout, so it is used only on the releases of torch that have been
+// tested, and only if one known field lies where it should.
 #pragma once
 
 #include "api.h"

@@ -9,12 +9,12 @@ import functools
 import os
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch.autograd import set_multithreading_enabled
 
+from .._torch.stack import warn
 from . import cpu, cuda, guard
 from .capture import outside_capture
 from .job import Kernel, Variant
@@ -41,9 +41,9 @@ _DEFAULT = _valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACK
 forced = contextvars.ContextVar("forced", default=_DEFAULT)
 failures: dict[tuple[str, torch.device], str] = {}
 _kernels: dict[tuple[str, torch.device, Variant], Kernel] = {}
-# What `choose` has said, for the shortcut in csrc/python, which takes nothing else. A GPU back
-# end's kernel goes by (forced name, device index, *variant), and a CPU path's number by that name.
-chosen: dict[tuple[object, ...], Kernel] = {}
+# What `choose` has answered, by the forced name. The shortcut (csrc/python/call.h) runs nothing
+# else. For a GPU these are kernels by their `number`, and for the CPU the index of a path.
+chosen: dict[str, dict[int, Kernel]] = {}
 cpu_paths: dict[str, int] = {}
 _loading = threading.RLock()
 # No fault of a back end's: memory is short, or another thread is capturing a graph. The driver,
@@ -90,8 +90,7 @@ def choose(device: torch.device, variant: Variant) -> tuple[str, Kernel]:
             if kernel := _checked(candidate, device, variant):
                 return candidate, kernel
             if not warned:
-                message = f"{_refusal(candidate, device)}. Falling back; the values stay the same."
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warn(f"{_refusal(candidate, device)}. Falling back; the values stay the same.")
     elif name in LOADERS and (device.type != "cpu" or candidates(device)):
         if kernel := _checked(name, device, variant):
             return name, kernel
@@ -149,5 +148,10 @@ def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None
     if (name, device) in failures:
         return None
     if device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
-        chosen[(forced.get(), device.index, *variant)] = _kernels[key]
+        chosen.setdefault(forced.get(), {})[number(device, variant)] = _kernels[key]
     return _kernels[key]
+
+
+def number(device: torch.device, variant: Variant) -> int:
+    index = 0 if device.type == "cpu" else device.index + 1
+    return index << 16 | variant.op << 8 | variant.dtype << 1 | variant.strided

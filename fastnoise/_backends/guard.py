@@ -3,7 +3,7 @@
 import torch
 
 from . import cpu
-from .job import DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, views
+from .job import DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, view
 from .selfcheck import CONSTANTS, EXACT
 from .tables import EXPONENTIAL, real_type
 
@@ -88,8 +88,7 @@ def _probe(
         return job._replace(shifts=parameters[first:].data_ptr() * traits.input)
 
     def run(job: Job, key: tuple[int, ...], *dims: Dim) -> None:
-        for part in views(job, dims) if dims else [job]:
-            kernel(part, *key)
+        kernel(view(job, dims) if dims else job, *key)
 
     if variant.strided:
         scales = parameters.data_ptr() if traits.scales else 0

@@ -1,7 +1,7 @@
 """What a back end is asked to do, in plain numbers. Mirrors csrc/job.h."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,10 @@ from .. import _C
 
 _INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, *_INTEGERS.values())
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+# All that a draw can fill, in the order of kTypes in csrc/plan/layout.h. Kernels know only DTYPES.
+_UNSIGNED = torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64
+TYPES = (*DTYPES, *_UNSIGNED, torch.complex64, torch.complex128)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 MAX_DIMS = 8
 MAX_VIEW_ELEMENTS = 2**29
 # On a GPU a lone tensor below this size goes as a view, whose kernel starts sooner.
@@ -39,9 +42,15 @@ class Traits(NamedTuple):
     working: bytes  # These two hold a dtype's code for each code of the output's.
     shift_type: bytes
 
+    def operand_types(self, dtype: torch.dtype) -> list[torch.dtype]:
+        """The dtype in which a kernel that writes `dtype` reads each of its operands."""
+        code = self.dtype_code(dtype.to_real())
+        tables = [self.working] * self.scales + [self.shift_type] * self.shifts
+        return [DTYPES[table[code]] for table in tables]
+
     def dtype_code(self, dtype: torch.dtype) -> int:
         """That of the kernel which writes a real `dtype`: its own, or else the one for its size."""
-        code = DTYPE_CODES.get(dtype, len(DTYPES))
+        code = DTYPE_CODES[dtype]
         return code if self.dtypes >> code & 1 else DTYPE_CODES[_INTEGERS[dtype.itemsize]]
 
 
@@ -100,41 +109,13 @@ class Job(NamedTuple):
 
 # (job, seed, stream, offset, keys). Unless it is 0, `keys` is the address on the device of rows of
 # three 64-bit words (seed, stream, offset), which replace the three arguments before it.
-# A kernel reads the job by position, since the shortcut passes plain tuples.
+# A kernel reads the job by position, since the planner makes plain tuples.
 Kernel = Callable[[Job, int, int, int, int], None]
 
 
-def merge(dims: Sequence[Dim]) -> list[Dim]:
-    """The fewest dimensions that say the same, in order of memory stride."""
-    merged: list[Dim] = []
-    for dim in sorted((dim for dim in dims if dim.size > 1), key=lambda dim: dim.out):
-        if merged and dim[1:] == tuple(merged[-1].size * step for step in merged[-1][1:]):
-            merged[-1] = Dim(merged[-1].size * dim.size, *merged[-1][1:])
-        else:
-            merged.append(dim)
-    return merged
-
-
-def views(job: Job, dims: Sequence[Dim]) -> Iterator[Job]:
-    """`job` over `dims`, halved until each part is within the kernels' limits."""
-    dims = merge(dims)
-    runs = [d for d, dim in enumerate(dims) if dim.position == 1 and not dim.key]
-    if not runs:
-        dims.append(Dim(1, 0, 1))
-    address, start = job.spans[:2]
-    count = math.prod(dim.size for dim in dims)
-    if len(dims) <= MAX_DIMS and count <= MAX_VIEW_ELEMENTS:
-        run = runs[0] if runs else len(dims) - 1
-        yield job._replace(spans=(address, start, count), dims=tuple(dims), run=run)
-        return
-    pick = min if len(dims) > MAX_DIMS else max
-    dim = dims.pop(dims.index(pick((d for d in dims if d.size > 1), key=lambda d: d.size)))
-    half, dtype, traits = dim.size // 2, DTYPES[job.dtype], TRAITS[job.op]
-    second = job._replace(
-        spans=(address + half * dim.out * dtype.itemsize, start + half * dim.position),
-        scales=job.scales + half * dim.scale * DTYPES[traits.working[job.dtype]].itemsize,
-        shifts=job.shifts + half * dim.shift * DTYPES[traits.shift_type[job.dtype]].itemsize,
-        row=job.row + half * dim.key,
-    )
-    yield from views(job, [*dims, dim._replace(size=half)])
-    yield from views(second, [*dims, dim._replace(size=dim.size - half)])
+def view(job: Job, dims: Sequence[Dim]) -> Job:
+    """For checks of a kernel: `job` over exactly these dimensions, of which one is a run."""
+    dims = sorted(dims, key=lambda dim: dim.out)
+    run = next(d for d, dim in enumerate(dims) if dim.position == 1 and not dim.key)
+    spans = *job.spans[:2], math.prod(dim.size for dim in dims)
+    return job._replace(spans=spans, dims=tuple(dims), run=run)

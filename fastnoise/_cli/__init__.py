@@ -15,6 +15,7 @@ from tqdm import tqdm
 from .. import __version__, _backends
 from .._backends import cpu
 from .._backends.job import DTYPE_CODES, Variant
+from .._engine.shortcut import WAY
 from .._operations.normal import NORMAL
 from .._stream import VERSION
 from . import answers, run, timing
@@ -78,13 +79,24 @@ def _choice(device: torch.device) -> Report:
     return {"backend": name, "why": "; ".join([why, *failed])}
 
 
+def _way() -> Report:
+    """How a small draw talks to torch, which decides its cost."""
+    if WAY.exports:
+        keys = " and its generator's layout" * WAY.twister
+        return {"way": "direct", "why": f"this torch was tested, so its symbols{keys} are used"}
+    if WAY.dlpack:
+        return {"way": "methods", "why": "this torch was not tested, so small draws are slower"}
+    return {"way": "python", "why": "this torch lacks a name, so small draws are far slower"}
+
+
 def info() -> tuple[Report, list[str]]:
-    """Show versions, devices, and the back end chosen for each."""
+    """Show versions, the way into torch, devices, and the back end chosen for each."""
     devices = [{"device": str(d), "name": _name(d), **_choice(d)} for d in _devices()]
     text = [f"{name:10} {version}" for name, version in _versions().items() if version]
+    text.append("calls      {way} ({why})".format(**_way()))
     text += ["{device} ({name}): {backend} ({why})".format(**device) for device in devices]
     ok = all(device["backend"] for device in devices)
-    return {"ok": ok, "versions": _versions(), "devices": devices}, text
+    return {"ok": ok, "versions": _versions(), "calls": _way(), "devices": devices}, text
 
 
 def _present(device: torch.device) -> list[str]:

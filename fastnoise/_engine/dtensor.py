@@ -12,9 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from .._errors import RefusedValueError
 from .._keys.cursor import key_table
 from .._keys.source import Key
 from .._torch.dtensor import is_strided, shard, shard_order
+from .operation import Operand
 from .plan import Window
 from .tensors import writable
 
@@ -37,23 +39,20 @@ class _Block(NamedTuple):
     step: int = 0  # where the runs start this far apart.
 
 
-def shards(window: Window, by_row: bool, name: str = "mean") -> list[Window]:
-    """Windows over the plain memory that this rank holds of `window.tensor`, a DTensor.
-
-    Errors call `window.mean` by `name`.
-    """
+def shards(window: Window, by_row: bool, operands: Sequence[Operand] = ()) -> list[Window]:
+    """Windows over the plain memory that this rank holds of `window.tensor`, a DTensor."""
     tensor: Any = window.tensor
     shape, cuts = tensor.shape, _cuts("the tensor", tensor)
+    named = [(each.name, value) for each, value in zip(operands, window.operands, strict=True)]
     # Whatever the placements alone rule out is refused on every rank, so that none is left waiting.
-    sigma_is_cut = _cut_alike("sigma", window.sigma, tensor, cuts)
-    mean_is_cut = _cut_alike(name, window.mean, tensor, cuts)
+    are_cut = [_cut_alike(name, value, tensor, cuts) for name, value in named]
     if tensor.device_mesh.get_coordinate() is None:
         return []
     local = _local("the tensor", tensor)
     if not local.numel():
         return []
     writable(local)
-    sigma, mean = _local("sigma", window.sigma), _local(name, window.mean)
+    given = [(_local(*each), is_cut) for each, is_cut in zip(named, are_cut, strict=True)]
 
     blocks = _held(tensor, cuts)
     if by_row:  # Consecutive rows of a window take consecutive keys.
@@ -72,13 +71,12 @@ def shards(window: Window, by_row: bool, name: str = "mean") -> list[Window]:
         view = _view(local, box, [True] * len(box))
         last = sum((n - 1) * step for n, step in zip(view.shape, steps, strict=True))
         windows.append(
-            window._replace(
-                tensor=view,
-                start=window.start + first * parts,
-                strides=None if last + 1 == view.numel() else steps,  # Without gaps it is quicker.
-                row=box[0].start if by_row else 0,
-                sigma=None if sigma is None else _view(sigma, box, sigma_is_cut),
-                mean=None if mean is None else _view(mean, box, mean_is_cut),
+            Window(
+                view,
+                window.start + first * parts,
+                tuple(p if p is None else _view(p, box, is_cut) for p, is_cut in given),
+                None if last + 1 == view.numel() else tuple(steps),  # Without gaps it is quicker.
+                box[0].start if by_row else 0,
             )
         )
     return windows
@@ -129,14 +127,14 @@ def _cuts(name: str, tensor: Any) -> list[tuple[_Cut, ...]]:
     for mesh_dim in dict.fromkeys([*order, *range(mesh.ndim)]):
         placement = placements[mesh_dim]
         if type(placement) not in (Replicate, Shard) and not is_strided(placement):
-            raise ValueError(
+            raise RefusedValueError(
                 f"{name} has the placement {placement!r}, so a rank does not hold a part of its"
                 " values; redistribute it to Shard or Replicate first"
             )
         if type(placement) is not Replicate and mesh.size(mesh_dim) > 1:
             # Otherwise full_tensor goes by the order of the ranks, and checkpoints by the mesh's.
             if (mesh.mesh.diff(dim=mesh_dim) < 0).any():
-                raise ValueError(
+                raise RefusedValueError(
                     f"{name} is sharded along dimension {mesh_dim} of the mesh"
                     f" {mesh.mesh.tolist()}, whose layout torch leaves unsettled; list the ranks"
                     " in ascending order"
@@ -147,7 +145,7 @@ def _cuts(name: str, tensor: Any) -> list[tuple[_Cut, ...]]:
         # Here distribute_tensor and full_tensor can disagree about what a rank holds.
         ambiguous = len(along) > 2 and any(cut.pieces > 1 for cut in along)
         if ambiguous and size % (ranks := math.prod(cut.ranks for cut in along)):
-            raise ValueError(
+            raise RefusedValueError(
                 f"{name} has the placements {placements}, whose layout torch leaves unsettled for"
                 f" a dimension of size {size}; pad that to a multiple of {ranks}"
             )
@@ -155,7 +153,7 @@ def _cuts(name: str, tensor: Any) -> list[tuple[_Cut, ...]]:
 
 
 def _cut_alike(name: str, value: Any, tensor: Any, cuts: list[tuple[_Cut, ...]]) -> list[bool]:
-    """For each of the tensor's dimensions, whether a parameter is cut like it rather than whole."""
+    """For each of the tensor's dimensions, whether an operand is cut like it rather than whole."""
     if not isinstance(value, DTensor):
         return [False] * len(cuts)
     own = [()] * (len(cuts) - value.dim()) + _cuts(name, value)
@@ -163,7 +161,7 @@ def _cut_alike(name: str, value: Any, tensor: Any, cuts: list[tuple[_Cut, ...]])
     if value.device_mesh != tensor.device_mesh or any(
         own[d] and (own[d] != cuts[d] or sizes[d] != tensor.shape[d]) for d in range(len(cuts))
     ):
-        raise ValueError(
+        raise RefusedValueError(
             f"{name} is placed {value.placements} on {value.device_mesh}, but the tensor"
             f" {tensor.placements} on {tensor.device_mesh}; shard {name} like the tensor on the"
             f" same mesh, replicate it there, or pass {name}.full_tensor()"
@@ -179,7 +177,7 @@ def _local(name: str, tensor: Any) -> Any:
     held = _held(tensor, _cuts(name, tensor))
     shape = tuple(sum(block.runs * block.length for block in blocks) for blocks in held)
     if local.shape != shape and (local.numel() or math.prod(shape)):
-        raise ValueError(
+        raise RefusedValueError(
             f"{name} has a local shard of shape {tuple(local.shape)}, but {tensor.placements} of"
             f" {tuple(tensor.shape)} gives this rank {shape}; split it as torch.chunk does"
         )

@@ -19,12 +19,10 @@ from . import shortcut as _set_up  # noqa: F401  Until then the shortcut decline
 from . import tensors as checks
 from .operation import Operation, Request
 from .plan import Plan, Window, positions
+from .route import route
 
 T = TypeVar("T")
 Formula = Callable[[Tensor], Tensor]
-_NOT_TRACED = (
-    "fastnoise cannot trace or transform a draw into a DTensor; draw it outside that function"
-)
 
 
 def fill(
@@ -64,34 +62,25 @@ def _general(
     formula: Formula | None,
     kept: list[Key] | None,
 ) -> T:
-    """Apart from `fill`, whose every call would otherwise set up these variables."""
+    """The slow path. It is a separate function so that `fill` stays cheap to call."""
     request = operation.request(arguments)
     if new and formula is None and _is_one_step(target, request, *key):
         return cast(T, _in_one_step(cast(Tensor, target), request, key[0]))
     if new:
         target = cast(T, fresh(cast(Tensor, target)))
     tensors = checks.listed(target, operation.dtypes)
-    if not isinstance(target, (Tensor, list, tuple)):  # The shortcut cannot look inside it.
+    if not isinstance(target, (Tensor, list, tuple)):  # Now that it is a list, the shortcut may do.
         return cast(T, fill(tensors, operation, arguments, *key))
     keys = source(*key)
-    sigma, mean = (p if p is None or not operation.trusted else p.detach() for p in request[2:])
-    request = Request(operation, request.scalars, sigma, mean)
-    for name, value in zip(operation.names, (sigma, mean), strict=True):
+    if operation.trusted:
+        request = request.with_operands(lambda operand: operand.detach())
+    for operand, value in zip(operation.operands, request.operands, strict=True):
         if value is not None:
-            checks.parameter(name, value, tensors)
+            checks.operand(operand.name, value, tensors)
     for tensor in tensors if keys.by_row else ():
         checks.rows(keys.rows(), tensor)
-
-    involved = tensors + [p for p in (sigma, mean) if p is not None]
-    if tracing.eager() and all(map(in_memory, involved)):
-        result = _fill_now(tensors, request, keys, formula, kept)
-    elif any(is_dtensor(tensor) for tensor in involved):
-        result = _fill_sharded(tensors, request, keys, formula, kept)
-    elif is_dynamo_compiling():
-        result = traced.fill(tensors, request, keys, formula)
-    else:
-        with tracing.fake_mode(involved):  # A fake tensor takes no real key, even outside its mode.
-            result = traced.fill(tensors, request, keys, formula)
+    involved, draw = tensors + request.tensors(), (tensors, request, keys, formula, kept)
+    result = route(involved, _fill_now, _fill_now, traced.fill, *draw)
     if formula is None:
         return target
     return cast(T, formula(tensors[0]) if result is None else result)
@@ -104,8 +93,8 @@ def _is_one_step(out: Any, request: Request, generator: Any, seed: Any, offset: 
     """
     if not is_dynamo_compiling() or torch.is_grad_enabled():
         return False
-    for tensor in (out, request.sigma, request.mean):
-        if not (tensor is None or type(tensor) is Tensor or type(tensor) is torch.nn.Parameter):
+    for tensor in (out, *request.tensors()):
+        if not (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter):
             return False
     return (
         (generator is None or type(generator) is Generator)
@@ -118,11 +107,9 @@ def _is_one_step(out: Any, request: Request, generator: Any, seed: Any, offset: 
 
 
 def _in_one_step(out: Tensor, request: Request, generator: Generator | None) -> Any:
-    operation, _, sigma, mean = request
-    scalars, *varying = traced.encoded(request)
     handles = [] if generator is None else [generator._handle]
-    described = operation.code, scalars, sigma, mean, operation.trusted, *varying
-    return out.copy_(_draw(out.new_empty(0), out.shape, handles, *described))  # Inductor drops it.
+    drawn = _draw(out.new_empty(0), out.shape, handles, *library.encoded(request))
+    return out.copy_(drawn)  # Inductor drops the copy.
 
 
 def _run_draw(like: Tensor, size: list[int], handles: list[Tensor], *described: Any) -> Tensor:
@@ -182,18 +169,15 @@ def _fill_now(
     return out
 
 
-@tracing.outside_graph(_NOT_TRACED)
-def _fill_sharded(*draw: Any) -> Tensor | None:
-    if tracing.traced() or tracing.transformed():
-        raise RuntimeError(_NOT_TRACED)
-    return _fill_now(*draw)
+def _local(tensor: Any) -> Tensor:
+    return cast(Tensor, tensor.to_local() if is_dtensor(tensor) else tensor)
 
 
 class _Draw:
     """A draw into real memory. Whatever can fail does so while this is made."""
 
     def __init__(self, tensors: Sequence[Tensor], request: Request, keys: Source) -> None:
-        operation, scalars, sigma, mean = request
+        operation, scalars, operands = request
         self._keys, self.count = keys, 0
         self._devices: set[torch.device] = set()
         self._sharded: list[Tensor] = []
@@ -205,24 +189,23 @@ class _Draw:
             if tensor.is_meta or not tensor.numel():
                 operation.constants(scalars, tensor.dtype)  # Bad arguments are bad at any size.
                 continue
-            window = Window(tensor, self.count, None, 0, sigma, mean)
+            window = Window(tensor, self.count, operands)
             self.count += positions(tensor) // rows
             self._devices.add(tensor.device)
             if is_dtensor(tensor):
                 from . import dtensor
 
-                windows += dtensor.shards(window, keys.by_row, operation.names[1])
+                windows += dtensor.shards(window, keys.by_row, operation.operands)
                 self._sharded.append(tensor)
             else:
                 windows.append(window)
         self._plan = Plan(operation, scalars, windows, keys.by_row)
-        doubted: Any = request.doubted()
-        if self.count and doubted is not None:
-            operation.check_values(doubted.to_local() if is_dtensor(doubted) else doubted)
+        if self.count and any(each is not None for each in request.operands_to_validate()):
+            request.with_operands(_local).check_values()
 
     def take(self) -> Key:
         key = self._keys.take(self.count, self._devices)
-        if self._sharded and self._keys.is_default():
+        if self._sharded and self._keys.is_shared():
             from . import dtensor
 
             return dtensor.agree(key, self._sharded)

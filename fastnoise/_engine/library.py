@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_dynamo_compiling
 
 from .. import _C, _checks
 from .._backends.job import working_type
+from .._errors import RefusedValueError
 from .._keys.cursor import key_table
 from .._keys.default import check_block_is_recomputed, per_thread
 from .._keys.generator import by_number
@@ -24,10 +26,10 @@ from .._keys.source import TAKEN, Key, Source
 from .._torch import compilers
 from .._torch.devices import capturing, upload
 from .._torch.tensors import is_tracked
-from .._torch.tracing import below_autograd, transformed, uncompiled
+from .._torch.tracing import below_autograd, traced, transformed, uncompiled
 from .operation import BY_CODE, Request, is_known
-from .plan import Plan, Window, address_of, positions
-from .tensors import unshared
+from .plan import Plan, Window, positions
+from .tensors import check_memory, unshared
 
 LIBRARY = torch.library.Library("fastnoise", "DEF")
 
@@ -86,10 +88,10 @@ def _table(like: Tensor, *rows: int) -> Tensor:
 
 
 def _window(like: Tensor, count: int, halves: list[int]) -> Tensor:
-    seed, offset = _joined(halves)
+    seed, offset, stream = (*_joined(halves), 0)[:3]  # The stream may be left off.
     draws = math.prod(like.shape[:-1])
     _checks.window(offset, count * draws)
-    keys = [(seed, 0, offset + count * i) for i in range(draws)]
+    keys = [(seed, stream, offset + count * i) for i in range(draws)]
     return _gather(keys, _table(like))
 
 
@@ -99,7 +101,7 @@ def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
     if len(keys) == 1 and isinstance(keys[0], tuple) and table.is_cpu:  # The usual case, quickly.
         ctypes.memmove(table.data_ptr(), struct.pack("QQQ", *keys[0]), 24)
         return table
-    parts = [key if isinstance(key, Tensor) else key_table([key]) for key in keys]
+    parts = [key.view(-1, 3) if isinstance(key, Tensor) else key_table([key]) for key in keys]
     joined = (parts[0] if len(parts) == 1 else torch.cat(parts)).view(table.shape)
     if not joined.is_cpu or table.is_cpu:
         return table.copy_(joined)
@@ -126,36 +128,68 @@ window = define(
 compilers.run_once(LIBRARY, take)
 
 
-# The fills. `start` counts from each key's offset. Scalars that vary between calls of a graph come
-# in `variables`, a float64 tensor on the CPU, in place of `scalars`. Exact ones come in `halves`.
+# The fills. `start` counts from each key's offset.
+
+# A Request in a schema. Exported graphs hold these names, so they stay: `sigma` and `mean` are the
+# first operand and the second. Scalars that vary between the calls of a graph come in `variables`,
+# a float64 tensor on the CPU, in place of `scalars`. Exact ones come in `halves`.
+REQUEST = (
+    "int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted, Tensor? variables=None,"
+    " SymInt[]? halves=None"
+)
+
+
+def is_static(scalars: Sequence[Any]) -> bool:
+    """While Dynamo traces: whether they are the same in every call of the graph."""
+    return all(torch.fx.experimental.symbolic_shapes.has_static_value(each) for each in scalars)
+
+
+def encoded(request: Request) -> tuple[Any, ...]:
+    """The arguments that REQUEST names."""
+    operation, scalars, operands = request
+    variables = halves = None
+    if operation.exact:
+        scalars, halves = (), halved(*scalars)
+    elif is_dynamo_compiling() and not is_static(scalars):
+        # Dynamo compiles again for each value of a float that is used as anything but a factor.
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        variables = torch.stack([one * each for each in scalars])
+        scalars = ()
+    first, second = (*operands, None, None)[:2]
+    return operation.code, scalars, first, second, operation.trusted, variables, halves
 
 
 def request_of(
     op: int,
     scalars: list[float],
-    sigma: Tensor | None,
-    mean: Tensor | None,
+    first: Tensor | None,
+    second: Tensor | None,
     trusted: bool,
     variables: Tensor | None = None,
     halves: list[int] | None = None,
 ) -> Request:
+    """Undoes `encoded`."""
+    operation = BY_CODE[op, trusted]
     if variables is not None:
         scalars = variables.tolist()
     elif halves is not None:
         scalars = [*_joined(halves)]
-    return Request(BY_CODE[op, trusted], tuple(scalars), sigma, mean)
+    if first is None and len(operation.operands) == 1:  # Graphs from 1.1.0 have an input second.
+        first = second
+    return Request(operation, tuple(scalars), (first, second)[: len(operation.operands)])
 
 
 def _check(dtypes: list[Any], *rest: Any) -> Tensor:
-    """Raises now what a fill would raise after its key was taken. `sigma` is what is doubted."""
-    operation, scalars, sigma, _ = request_of(*rest)
+    """Raises now what a fill would raise after its key was taken."""
+    request = request_of(*rest)
     for dtype in dtypes:
         if isinstance(dtype, int):  # torch 2.11 hands over a list of dtypes as their numbers.
             dtype = torch.ops.aten.empty([0], dtype=dtype, device="meta").dtype
-        operation.constants(scalars, dtype)
-    if sigma is not None and sigma.numel():
-        address_of(sigma)
-        operation.check_values(sigma)
+        request.operation.constants(request.scalars, dtype)
+    for operand in request.tensors():
+        if operand.numel():
+            check_memory(operand)
+    request.check_values()
     return torch.empty(0, device="cpu")
 
 
@@ -164,15 +198,15 @@ def _fill_(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
 
 
 def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new: bool) -> None:
-    operation, scalars, sigma, mean = request
+    operation, scalars, operands = request
     target, arguments = tensors[0] if new else tensors, request.arguments()
     if _C.shortcut(target, operation, arguments, TAKEN, key, start, new, None, None) is not None:
         return
     if key.dtype != torch.int64 or key.shape[-1:] != (3,):
-        raise ValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
+        raise RefusedValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
     leading = key.shape[:-1]
     if any(tensor.shape[: len(leading)] != leading for tensor in tensors):
-        raise ValueError(f"each tensor's shape must start with the key's {tuple(leading)}")
+        raise RefusedValueError(f"each tensor's shape must start with the key's {tuple(leading)}")
     if capturing(tensors[0].device) and any(t.device != key.device for t in tensors):
         raise RuntimeError("a captured draw cannot span devices; draw on each separately")
     for tensor in tensors:
@@ -181,13 +215,13 @@ def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new
         windows, position = [], start
         for tensor in tensors:
             if tensor.numel():
-                given = (p if p is None else _slice(p, tensor, index) for p in (sigma, mean))
+                given = (p if p is None else _slice(p, tensor, index) for p in operands)
                 part = tensor[index] if index else tensor
-                windows.append(Window(part, position, None, 0, *given))
+                windows.append(Window(part, position, tuple(given)))
                 position += positions(tensor) // math.prod(leading)
         plan = Plan(operation, scalars, windows, bool(leading))
-        if windows and (doubted := request.doubted()) is not None and not any(index):
-            operation.check_values(doubted)
+        if windows and not any(index):
+            request.check_values()
         plan.run(key[index].contiguous())
 
 
@@ -197,7 +231,7 @@ def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:
 
 def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
     known: Any = *rest[:5], None, *rest[6:]  # All but `variables`.
-    operation, scalars, _, _ = request_of(*known)
+    operation, scalars, _ = request_of(*known)
     for tensor in tensors:
         unshared(tensor)
         if scalars and is_known(scalars):
@@ -218,10 +252,6 @@ def _filled_fake(tensor: Tensor, *rest: Any) -> Tensor:
     return out
 
 
-REQUEST = (
-    "int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted, Tensor? variables=None,"
-    " SymInt[]? halves=None"
-)
 _FILL = f"Tensor key, SymInt start, {REQUEST}"
 check = define(
     f"check(ScalarType[] dtypes, {REQUEST}) -> Tensor",
@@ -238,7 +268,7 @@ filled = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fa
 
 def _multiplied(input: Tensor, key: Tensor, op: int, scalars: list[float], *rest: Any) -> Tensor:
     out = torch.empty_like(input)
-    _write([out], key, 0, request_of(op, scalars, None, input.detach(), True, *rest), True)
+    _write([out], key, 0, request_of(op, scalars, input.detach(), None, True, *rest), True)
     return out
 
 
@@ -254,12 +284,16 @@ class Multiplied(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, key, variables, ctx.rest = inputs
-        ctx.save_for_backward(key, variables)
-        ctx.save_for_forward(key, variables)
+        # A checkpoint must save the same tensors when it is recomputed, perhaps with no mode on.
+        # An eager draw saves none (see multiply.py), so neither may one that a mode only watches.
+        ctx.kept = None if traced() or transformed() else (key, variables)
+        if ctx.kept is None:
+            ctx.save_for_backward(key, variables)
+            ctx.save_for_forward(key, variables)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Any:
-        return Multiplied.apply(tangent, *ctx.saved_tensors, ctx.rest)
+        return Multiplied.apply(tangent, *(ctx.kept or ctx.saved_tensors), ctx.rest)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -308,7 +342,7 @@ def _batch_keys(operator: Any) -> Callable[..., tuple[Tensor, int]]:
 
 
 def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-    tensor, key, start, op, scalars, sigma, mean, *rest = args
+    tensor, key, start, op, scalars, first, second, *rest = args
 
     def aligned(value: Tensor | None, dim: int | None) -> Tensor | None:
         if value is None or dim is None:
@@ -317,8 +351,8 @@ def _batch_filled(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor,
         return value.movedim(dim, 0)[(slice(None), *gap)].to(tensor.device)
 
     tensor, key = batch_first(info, tensor, dims[0]), batch_first(info, key, dims[1])
-    sigma, mean = aligned(sigma, dims[5]), aligned(mean, dims[6])
-    return filled(tensor, key, start, op, scalars, sigma, mean, *rest), 0
+    operands = aligned(first, dims[5]), aligned(second, dims[6])
+    return filled(tensor, key, start, op, scalars, *operands, *rest), 0
 
 
 torch.library.register_vmap(take, _batch_keys(take), lib=LIBRARY)

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from .. import _C, _checks
 from .._backends.job import CODES, TRAITS
+from .._errors import RefusedTypeError
 from .._torch.tracing import uncompiled
 
 Scalars = tuple[float, ...]
+Operands = tuple[Tensor | None, ...]  # One for each of an operation's. None stands for a number.
 # A graph knows an operation by its code, and by whether it is trusted.
 BY_CODE: dict[tuple[int, bool], "Operation"] = {}
+_NEUTRAL = 1.0, 0.0  # The sigma and the mean that a kernel gets beside a tensor of them.
 
 
 def is_known(scalars: Scalars) -> bool:
@@ -20,17 +23,31 @@ def is_known(scalars: Scalars) -> bool:
     return not any(isinstance(each, torch.SymInt) for each in scalars)
 
 
+class Operand(NamedTuple):
+    """An argument that can have a value for each element."""
+
+    name: str
+    highest: float | None = None  # If it is given, values must be finite, and from 0 to this.
+
+    def check_values(self, tensor: Tensor) -> None:
+        """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""
+        if self.highest is not None and tensor.is_cpu and tensor.numel():
+            for extreme in tensor.detach().aminmax():
+                _checks.bounded(self.name, extreme.item(), self.highest)
+
+
 class Operation:
-    """`name` is that of its kernels (csrc/ops), which say which arguments may be tensors.
+    """One kind of draw. `name` is that of its kernels, in csrc/ops.
 
     `check` turns the user's arguments into scalars, and `constants` turns a dtype and the scalars
-    into a Job's constants. Both raise for what cannot be drawn rightly, and must be pure: the
-    shortcut remembers their answers. With `trusted`, the caller has its own rules for the values
-    and gradients of tensor arguments.
+    into a Job's constants. Both raise a Refusal for what cannot be drawn rightly. They must be
+    pure, since the shortcut remembers their answers.
 
-    An operation with an input (see csrc/ops/all.h) takes that tensor as its last argument, which
-    errors call `input_name`. Unless it is trusted, it holds probabilities. `exact` says that the
-    scalars are integers, which must not pass through a float.
+    `operands` are the tensors that its kernels read. If they are inputs (see csrc/ops/all.h), they
+    are its last arguments. Otherwise they are its first, and each may be a number instead.
+
+    With `trusted`, an operand may require grad, because the caller sees to the gradient. `exact`
+    says that the scalars are integers, which must not pass through a float.
     """
 
     def __init__(
@@ -39,47 +56,36 @@ class Operation:
         dtypes: tuple[torch.dtype, ...],
         check: Callable[..., Scalars],
         constants: Callable[..., Scalars],
+        operands: tuple[Operand, ...] = (),
         trusted: bool = False,
-        input_name: str = "input",
         exact: bool = False,
     ) -> None:
-        self.code, self.dtypes, self.trusted = CODES[name], dtypes, trusted
-        self._check, self._constants = check, constants
+        self.code, self.dtypes, self.operands = CODES[name], dtypes, operands
+        self._check, self._constants, self.trusted, self.exact = check, constants, trusted, exact
         traits = TRAITS[self.code]
-        self._scales, self._shifts, self.has_input = traits.scales, traits.shifts, traits.input
-        self.reads_output, self.exact = traits.reads_output, exact
-        self.names = "sigma", input_name if traits.input else "mean"  # Of a Request's tensors.
+        self.has_inputs, self.reads_output = traits.input, traits.reads_output
+        assert len(operands) == traits.scales + traits.shifts
         BY_CODE[self.code, trusted] = self
 
     def request(self, arguments: tuple[Any, ...]) -> "Request":
-        """A tensor in the first place scales each element, and one in the second shifts it."""
-        if self.has_input:
-            return Request(self, self._check(*arguments[:-1]), None, arguments[-1])
-        sigma = mean = None
-        if self._scales and isinstance(arguments[0], Tensor):
-            sigma, arguments = arguments[0], (1.0, *arguments[1:])
-        if self._shifts and isinstance(arguments[1], Tensor):
-            mean, arguments = arguments[1], (arguments[0], 0.0, *arguments[2:])
-        return Request(self, self._check(*arguments), sigma, mean)
+        count = len(self.operands)
+        if self.has_inputs:
+            return Request(self, self._check(*arguments[:-count]), arguments[-count:])
+        tensors = tuple(each if isinstance(each, Tensor) else None for each in arguments[:count])
+        numbers = [arguments[k] if tensors[k] is None else _NEUTRAL[k] for k in range(count)]
+        return Request(self, self._check(*numbers, *arguments[count:]), tensors)
 
     def constants(self, scalars: Scalars, dtype: torch.dtype) -> Scalars:
         return _C.exactly(self._constants, (dtype, *scalars))
 
-    def check_values(self, doubted: Tensor) -> None:
-        """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""
-        if doubted.is_cpu and doubted.numel():
-            for extreme in doubted.detach().aminmax():
-                (_checks.probability if self.has_input else _checks.sigma)(extreme.item())
-
     @uncompiled
-    def prepare(
-        self, arguments: tuple[Any, ...], dtype: torch.dtype
-    ) -> tuple[int, int, bool, Scalars]:
-        """All that the shortcut needs to know."""
+    def prepare(self, arguments: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+        """All that the shortcut needs to know. See csrc/python/prepared.h."""
         if dtype not in self.dtypes:
-            raise TypeError(dtype)
+            raise RefusedTypeError(dtype)
         constants = self.constants(self.request(arguments).scalars, dtype)
-        return self.code, TRAITS[self.code].dtype_code(dtype), self.trusted, constants
+        highest = (-1 if each.highest is None else each.highest for each in self.operands)
+        return self.code, self.trusted, constants, *highest
 
 
 class Request(NamedTuple):
@@ -87,23 +93,33 @@ class Request(NamedTuple):
 
     operation: Operation
     scalars: Scalars
-    sigma: Tensor | None = None
-    mean: Tensor | None = None  # Or the input.
+    operands: Operands = ()
 
-    def doubted(self) -> Tensor | None:
-        """The tensor for `Operation.check_values`."""
-        if self.operation.trusted:
-            return None
-        return self.mean if self.operation.has_input else self.sigma
+    def tensors(self) -> list[Tensor]:
+        return [each for each in self.operands if each is not None]
+
+    def with_operands(self, change: Callable[[Tensor], Tensor | None]) -> "Request":
+        operands = tuple(each if each is None else change(each) for each in self.operands)
+        return Request(self.operation, self.scalars, operands)
+
+    def operands_to_validate(self) -> Operands:
+        """Its operands, with None for each whose values have no rule."""
+        rules = self.operation.operands
+        return tuple(None if rules[k].highest is None else t for k, t in enumerate(self.operands))
+
+    def check_values(self) -> None:
+        for operand, tensor in zip(self.operation.operands, self.operands, strict=True):
+            if tensor is not None:
+                operand.check_values(tensor)
 
     def arguments(self) -> tuple[Any, ...]:
         """What `Operation.request` would turn into this."""
-        operation, scalars, sigma, mean = self
-        if operation.has_input:
-            return *scalars, mean
-        if sigma is None and mean is None:
-            return scalars
-        return scalars[0] if sigma is None else sigma, scalars[1] if mean is None else mean
+        operation, scalars, operands = self
+        if operation.has_inputs:
+            return *scalars, *operands
+        first = (scalars[k] if each is None else each for k, each in enumerate(operands))
+        return *first, *scalars[len(operands) :]
 
     def unscaled(self) -> "Request":
-        return Request(self.operation, (1.0, 0.0))
+        """For a normal draw: the standard values beneath it."""
+        return Request(self.operation, _NEUTRAL, (None, None))

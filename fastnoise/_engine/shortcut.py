@@ -1,45 +1,55 @@
-"""Sets up csrc/python/call.h, which does the commonest draws with no Python in between.
+"""Sets up the shortcut (csrc/python/call.h), which does most eager draws with no Python in between.
 
 Whatever is unusual or wrong it declines, having changed nothing, and leaves to fill.py.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _C, _backends
-from .._backends.job import DTYPES, SMALL
+from .._backends.job import SMALL, TYPES
 from .._keys import default, tape
 from .._keys.generator import Generator
-from .._keys.source import TAKEN
-from .._torch import devices, shortcut
-
-# In the order of kTypes in csrc/python/torch.h.
-_DTYPES = (*DTYPES, torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+from .._keys.source import TAKEN, Key, on_device, source
+from .._torch import shortcut
+from .._torch.tracing import uncompiled
 
 
-def _capturing(index: int) -> bool:
-    """Nothing can capture the default stream, which is quicker to ask about."""
-    return bool(devices.raw_stream(index)) and devices.capturing(torch.device("cuda", index))
+class Way(NamedTuple):
+    """What the shortcut can use of this torch. Each makes small draws quicker."""
+
+    dlpack: bool = False  # Without it the shortcut declines everything.
+    exports: bool = False
+    twister: bool = False
 
 
-def configure(**replaced: Any) -> None:
-    if objects := shortcut.objects():
-        objects |= {
-            "Generator": Generator,
-            "taken": TAKEN,
-            "dtypes": _DTYPES,
-            "small": SMALL,
-            "capturing": _capturing,
-            "forced": _backends.forced.get,
-            "chosen": _backends.chosen,
-            "cpu_paths": _backends.cpu_paths,
-            "per_thread": default.per_thread,
-            "from_torch": default.from_torch,
-            "unchecked": default.unchecked,
-            "tapes": tape.running,
-        }
-        _C.configure(objects | replaced)
+@uncompiled
+def _take(generator: Any, count: int, index: int) -> Key:
+    """The shortcut calls this for any key that it cannot take by itself."""
+    device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
+    return on_device(source(generator, None, 0).take(count, {device}), device)
 
 
-configure()
+def configure(**replaced: Any) -> Way:
+    if (objects := shortcut.objects()) is None:
+        return Way()
+    objects |= {
+        "types": TYPES,
+        "small": SMALL,
+        "forced": _backends.forced.get,
+        "chosen": _backends.chosen,
+        "cpu_paths": _backends.cpu_paths,
+        "Generator": Generator,
+        "taken": TAKEN,
+        "take": _take,
+        "default_keys": default.DEFAULT_KEYS,
+        "hidden_keys": default.HIDDEN_KEYS,
+        "per_thread": default.per_thread,
+        "observers": default.observers,
+        "tapes": tape.running,
+    }
+    return Way(*_C.configure(objects | replaced))
+
+
+WAY = configure()

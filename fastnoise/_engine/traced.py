@@ -4,7 +4,7 @@ torch.compile traces this file, so it keeps to what Dynamo can follow.
 """
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ from torch.compiler import is_dynamo_compiling
 
 from .._keys.cursor import key_table
 from .._keys.source import Source
-from .._torch.checkpoints import recomputation
+from .._torch import checkpoints, tracing
 from .._torch.tensors import base, in_memory, is_stand_in, is_tracked
 from .._torch.tracing import exporting, jit_tracing, recording, traced, transformed, unwatched
 from . import library
 from .operation import Request, is_known
-from .plan import address_of, positions
-from .tensors import unshared, writable
+from .plan import positions
+from .tensors import check_memory, unshared, writable
 
 
 def fill(
@@ -26,18 +26,19 @@ def fill(
     request: Request,
     source: Source,
     formula: Callable[[Tensor], Tensor] | None,
+    kept: object = None,
 ) -> Tensor | None:
-    """Returns the formula's result, if anything was drawn."""
+    """Returns the formula's result, if anything was drawn. It adds no key to `kept`."""
     if not is_dynamo_compiling():
         check_now(tensors, request, source)
     tensors = [tensor for tensor in tensors if not tensor.is_meta]
     rows = source.rows()
     if not tensors or not rows:
         return None
-    operation, _, sigma, mean = request
-    op, adds, trusted = operation.code, operation.reads_output, operation.trusted
+    adds = request.operation.reads_output
+    # Whether our operator can write in place. Otherwise its result is copied by torch's copy_.
     direct = not (jit_tracing() or transformed()) and all(
-        _ordinary(tensor) for tensor in (*tensors, sigma, mean) if tensor is not None
+        _ordinary(tensor) for tensor in (*tensors, *request.tensors())
     )
     for tensor in tensors:
         if formula is None and (not direct or is_tracked(tensor)):
@@ -45,27 +46,26 @@ def fill(
 
     counts = [positions(tensor) // rows for tensor in tensors]
     cleared = [tensor for tensor in tensors if direct and not adds and is_tracked(tensor)]
-    given = [p if p is None else p.detach() for p in (sigma, mean)]
-    key, scalars, *varying = keyed(tensors, request, source, sum(counts), direct)
+    request = request.with_operands(lambda operand: operand.detach())
+    key = checked_key(tensors, request, source, sum(counts), direct)
     if formula is not None:
-        z = library.filled(tensors[0], key, 0, op, request.unscaled().scalars, None, None, trusted)
+        z = library.filled(tensors[0], key, 0, *library.encoded(request.unscaled()))
         # A copy, since a selective checkpoint may have kept the formula's own result.
         out = formula(z).clone()
-        out.detach().copy_(
-            library.filled(tensors[0], key, 0, op, scalars, *given, trusted, *varying)
-        )
+        out.detach().copy_(library.filled(tensors[0], key, 0, *library.encoded(request)))
         return out
-    if cleared or (len(tensors) > 1 and not direct):  # A parameter may be one of the tensors.
-        given = [p if p is None else p.clone() for p in given]
+    if cleared or (len(tensors) > 1 and not direct):  # An operand may be one of the tensors.
+        request = request.with_operands(lambda operand: operand.clone())
+    encoded = library.encoded(request)
     if direct:
         for tensor in cleared:
             tensor.zero_()  # Tells autograd that the old values no longer matter.
         targets = [tensor.detach() if is_tracked(tensor) else tensor for tensor in tensors]
-        library.fill_(targets, key, 0, op, scalars, *given, trusted, *varying)
+        library.fill_(targets, key, 0, *encoded)
         return None
     start = 0
     for tensor, count in zip(tensors, counts, strict=True):
-        values = library.filled(tensor.detach(), key, start, op, scalars, *given, trusted, *varying)
+        values = library.filled(tensor.detach(), key, start, *encoded)
         (tensor.detach() if adds else tensor).copy_(values)
         start += count
     return None
@@ -78,33 +78,17 @@ def batched_empty(device: torch.device) -> Tensor:
     return torch.randint(1, (0,), device="cpu").new_empty(0, dtype=torch.float32, device=device)
 
 
-def keyed(
+def checked_key(
     tensors: list[Tensor], request: Request, source: Source, count: int, direct: bool
-) -> tuple[Any, ...]:
-    """The key, and then the operators' `scalars`, `variables` and `halves`."""
-    scalars, variables, halves = encoded(request)
-    operation, doubted, checked = request.operation, request.doubted(), None
-    # What depends on values can be checked only when the graph runs.
+) -> Tensor:
+    """Takes the key. A compiled graph first checks whatever it learns only when it runs."""
+    checked = None
     if is_dynamo_compiling() and source.seed is None:
-        doubted = doubted.detach() if direct and doubted is not None and doubted.is_cpu else None
-        if doubted is not None or not _is_static(request):
-            dtypes, op, trusted = [t.dtype for t in tensors], operation.code, operation.trusted
-            checked = library.check(dtypes, op, scalars, doubted, None, trusted, variables, halves)
-    return take_key(source, count, tensors[0].device, checked), scalars, variables, halves
-
-
-def _is_static(request: Request) -> bool:
-    return all(torch.fx.experimental.symbolic_shapes.has_static_value(s) for s in request.scalars)
-
-
-def encoded(request: Request) -> tuple[Any, ...]:
-    if request.operation.exact:
-        return (), None, library.halved(*request.scalars)
-    if not is_dynamo_compiling() or _is_static(request):
-        return request.scalars, None, None
-    # Dynamo compiles again for each value of a float that is used as anything but a factor.
-    one = torch.ones((), dtype=torch.float64, device="cpu")
-    return (), torch.stack([one * each for each in request.scalars]), None
+        request = Request(request.operation, request.scalars, request.operands_to_validate())
+        request = request.with_operands(lambda each: each if direct and each.is_cpu else None)
+        if request.tensors() or not library.is_static(request.scalars):
+            checked = library.check([t.dtype for t in tensors], *library.encoded(request))
+    return take_key(source, count, tensors[0].device, checked)
 
 
 def take_key(source: Source, count: int, device: torch.device, after: Tensor | None) -> Tensor:
@@ -119,6 +103,9 @@ def take_key(source: Source, count: int, device: torch.device, after: Tensor | N
         )
     if seed is not None:
         key = library.window(like, count, library.halved(seed, offset))
+    elif source.provider is not None and source.provider.generator is not None:
+        seed, stream, _ = source.provider.take()  # Its callers have ruled out a recording.
+        key = library.window(like, count, library.halved(seed, 0, stream))
     elif is_dynamo_compiling():
         key = library.take(
             like, count, [g._handle for g in source.generators], source.by_row, after
@@ -147,7 +134,7 @@ def check_now(tensors: list[Tensor], request: Request, source: Source, write: bo
             "torch.jit.trace can record only a draw into one tensor with seed=; pass the noise in"
             " as an input, or use torch.export"
         )
-    if source.seed is None and recording() and recomputation():
+    if source.seed is None and _records_recomputation():
         raise RuntimeError(
             "this trace would record a checkpoint's recomputed draw as a new one, so the gradients"
             " would be wrong; use torch.compile, or draw outside the checkpoint"
@@ -159,20 +146,28 @@ def check_now(tensors: list[Tensor], request: Request, source: Source, write: bo
             (writable if in_memory(tensor) else unshared)(tensor)
         if write and transformed():
             _check_batched(tensor)
-    involved = [each for each in (*tensors, request.sigma, request.mean) if each is not None]
+    involved = tensors + request.tensors()
     with unwatched():
         for each in filter(in_memory, involved):
             if each.numel() and not each.is_meta:
-                address_of(each)
+                check_memory(each)
     kinds = frozenset(map(type, involved))
     wrapped = not all(map(in_memory, involved))
     if wrapped and not (traced() or transformed() or kinds in _rehearsed):
         _rehearse(tensors, request)
         _rehearsed.add(kinds)
-    doubted = request.doubted()
-    if doubted is not None and in_memory(doubted):
-        with unwatched():
-            request.operation.check_values(doubted)
+    with unwatched():
+        request.with_operands(lambda each: each if in_memory(each) else None).check_values()
+
+
+def _records_recomputation() -> bool:
+    """Whether the graph that is being made holds a checkpoint's backward pass."""
+    if not (recorder := recording()):
+        return False
+    # torch.compile may itself be called in a recomputation, and then records only a forward pass.
+    now = checkpoints.backward_pass()
+    first = checkpoints.notes(recorder).setdefault(_records_recomputation, now)
+    return checkpoints.recomputation() is not None and not (now == first and tracing.in_compiler())
 
 
 _rehearsed: set[frozenset[type]] = set()
@@ -180,13 +175,10 @@ _rehearsed: set[frozenset[type]] = set()
 
 def _rehearse(tensors: list[Tensor], request: Request) -> None:
     """Raises if a wrapper subclass refuses operators that it does not know."""
-    operation, _, *given = request
-    scalars, *varying = encoded(request)
+    encoded = library.encoded(request.with_operands(lambda operand: operand.detach()))
     key = torch.zeros(3, dtype=torch.int64, device="cpu")
-    given = [p if p is None else p.detach() for p in given]
     for tensor in tensors:
-        rest = operation.code, scalars, *given, operation.trusted, *varying
-        library.filled(tensor.detach(), key, 0, *rest)
+        library.filled(tensor.detach(), key, 0, *encoded)
 
 
 def _check_batched(tensor: Tensor) -> None:

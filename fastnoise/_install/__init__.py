@@ -10,9 +10,8 @@ import torch
 
 from .._torch import dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
-from . import compiled, kernels, notices, seeding, sharded
-from .draws import FILLS
-from .table import Kind, kind_of
+from . import compiled, dropout, kernels, notices, seeding, selective, sharded
+from .table import Kind, row_of
 
 _lock = threading.Lock()
 _undo: contextlib.ExitStack | None = None
@@ -82,7 +81,7 @@ def _pass_on(undo: contextlib.ExitStack) -> None:
 
 def _register(undo: contextlib.ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
-    undo.callback(dispatcher.destroy, library)
+    undo.callback(dispatcher.unregister, library)
     for name, operator in dispatcher.random_operators().items():
         _take_over(library, operator, name)
 
@@ -91,22 +90,22 @@ def _take_over(library: Any, operator: Any, name: str) -> None:
     def intercept(key: str, make: Any, with_keys: bool = True) -> None:
         dispatcher.intercept(library, operator, key, functools.partial(make, operator), with_keys)
 
-    kind = kind_of(name)
+    row = row_of(name)
+    kind = row.kind
     if dispatcher.has_kernel(operator, IMPLICIT):  # torch takes it apart before any device.
         if kind is Kind.OURS:
-            intercept(IMPLICIT, kernels.dropout)
-            intercept(TRANSFORMS, kernels.dropout)
+            intercept(IMPLICIT, dropout.kernel)
+            intercept(TRANSFORMS, dropout.kernel)
     elif kind is Kind.WARNS:
         intercept(EVERY_DEVICE, kernels.warning)
     elif kind is not Kind.NO_DRAW:
-        if name in FILLS:
-            intercept(EVERY_DEVICE, kernels.filling, with_keys=False)
-        elif name == "aten::randperm.generator_out":
-            intercept(EVERY_DEVICE, kernels.permuting, with_keys=False)
+        if row.native:
+            intercept(EVERY_DEVICE, kernels.native, with_keys=False)
         elif kind is not Kind.COMPOSITE:
             intercept(EVERY_DEVICE, kernels.drawing)
         intercept(WRAPPERS, sharded.kernel)
-        graphs.rewrite(library, operator, functools.partial(compiled.in_order, operator))
+        in_order = functools.partial(compiled.in_order, operator)
+        graphs.rewrite(library, operator, in_order, selective.keep_keys_in_step)
     if kind is Kind.COMPOSITE:  # Unless some maker's device has a kernel for the whole of it.
         for key in dispatcher.device_keys():
             if dispatcher.has_kernel(operator, key):

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._keys.default import HIDDEN_KEYS
 from .._torch import compilers, dispatcher
 from .._torch.tracing import uncompiled
-from . import draws, notices
-from .keys import keyed
+from . import notices
+from .table import row_of
 
 # Part of the key of each graph on disk. Change it whenever a draw is traced differently.
 TAG = " fastnoise.install 1"
-# These are mostly arithmetic, which a compiler can fuse, and a checkpoint need keep only their key.
-_TRACED = draws.native_dropout, draws.rrelu, draws.rrelu_
 
 
 def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,9 +30,10 @@ def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
             " draw outside the compiled function, or pass no generator"
         )
         return NotImplemented
-    if (draw := draws.draw_of(operator)) in _TRACED:
+    row = row_of(operator.name())
+    if row.draw and row.traced:  # A checkpoint then need keep only the key.
         given.pop("generator", None)
-        return keyed(dispatcher.call, (draw, operator, given), {})
+        return dispatcher.call(functools.partial(row.draw, HIDDEN_KEYS), operator, given)
     if dispatcher.results(operator) > 1:
         return dispatcher.decomposed(operator, *args, **kwargs)
     tensors: list[Tensor] = []

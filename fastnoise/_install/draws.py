@@ -1,11 +1,9 @@
 """torch's random operators as fastnoise's draws. They run below autograd.
 
-Each takes the operator's arguments but its generator, and uses the default key. TypeError and
-ValueError leave the call to the fallback, which has torch's own errors, and NotImplemented leaves
-it to torch.
+Each takes the provider of its key, and then the operator's arguments but its generator. A Refusal
+leaves the call to the fallback, which has torch's own errors. NotImplemented leaves it to torch.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,19 +12,28 @@ from torch import Tensor
 from .. import _checks
 from .._backends.job import working_type
 from .._engine.fill import fill
+from .._engine.multiply import again
 from .._engine.operation import Operation
+from .._engine.tensors import unshared
+from .._errors import Refusal, RefusedTypeError, RefusedValueError
+from .._keys.source import Key
 from .._operations import bernoulli, multinomial, permutation
+from .._operations.as_torch import check_std, resized
+from .._operations.dropout import DROPOUT
 from .._operations.exponential import EXPONENTIAL
-from .._operations.integers import INTEGERS, integers
+from .._operations.integers import integers
 from .._operations.normal import NORMAL, SAMPLE
 from .._operations.uniform import UNIFORM
-from .._patch.calls import stds
 from .._torch.devices import assert_later
 
+Keys = Any  # A TorchKeys, which the public functions accept although they do not say so.
 
-def _fill(tensor: Tensor, operation: Operation, arguments: tuple[Any, ...]) -> Tensor:
+
+def _fill(
+    keys: Keys, tensor: Tensor, operation: Operation, *arguments: Any, kept: list[Key] | None = None
+) -> Tensor:
     """As a new tensor, since torch has seen to its version and to whether it may be written."""
-    drawn = fill(tensor, operation, arguments, None, None, 0, True)
+    drawn = fill(tensor, operation, arguments, keys, None, 0, True, None, kept)
     return tensor if drawn is tensor else tensor.copy_(drawn)
 
 
@@ -34,111 +41,118 @@ def _untracked(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
-def _into(out: Tensor | None, values: Tensor) -> Tensor:
-    if out is None:
-        return values
-    if out.dtype != values.dtype or out.device != values.device:
-        raise RuntimeError(
-            f"out must be {values.dtype} on {values.device}; got {out.dtype} on {out.device}"
-        )
-    return (out if out.shape == values.shape else out.resize_(values.shape)).copy_(values)
+def normal_(keys: Keys, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    return _fill(keys, tensor, NORMAL, std, mean)
 
 
-def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return _fill(tensor, NORMAL, (std, mean))
-
-
-def normal(mean: Any, std: Any = 1.0, out: Tensor | None = None) -> Tensor:
+def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> Tensor:
     first = mean if isinstance(mean, Tensor) else std
     shape = first.shape
     if isinstance(std, Tensor):
         if std.shape != shape:
             shape = torch.broadcast_tensors(first, std)[0].shape
         if not std.is_cpu:  # There fastnoise does not look at the values, but torch does.
-            stds(std)
-    if out is None:
+            check_std(std)
+    elif out is not None and out.numel():  # With a number for std, torch broadcasts to `out`.
+        shape = torch.broadcast_shapes(shape, out.shape)
+    if (first if out is None else out).is_complex():
+        raise RefusedTypeError("torch shifts only the real parts")
+    if out is not None:
+        resized(out, shape, warns=True)
+    elif first.shape == shape:  # This keeps a DTensor's sharding.
         out = torch.empty_like(first, memory_format=torch.contiguous_format)
-    if out.is_complex():
-        raise TypeError("torch shifts only the real parts")
-    if out.shape != shape:
-        out.resize_(shape)
+    else:
+        out = first.new_empty(shape)
     arguments = _untracked(std), _untracked(mean)
     try:
-        return _fill(out, NORMAL, arguments)
-    except ValueError:
+        return _fill(keys, out, NORMAL, *arguments)
+    except Refusal:
         if not isinstance(std, Tensor):
             raise
-    stds(std)  # torch allows an infinite one, which only the CPU has refused.
-    return _fill(out, SAMPLE, arguments)
+    check_std(std)  # torch allows an infinite one, which only the CPU has refused.
+    return _fill(keys, out, SAMPLE, *arguments)
 
 
-def uniform_(tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
-    return _fill(tensor, UNIFORM, (low, high))
+def uniform_(keys: Keys, tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    return _fill(keys, tensor, UNIFORM, low, high)
 
 
-def exponential_(tensor: Tensor, rate: float = 1.0) -> Tensor:
-    return _fill(tensor, EXPONENTIAL, (rate,))
+def exponential_(keys: Keys, tensor: Tensor, rate: float = 1.0) -> Tensor:
+    return _fill(keys, tensor, EXPONENTIAL, rate)
 
 
-def bernoulli_(tensor: Tensor, p: Any = 0.5) -> Tensor:
+def bernoulli_(keys: Keys, tensor: Tensor, p: Any = 0.5) -> Tensor:
     if not isinstance(p, Tensor):
-        return _fill(tensor, bernoulli.BERNOULLI, (p,))
+        return _fill(keys, tensor, bernoulli.BERNOULLI, p)
     if not tensor.is_cpu and p.is_floating_point():  # As in `normal`.
         assert_later(
             ((p >= 0) & (p <= 1)).all(), "under fastnoise.install, bernoulli got a p outside [0, 1]"
         )
-    bernoulli.bernoulli_(_untracked(tensor), p.to(tensor.device))
+    bernoulli.bernoulli_(_untracked(tensor), p.to(tensor.device), generator=keys)
     return tensor
 
 
-def bernoulli_out(p: Tensor, *, out: Tensor) -> Tensor:
-    return bernoulli_(out.resize_(p.shape), p)
+def bernoulli_out(keys: Keys, p: Tensor, *, out: Tensor) -> Tensor:
+    return bernoulli_(keys, resized(out, p.shape), p)
 
 
-def random_from(tensor: Tensor, low: int = 0, to: Any = None) -> Tensor:
+def random_from(keys: Keys, tensor: Tensor, low: int = 0, to: Any = None) -> Tensor:
     if to is None:
         dtype = tensor.dtype
-        if dtype.is_floating_point:
+        if dtype in _checks.REAL:
             to = int(2 / torch.finfo(dtype).eps) + 1
-        elif dtype in (torch.uint16, torch.uint32, torch.uint64):
-            raise TypeError("torch has rules of its own for these")
-        else:
+        elif dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool):
             to = 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
-    drawn = integers(tensor, low, to, False, None, None, 0)
+        else:
+            raise RefusedTypeError("torch has rules of its own for the other dtypes")
+    unshared(tensor)  # A real dtype is drawn elsewhere, and copied only after the key is taken.
+    drawn = integers(tensor, low, to, False, keys, None, 0)
     return tensor if drawn is tensor else tensor.copy_(drawn)
 
 
-def random_to(tensor: Tensor, to: int) -> Tensor:
-    return random_from(tensor, 0, to)
+def random_to(keys: Keys, tensor: Tensor, to: int) -> Tensor:
+    return random_from(keys, tensor, 0, to)
 
 
-def randperm(n: int, *, out: Tensor) -> Tensor:
+def randperm(keys: Keys, n: int, *, out: Tensor) -> Tensor:
     dtype = None if out.dtype == torch.int64 else out.dtype
-    return _into(out, permutation.randperm(n, dtype=dtype, device=out.device))
+    resized(out, (_checks.integer("n", n, 0, 2**63 - 1),))
+    return out.copy_(permutation.randperm(n, dtype=dtype, device=out.device, generator=keys))
 
 
 def choose(
-    weights: Tensor, samples: int, replacement: bool = False, out: Tensor | None = None
+    keys: Keys, weights: Tensor, samples: int, replacement: bool = False, out: Tensor | None = None
 ) -> Tensor:
     if weights.dim() not in (1, 2) or samples < 1 or (out is not None and out.dtype != torch.int64):
-        raise ValueError("torch refuses this")
+        raise RefusedValueError("torch refuses this")
+    if out is not None:
+        resized(out, (*weights.shape[:-1], samples))
     if samples > 1 and not replacement:
-        return _into(out, multinomial.ranking(_untracked(weights), samples))
-    return _into(out, multinomial.multinomial(_untracked(weights), samples, replacement))
+        chosen = multinomial.ranking(_untracked(weights), samples, keys)
+    else:
+        chosen = multinomial.multinomial(_untracked(weights), samples, replacement, generator=keys)
+    return chosen if out is None else out.copy_(chosen)
 
 
-def native_dropout(input: Tensor, p: float, train: bool | None) -> Any:
+def native_dropout(keys: Keys, input: Tensor, p: float, train: bool | None) -> Any:
     """The values of `fastnoise.dropout`, and the mask that torch's backward wants."""
     if train is False or input.dtype not in _checks.REAL or not 0 <= p <= 1:
         return NotImplemented
     mask = torch.empty_like(input, dtype=torch.bool)
     if not p:
         return input.clone(), mask.fill_(True)
-    noise = bernoulli_(mask, 1 - p).to(working_type(input.dtype)) * (1 / (1 - p) if p < 1 else 0)
+    kept: list[Key] = []
+    _fill(keys, mask, bernoulli.BERNOULLI, 1 - p, kept=kept)
+    if kept:
+        vars(mask)["fastnoise_key"] = kept  # For dropout.py.
+        return again(_untracked(input), DROPOUT, (p,), False, kept), mask
+    # The draw is being traced, and a compiler can fuse this arithmetic.
+    noise = mask.to(working_type(input.dtype)) * (1 / (1 - p) if p < 1 else 0)
     return (input * noise).to(input.dtype), mask
 
 
 def rrelu(
+    keys: Keys,
     input: Tensor,
     noise: Tensor,
     lower: float = 1 / 8,
@@ -150,55 +164,20 @@ def rrelu(
     if not training:
         return NotImplemented
     if input.dtype not in _checks.REAL or noise.shape != input.shape:
-        raise TypeError("torch refuses this")
+        raise RefusedTypeError("torch refuses this")
+    unshared(noise)
+    if out is not None:
+        if out.dtype != (dtype := torch.result_type(input, noise)):
+            raise RuntimeError(f"out must be {dtype}; got {out.dtype}")
+        resized(out, input.shape)
     slopes = torch.empty_like(input)
     if lower == upper:
-        uniform_(slopes).fill_(lower)
+        uniform_(keys, slopes).fill_(lower)
     else:
-        uniform_(slopes, lower, upper)
+        uniform_(keys, slopes, lower, upper)
     noise.copy_(torch.where(input <= 0, slopes, 1))
-    return _into(out, (input * noise).contiguous())
+    return (input * noise).contiguous() if out is None else out.copy_(input * noise)
 
 
-def rrelu_(input: Tensor, *args: Any) -> Any:
-    return rrelu(input, *args, out=input)  # type: ignore[misc]
-
-
-DRAWS: dict[str, Callable[..., Any]] = {
-    "bernoulli.out": bernoulli_out,
-    "bernoulli_.Tensor": bernoulli_,
-    "bernoulli_.float": bernoulli_,
-    "exponential_": exponential_,
-    "multinomial": choose,
-    "multinomial.out": choose,
-    "native_dropout": native_dropout,
-    **{
-        f"normal.{given}{out}": normal
-        for given in ("Tensor_Tensor", "Tensor_float", "float_Tensor")
-        for out in ("", "_out")
-    },
-    "normal_": normal_,
-    "random_": random_from,
-    "random_.from": random_from,
-    "random_.to": random_to,
-    "randperm.generator_out": randperm,
-    "rrelu_with_noise": rrelu,
-    "rrelu_with_noise.out": rrelu,
-    "rrelu_with_noise_": rrelu_,
-    "uniform_": uniform_,
-}
-
-
-# For the commonest: the operation, the defaults of the arguments that follow the tensor, and
-# whether the operation takes those in reverse.
-FILLS: dict[str, tuple[Operation, tuple[Any, ...], bool]] = {
-    "aten::bernoulli_.float": (bernoulli.BERNOULLI, (0.5,), False),
-    "aten::exponential_": (EXPONENTIAL, (1.0,), False),
-    "aten::normal_": (NORMAL, (0.0, 1.0), True),
-    "aten::random_.from": (INTEGERS, (0, None), False),
-    "aten::uniform_": (UNIFORM, (0.0, 1.0), False),
-}
-
-
-def draw_of(operator: Any) -> Callable[..., Any] | None:
-    return DRAWS.get(operator.name().removeprefix("aten::"))
+def rrelu_(keys: Keys, input: Tensor, *args: Any) -> Any:
+    return rrelu(keys, input, *args, out=input)  # type: ignore[misc]

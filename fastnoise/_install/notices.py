@@ -1,6 +1,6 @@
 """What `install` says about a draw that it cannot make the same everywhere."""
 
-import warnings
+from .._torch.stack import warn
 
 strict = False
 _said: set[str] = set()
@@ -14,7 +14,7 @@ def reset() -> None:
 
 def warn_once(message: str) -> None:
     if message not in _said:
-        warnings.warn(f"under fastnoise.install, {message}", RuntimeWarning, stacklevel=3)
+        warn(f"under fastnoise.install, {message}")
         _said.add(message)
 
 

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from .._keys.default import unchecked
+from .._keys.default import observers
 from .._torch.checkpoints import backward_pass
 from . import notices
+from .wrappers import replace
 
 # Since the last key: a GPU's "seed", the CPU's "state" when a GPU was last set, and whether the
 # "cpu" was restored. And for good, once a checkpoint has "replayed" a draw: the thread that was
 # last "replaying", which is to restore the CPU's state in a backward pass.
-events = unchecked
+events: dict[str, Any] = {}
 _drawing: set[int] = set()  # The threads that have drawn since then, outside backward.
 _SHARED = (
     "every thread takes its keys from torch's CPU generator, and several have drawn while"
@@ -30,10 +31,12 @@ _SHARED = (
 
 
 def check() -> None:
-    """Call it before torch's CPU generator is used, if there are `events`."""
+    """It observes the keys that are taken from torch's CPU generator, while there are `events`."""
     if (replaying := events.get("replaying")) is not None:
         _check_thread(replaying)
     seed, state, cpu = events.pop("seed", None), events.pop("state", None), events.pop("cpu", None)
+    if not events:
+        observers.discard(check)
     if cpu or state is None or not torch.equal(state, torch.get_rng_state()):
         return
     if seed is None:
@@ -82,31 +85,14 @@ def _cpu_restored(*_: Any, **__: Any) -> None:
             notices.warn_once(_SHARED)
 
 
-def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..., Any]) -> None:
-    """Until `undo` closes, calls of `owner.name` go to `wrap(original, ...)`."""
-    original = getattr(owner, name)
-    current: list[Callable[..., Any]] = [original, functools.partial(wrap, original)]
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return current[-1](*args, **kwargs)
-
-    def restore() -> None:
-        current.pop()  # Whoever has imported or wrapped the wrapper keeps it.
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-
-    wrapper.__module__ = owner.__name__  # Where pickle will look for it.
-    setattr(owner, name, wrapper)
-    undo.callback(restore)
-
-
 def _noting(note: Callable[..., None], original: Any, /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     note(*args, **kwargs)
+    observers.add(check)
 
 
 def watch(undo: contextlib.ExitStack) -> None:
+    undo.callback(observers.discard, check)
     undo.callback(events.clear)
     undo.callback(_drawing.clear)
     gpus = torch.cuda, torch.cuda.random, torch.xpu, torch.xpu.random, torch.mps

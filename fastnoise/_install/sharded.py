@@ -5,70 +5,81 @@ that would give every shard the same noise, so these calls are caught before the
 """
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._errors import Refusal
 from .._patch import strict
 from .._torch import dispatcher, modes, tracing
-from .._torch.dispatcher import Kernel
+from .._torch.dispatcher import DTENSOR_FACTORY, Kernel
+from .._torch.names import missing
 from .._torch.tensors import is_dtensor
-from . import draws, notices
-from .keys import keyed
-from .seeding import replace
+from . import notices
+from .kernels import keys_from
 from .startup.sitecustomize import after_import
-from .table import Kind, kind_of
+from .table import Kind, row_of
+from .wrappers import replace
 
-_WHOLE = (
-    *(draws.normal_, draws.normal, draws.uniform_, draws.exponential_, draws.bernoulli_),
-    *(draws.random_from, draws.random_to, draws.native_dropout, draws.choose),
+_PACKAGE = "torch.distributed.tensor"
+_EACH_ALONE = (
+    "draws each shard of a DTensor alone, so the shards do not equal the whole tensor, and ranks"
+    " that were seeded alike repeat one another's noise"
 )
 
 
-def kernel(operator: Any, torchs: Kernel) -> Kernel:
-    draw, composite = draws.draw_of(operator), kind_of(operator.name()) is Kind.COMPOSITE
+def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
+    row = row_of(operator.name())
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(dispatch_keys: Any, *args: Any, **kwargs: Any) -> Any:
+        original = functools.partial(original_kernel, dispatch_keys, *args, **kwargs)
         tensors = [each for each in args if isinstance(each, Tensor)]
         if not any(is_dtensor(each) and not each.is_meta for each in tensors):
-            return torchs(keys, *args, **kwargs)
+            return original()
         if tracing.eager() or not tracing.traced():
-            if composite:
+            if row.kind is Kind.COMPOSITE:
                 return dispatcher.decomposed(operator, *args, **kwargs)
-            if draw in _WHOLE:
+            if row.draw and row.sharded:
                 others = {name: value for name, value in kwargs.items() if name != "generator"}
-                with contextlib.suppress(TypeError, ValueError):
-                    result = keyed(draw, args, others, kwargs.get("generator"))
-                    return torchs(keys, *args, **kwargs) if result is NotImplemented else result
+                with contextlib.suppress(Refusal):
+                    result = row.draw(keys_from(kwargs.get("generator")), *args, **others)
+                    return original() if result is NotImplemented else result
         if strict.draws(*modes.describe(operator, args, kwargs), args):
             notices.not_reproduced(
-                f"this call of {operator} draws each shard of a DTensor alone, so the shards do not"
-                " equal the whole tensor, and ranks that were seeded alike repeat one another's"
-                " noise; draw outside torch.compile, or on the whole tensor"
+                f"this call of {operator} {_EACH_ALONE}; draw outside torch.compile, or on the"
+                " whole tensor"
             )
-        return torchs(keys, *args, **kwargs)
+        return original()
 
     return kernel
 
 
-def _new(torchs: Any, factory: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _new(original: Any, factory: Any, /, *args: Any, **kwargs: Any) -> Any:
     if factory not in (torch.rand, torch.randn):
-        return torchs(factory, *args, **kwargs)
-    tensor = torchs(torch.empty, *args, **kwargs)
+        return original(factory, *args, **kwargs)
+    tensor = original(torch.empty, *args, **kwargs)
     with torch.no_grad():
         return tensor.uniform_() if factory is torch.rand else tensor.normal_()
 
 
 def cover_factories(undo: contextlib.ExitStack) -> None:
     """torch.distributed.tensor.rand and randn draw before there is a DTensor."""
-    module, name = dispatcher.DTENSOR_FACTORY
 
     def cover() -> None:
-        replace(undo, sys.modules[module], name, _new)
+        # This runs inside the user's import, so it must not raise.
+        if lacking := missing(f"{_PACKAGE}.rand and randn", DTENSOR_FACTORY):
+            notices.warn_once(
+                f"{lacking.message}. Until then, each of those {_EACH_ALONE}; fill an empty DTensor"
+                " in place instead"
+            )
+        else:
+            module, name = DTENSOR_FACTORY.split(":")
+            replace(undo, sys.modules[module], name, _new)
 
-    if module in sys.modules:
+    if _PACKAGE in sys.modules:
         cover()
     else:  # It takes a second to import.
-        undo.callback(after_import([module], cover))
+        undo.callback(after_import([_PACKAGE], cover))

@@ -1,8 +1,20 @@
 """What becomes of each operator that torch tags as random. docs/install.md has the same table."""
 
 import enum
+import fnmatch
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-from .draws import DRAWS
+from .._C import fill_kernel, randperm_kernel
+from .._operations.bernoulli import BERNOULLI
+from .._operations.exponential import EXPONENTIAL
+from .._operations.integers import INTEGERS
+from .._operations.normal import NORMAL
+from .._operations.permutation import SORT_KEYS
+from .._operations.uniform import UNIFORM
+from . import draws
 
 
 class Kind(enum.Enum):
@@ -10,37 +22,90 @@ class Kind(enum.Enum):
     FALLBACK = enum.auto()  # torch's CPU kernel, seeded from one key.
     COMPOSITE = enum.auto()  # It draws only by calling others.
     NO_DRAW = enum.auto()
-    WARNS = enum.auto()
+    WARNS = enum.auto()  # It stays torch's.
 
 
-_DROPOUT = "dropout", "dropout_"
-_FALLBACK = "_sample_dirichlet _standard_gamma binomial cauchy_ geometric_ log_normal_ poisson"
-# These stand for all their overloads that are not named above.
-_COMPOSITE = """
-    _sample_dirichlet _scaled_dot_product_attention_math _standard_gamma alpha_dropout
-    alpha_dropout_ bernoulli binomial cauchy exponential feature_alpha_dropout
-    feature_alpha_dropout_ feature_dropout feature_dropout_ geometric gru log_normal lstm
-    native_dropout normal normal_functional poisson rand rand_like randint randint_like randn
-    randn_like random randperm rnn_relu rnn_tanh rrelu rrelu_ rrelu_with_noise_functional
-    scaled_dot_product_attention uniform
-"""
-# Some refuse dropout, and some repeat in backward what a forward kernel drew.
-_NO_DRAW = """
-    _cudnn_attention_backward _cudnn_attention_forward_no_dropout_inplace _cudnn_init_dropout_state
-    _flash_attention_forward_no_dropout_inplace _fused_sdp_choice _nested_tensor_softmax_with_shape
-    _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_flash_attention_for_cpu
-"""
+class Row(NamedTuple):
+    kind: Kind
+    draw: Callable[..., Any] | None = None  # From draws.py.
+    # Makes a kernel that tries the shortcut with no Python, from one that does the other calls.
+    native: Callable[..., Any] | None = None
+    sharded: bool = False  # `draw` gives a DTensor's shards the values of the whole tensor.
+    traced: bool = False  # A compiler traces into `draw`, which is mostly arithmetic to be fused.
+    widened: bool = False  # torch has it in half precision on a GPU, but not on the CPU.
+    warning: str = ""
 
 
-def kind_of(name: str) -> Kind:
+_ours = partial(Row, Kind.OURS, sharded=True)
+
+
+def _fill(draw: Callable[..., Any], operation: Any, *defaults: Any, reverse: bool = False) -> Row:
+    """`defaults` are those of the arguments after the tensor, which the operation takes too."""
+    return _ours(draw, partial(fill_kernel, operation, defaults, reverse))
+
+
+# Each row has patterns for names, and the first that matches counts. "x" is only the default
+# overload of x, and "x.*" is all of them.
+_ROWS = {
+    "normal_": _fill(draws.normal_, NORMAL, 0.0, 1.0, reverse=True),
+    "normal.Tensor_* normal.float_Tensor*": _ours(draws.normal),
+    "uniform_": _fill(draws.uniform_, UNIFORM, 0.0, 1.0),
+    "exponential_": _fill(draws.exponential_, EXPONENTIAL, 1.0),
+    "bernoulli_.float": _fill(draws.bernoulli_, BERNOULLI, 0.5),
+    "bernoulli_.Tensor": _ours(draws.bernoulli_),
+    "bernoulli.out": Row(Kind.OURS, draws.bernoulli_out),
+    "random_": _ours(draws.random_from),
+    "random_.from": _fill(draws.random_from, INTEGERS, 0, None),
+    "random_.to": _ours(draws.random_to),
+    "randperm.generator_out": Row(Kind.OURS, draws.randperm, partial(randperm_kernel, SORT_KEYS)),
+    "multinomial multinomial.out": _ours(draws.choose),
+    "dropout dropout_": Row(Kind.OURS),  # See dropout.py.
+    "native_dropout": _ours(draws.native_dropout, traced=True),
+    "rrelu_with_noise rrelu_with_noise.out": Row(Kind.OURS, draws.rrelu, traced=True),
+    "rrelu_with_noise_": Row(Kind.OURS, draws.rrelu_, traced=True),
+    "_sample_dirichlet _standard_gamma binomial": Row(Kind.FALLBACK, widened=True),
+    "cauchy_ geometric_ log_normal_ poisson": Row(Kind.FALLBACK),
+    """
+    _sample_dirichlet.* _scaled_dot_product_attention_math.* _standard_gamma.* alpha_dropout.*
+    alpha_dropout_.* bernoulli.* binomial.* cauchy.* exponential.* feature_alpha_dropout.*
+    feature_alpha_dropout_.* feature_dropout.* feature_dropout_.* geometric.* gru.* log_normal.*
+    lstm.* native_dropout.* normal.* normal_functional.* poisson.* rand.* rand_like.* randint.*
+    randint_like.* randn.* randn_like.* random.* randperm.* rnn_relu.* rnn_tanh.* rrelu.* rrelu_.*
+    rrelu_with_noise_functional.* scaled_dot_product_attention.* uniform.*
+    """: Row(Kind.COMPOSITE),
+    # Some refuse dropout, and some repeat in backward what a forward kernel drew.
+    """
+    _cudnn_attention_backward.* _cudnn_attention_forward_no_dropout_inplace.*
+    _cudnn_init_dropout_state.* _flash_attention_forward_no_dropout_inplace.* _fused_sdp_choice.*
+    _nested_tensor_softmax_with_shape.* _scaled_dot_product_cudnn_attention_backward.*
+    _scaled_dot_product_efficient_attention_backward.* _scaled_dot_product_flash_attention_for_cpu.*
+    """: Row(Kind.NO_DRAW),
+}
+_WAYS_OUT = {
+    "attention": (
+        "dropout inside a fused attention kernel depends on the device; run it under"
+        " torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or set the attention's dropout to 0"
+    ),
+    "rnn": (
+        "dropout inside a fused recurrent kernel depends on the device; run it under"
+        " torch.backends.cudnn.flags(enabled=False), or put nn.Dropout between single layers"
+    ),
+}
+
+
+@functools.cache
+def row_of(name: str) -> Row:
     """Whatever is not known to be safe warns, and so does an operator that a newer torch adds."""
     name = name.removeprefix("aten::")
-    if name in DRAWS or name in _DROPOUT:
-        return Kind.OURS
-    if name in _FALLBACK.split():
-        return Kind.FALLBACK
-    packet = name.partition(".")[0]
-    if packet in _COMPOSITE.split():
-        return Kind.COMPOSITE
-    return Kind.NO_DRAW if packet in _NO_DRAW.split() else Kind.WARNS
+    spellings = name, name if "." in name else f"{name}."
+    matches = (
+        row
+        for patterns, row in _ROWS.items()
+        if any(fnmatch.filter(spellings, pattern) for pattern in patterns.split())
+    )
+    warning = next(
+        (text for word, text in _WAYS_OUT.items() if word in name),
+        f"aten.{name} is not covered, so its values depend on the device; avoid it, or draw its"
+        " noise with another operator",
+    )
+    return next(matches, Row(Kind.WARNS))._replace(warning=warning)

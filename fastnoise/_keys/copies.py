@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Collection, Mapping
 from types import MemberDescriptorType
 from typing import Any
 
 from torch.utils.data import get_worker_info
+
+from .._torch.stack import warn
 
 _forks = 0
 
@@ -31,11 +32,9 @@ def home() -> int:
 
 def warn_inherited(instead: str) -> None:
     who = "a forked process" if get_worker_info() is None else "a DataLoader worker"
-    warnings.warn(
+    warn(
         f"{who} drew from its copy of the parent's Generator, so workers and epochs will repeat"
-        f" each other's noise; fastnoise advises drawing from {instead} instead",
-        RuntimeWarning,
-        stacklevel=3,
+        f" each other's noise; fastnoise advises drawing from {instead} instead"
     )
 
 

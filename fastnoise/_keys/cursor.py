@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._backends.capture import capture_id, outside_capture
+from .._errors import RefusedValueError
 from .._torch.devices import capturing
 
 _LAST_OFFSET = 2**62  # Replays are not checked against the stream's end, so they start far from it.
@@ -64,7 +65,13 @@ class Cursor:
         torch.cuda.synchronize(self.device)  # A replay may be running on any stream.
 
 
+def check_offset(offset: int) -> None:
+    if offset > _LAST_OFFSET:
+        raise RefusedValueError(
+            f"a captured Generator's offset must be at most 2**62; got {offset}"
+        )
+
+
 def _table(key: tuple[int, int, int]) -> Tensor:
-    if key[2] > _LAST_OFFSET:
-        raise ValueError(f"a captured Generator's offset must be at most 2**62; got {key[2]}")
+    check_offset(key[2])
     return key_table([key])

@@ -19,7 +19,7 @@ from .._torch.checkpoints import place, unfinished
 from .._torch.tensors import over
 from .._torch.tracing import outside_graph
 from . import copies, tape
-from .cursor import Cursor
+from .cursor import Cursor, check_offset
 
 # Seed, stream, offset, and whether the shortcut may take positions without `Generator._take`.
 _WORDS = struct.Struct("QQQ?")
@@ -204,10 +204,10 @@ def _stored(state: Mapping[str, int]) -> tuple[int, int, int]:
     return _checked(state["seed"], state["stream"], state["offset"])
 
 
-def take_each(generators: Sequence[Generator], count: int) -> list[tuple[int, int, int]]:
+def take_each(generators: Sequence[Generator], count: int) -> Sequence[tuple[int, int, int]]:
     """Moves all of them or none. One that is listed twice gives consecutive windows."""
 
-    def take() -> list[tuple[int, int, int]]:
+    def take() -> Sequence[tuple[int, int, int]]:
         with lock:
             captured = []
             for g in generators:
@@ -219,18 +219,15 @@ def take_each(generators: Sequence[Generator], count: int) -> list[tuple[int, in
                 if g._cursor is None:
                     g._words[-1] = not _starting()
                 else:
-                    g._words[:] = _WORDS.pack(g._seed, g._stream, g._cursor.read(), False)
+                    offset = g._cursor.read()
+                    check_offset(offset + count * generators.count(g))
+                    g._words[:] = _WORDS.pack(g._seed, g._stream, offset, False)
                     captured.append(g)
             keys = _C.take([g._words for g in generators], count)
             if isinstance(keys, int):
                 raise _checks.past_the_end(keys, count)
-            try:
-                for g in captured:
-                    g._set(_WORDS.unpack(g._words)[:3])
-            except BaseException:
-                for g, key in zip(generators[::-1], keys[::-1], strict=True):
-                    g._set(key)
-                raise
+            for g in captured:
+                g._set(_WORDS.unpack(g._words)[:3])
             return keys
 
     return tape.taped(f"{len(generators)} x {count} positions", take, generators)

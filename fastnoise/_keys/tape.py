@@ -4,12 +4,12 @@ Results are kept, rather than Generators rewound, because other threads may be d
 """
 
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from .._torch import checkpoints
 from .._torch.checkpoints import backward_pass, recomputation, replayed
+from .._torch.stack import warn
 
 T = TypeVar("T")
 Entries = list[tuple[Hashable, Any]]
@@ -120,10 +120,8 @@ def _check_draw(generators: Any) -> None:
 
 
 def _warn() -> None:
-    warnings.warn(
+    warn(
         "this backward pass seems to recompute a draw from a fastnoise.Generator, which has moved"
         " on, so the gradients may be wrong; draw with no generator, or from a"
-        " generator.child(...) made inside the recomputed function, or rewind the Generator first",
-        RuntimeWarning,
-        stacklevel=2,
+        " generator.child(...) made inside the recomputed function, or rewind the Generator first"
     )

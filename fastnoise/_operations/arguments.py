@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
+from .._errors import RefusedTypeError
 
 Target = TypeVar("Target", bound=Tensor | Iterable[Tensor])
 Device = torch.device | str | int | None
@@ -32,10 +33,12 @@ def allocate(
             return torch.empty(*sizes)  # torch parses this form most quickly.
     if size is not None:
         if sizes:
-            raise TypeError(f"the size was given twice, as {sizes} and as size={size}; give one")
+            raise RefusedTypeError(
+                f"the size was given twice, as {sizes} and as size={size}; give one"
+            )
         sizes = (size,)
     elif not sizes:
-        raise TypeError("a size is needed; for a 0-d tensor pass ()")
+        raise RefusedTypeError("a size is needed; for a 0-d tensor pass ()")
     if isinstance(sizes[0], (tuple, list)) and len(sizes) == 1:
         sizes = tuple(sizes[0])
     for length in sizes:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import _checks
 from .._engine.fill import fill
-from .._engine.operation import Operation, Scalars
+from .._engine.operation import Operand, Operation, Scalars
+from .._errors import RefusedTypeError
 from .._keys.source import Generators
 from .arguments import Seed, Target
 
@@ -32,7 +33,7 @@ def threshold(p: float) -> int:
 BERNOULLI = Operation("bernoulli", (*_ONES,), check, lambda dtype, p: (_ONES[dtype], threshold(p)))
 # With a probability for each element.
 BERNOULLI32, BERNOULLI64 = (
-    Operation(name, (*_ONES,), lambda: (), lambda dtype: (_ONES[dtype],), input_name="p")
+    Operation(name, (*_ONES,), lambda: (), lambda dtype: (_ONES[dtype],), (Operand("p", 1),))
     for name in ("bernoulli32", "bernoulli64")
 )
 _BY_DTYPE = dict.fromkeys(_checks.REAL, BERNOULLI32) | {torch.float64: BERNOULLI64}
@@ -58,5 +59,5 @@ def bernoulli_(
     if type(p) is float or not isinstance(p, Tensor):
         return fill(tensor, BERNOULLI, (p,), generator, seed, offset)
     if (operation := _BY_DTYPE.get(p.dtype)) is None:
-        raise TypeError(f"p must be float16, bfloat16, float32 or float64; got {p.dtype}")
+        raise RefusedTypeError(f"p must be float16, bfloat16, float32 or float64; got {p.dtype}")
     return fill(tensor, operation, (p.detach() if p.requires_grad else p,), generator, seed, offset)

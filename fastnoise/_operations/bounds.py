@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from .. import _checks
+from .._errors import RefusedValueError
 
 _INFO = {dtype: torch.finfo(dtype) for dtype in _checks.REAL}
 _LARGEST = {dtype: info.max for dtype, info in _INFO.items()}
 
 
-class NoValueError(ValueError):
+class NoValueError(RefusedValueError):
     """The bounds are too close for the dtype."""
 
 
@@ -20,14 +21,18 @@ def ordered(low: Any, high: Any, finite: bool = True) -> tuple[float, float]:
     low = _checks.number("low", low, finite=finite)
     high = _checks.number("high", high, finite=finite)
     if not low < high:
-        raise ValueError(f"low must be less than high; got low={low} and high={high}")
+        raise RefusedValueError(f"low must be less than high; got low={low} and high={high}")
     return low, high
 
 
 def fits(dtype: torch.dtype, name: str, value: float) -> float:
     if not abs(value) <= _LARGEST[dtype]:
-        raise ValueError(f"{name} is {value}, beyond the range of {dtype}; use a wider dtype")
+        raise too_large(dtype, name, value)
     return value
+
+
+def too_large(dtype: torch.dtype, name: str, value: float) -> RefusedValueError:
+    return RefusedValueError(f"{name} is {value}, beyond the range of {dtype}; use a wider dtype")
 
 
 def rounded(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._errors import RefusedValueError
 from .._torch.devices import assert_later
 
 # As a sum of shares it is 2^64 - 1, so the points below it keep all of their words.
@@ -40,7 +41,7 @@ def check(weights: Tensor, needed: int) -> None:
             "fastnoise.multinomial: a weight is negative, infinite or NaN, or too few are positive",
         )
     elif (row := _run(_C.first_refused, weights, 0, needed)) * weights.shape[-1] < weights.numel():
-        raise ValueError(_C.exactly(_why_refused, (weights, row, needed)))
+        raise RefusedValueError(_C.exactly(_why_refused, (weights, row, needed)))
 
 
 def _why_refused(weights: Tensor, row: int, needed: int) -> str:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import _checks
 from .._engine.multiply import multiply
-from .._engine.operation import Operation, Scalars
+from .._engine.operation import Operand, Operation, Scalars
+from .._errors import RefusedTypeError
 from .._keys.source import Generators, source
 from .arguments import Seed
 from .bernoulli import check, threshold
@@ -18,7 +19,7 @@ def _constants(dtype: torch.dtype, p: float) -> Scalars:
     return threshold(q), 1 / q if q else 0.0
 
 
-DROPOUT = Operation("dropout", _checks.REAL, check, _constants, trusted=True)
+DROPOUT = Operation("dropout", _checks.REAL, check, _constants, (Operand("input"),), trusted=True)
 
 
 def dropout(
@@ -40,11 +41,11 @@ def dropout(
     tensor([2., 2., 0., 0., 0., 0.])
     """
     if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor; got {type(input).__name__}")
+        raise RefusedTypeError(f"input must be a tensor; got {type(input).__name__}")
     if type(p) is not float or not 0 <= p <= 1:
         p = _checks.probability(p)
     if training and p != 0:
-        return multiply(input, DROPOUT, (p,), inplace, generator, seed, offset)
+        return multiply(input, (DROPOUT, (p,), inplace, generator, seed, offset))
     if generator is not None or seed is not None or offset:
         source(generator, seed, offset)  # Bad arguments are bad in evaluation too.
     return input

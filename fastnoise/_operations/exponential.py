@@ -7,6 +7,7 @@ import torch
 from .. import _checks
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
+from .._errors import RefusedValueError
 from .._keys.source import Generators
 from .arguments import Seed, Target
 
@@ -14,14 +15,14 @@ from .arguments import Seed, Target
 def _check(rate: Any) -> Scalars:
     checked = _checks.number("rate", rate)
     if checked <= 0:
-        raise ValueError(f"rate must be positive; got {checked}")
+        raise RefusedValueError(f"rate must be positive; got {checked}")
     return (checked,)
 
 
 def _constants(dtype: torch.dtype, rate: float) -> Scalars:
     info, scale = torch.finfo(dtype), 1 / _check(rate)[0]
     if not info.tiny <= scale <= info.max / 16:
-        raise ValueError(
+        raise RefusedValueError(
             f"in {dtype} the rate must be from {16 / info.max:.3g} to {1 / info.tiny:.3g}; got"
             f" {rate}. Use a wider dtype, or draw with rate=1 and scale the result"
         )

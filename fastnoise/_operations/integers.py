@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _checks
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
+from .._errors import RefusedTypeError, RefusedValueError
 from .._keys.source import Generators
 from .._torch.tracing import transformed
 from .arguments import Device, Seed, allocate_like, check_size
@@ -30,14 +31,14 @@ _REAL = {
 def _check(low: Any, high: Any) -> Scalars:
     low, high = _checks.whole("low", low), _checks.whole("high", high)
     if not isinstance(high - low, torch.SymInt) and low >= high:
-        raise ValueError(f"low must be less than high; got low={low} and high={high}")
+        raise RefusedValueError(f"low must be less than high; got low={low} and high={high}")
     return low, high
 
 
 def _fit(dtype: torch.dtype, low: Any, high: Any, least: int, greatest: int) -> None:
     low, high = _check(low, high)
     if low < least or high - 1 > greatest:
-        raise ValueError(
+        raise RefusedValueError(
             f"{dtype} holds every integer only from {least} to {greatest}, but low={low} and"
             f" high={high}; narrow the range, or use a wider dtype"
         )
@@ -58,7 +59,7 @@ def integers(
     dtype = out.dtype
     if dtype not in _REAL:
         if requires_grad:
-            raise TypeError(f"requires_grad needs a real floating-point dtype; got {dtype}")
+            raise RefusedTypeError(f"requires_grad needs a real floating-point dtype; got {dtype}")
         return fill(out, INTEGERS, (low, high), generator, seed, offset, True)
     integral, limit = _REAL[dtype]
     _fit(dtype, low, high, -limit, limit)
@@ -94,7 +95,7 @@ def randint(
         low, high = 0, low if high is None else high
     if type(size) is not tuple:
         if not isinstance(size, _SIZES):
-            raise TypeError(f"size must be a tuple, as in randint(10, (3,)); got {size!r}")
+            raise RefusedTypeError(f"size must be a tuple, as in randint(10, (3,)); got {size!r}")
         size = (*size,)  # torch is slower to parse its own Size.
     for length in size:
         if type(length) is not int or length < 0:

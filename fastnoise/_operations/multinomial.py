@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, SupportsIndex, cast
+from typing import Any, NamedTuple, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -11,23 +11,31 @@ from torch.compiler import is_dynamo_compiling
 from .. import _C, _checks
 from .._engine import library, tensors, traced
 from .._engine.fill import fill
-from .._engine.operation import Operation, Request
-from .._engine.plan import address_of
+from .._engine.operation import Operand, Operation, Request
+from .._engine.route import route
+from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import Generators, source
-from .._torch import tracing
-from .._torch.tensors import in_memory, is_dtensor, is_tracked
+from .._torch.tensors import in_memory, is_tracked
 from . import categories
 from .arguments import Seed
 from .categories import WIDEST
 
-# The input holds the weights. Their scores are int64 if they are float64, and otherwise float64.
+# The weights' scores are int64 if they are float64, and otherwise float64.
 RACE = Operation(
-    "race", (torch.float64, torch.int64), lambda: (), lambda _: (), True, input_name="weights"
+    "race", (torch.float64, torch.int64), lambda: (), lambda _: (), (Operand("weights"),), True
 )
 # The input holds each row's sum of shares, as int64, and the values are the points below it.
-CHOICE = Operation("choice", (torch.int64,), lambda: (), lambda _: (), True, input_name="sums")
+CHOICE = Operation("choice", (torch.int64,), lambda: (), lambda _: (), (Operand("sums"),), True)
 
-_NOT_TRACED = "fastnoise cannot trace or transform a draw from a DTensor; draw outside the function"
+
+class _Call(NamedTuple):
+    samples: int
+    replacement: bool
+    key: tuple[Any, Any, Any]  # generator, seed and offset.
+    zeros: bool = False  # Whether it goes on to the zero weights when the others run out.
+
+    def draw(self, out: Tensor, operation: Operation, input: Tensor) -> None:
+        fill(out, operation, (input,), *self.key, True)
 
 
 def multinomial(
@@ -49,78 +57,71 @@ def multinomial(
     tensor([[1],
             [0]])
     """
-
-    def draw(out: Tensor, operation: Operation, given: Tensor) -> None:
-        fill(out, operation, (given,), generator, seed, offset, True)
-
     samples: Any = num_samples
     usual = not (isinstance(generator, (list, tuple)) or is_dynamo_compiling())
     # In a small draw, Python is most of the cost.
     if usual and (rows := _C.small_rows(input, samples, replacement)):
         if _races(samples, replacement):
-            return _sample(input, samples, replacement, draw)
+            call = _Call(samples, replacement, (generator, seed, offset))
+            return _sample(input, samples, replacement, call.draw)
         points = WIDEST.new_empty(samples) if input.ndim == 1 else _empty(input, samples)
         fill(points, CHOICE, (WIDEST,), generator, seed, offset, True)
         _C.choose(*rows, points.data_ptr(), samples, 1)
         return points
     samples = _checks.integer("num_samples", samples, 1, 2**63 - 1)
-    _check_arguments(input, samples, replacement, generator)
+    return _general(input, _Call(samples, replacement, (generator, seed, offset)))
+
+
+def ranking(weights: Tensor, samples: int, generator: Any) -> Tensor:
+    """torch's draw without replacement, which goes on to the zero weights if it has to."""
+    return _general(weights, _Call(samples, False, (generator, None, 0), zeros=True))
+
+
+def _general(input: Tensor, call: _Call) -> Tensor:
+    _check_arguments(input, call.samples, call.replacement, call.key[0])
     weights = input.detach() if is_tracked(input) else input
     if weights.is_meta or not weights.numel():
-        source(generator, seed, offset)
-        return _empty(weights, samples)
-    if tracing.eager() and in_memory(weights):
-        checked = _checked(weights, samples, replacement)
-        return _sample(checked, samples, replacement, draw).to(weights.device)
-    if is_dtensor(weights):
-        return _sharded(weights, samples, replacement, generator, seed, offset)
-    if is_dynamo_compiling():
-        return _traced(weights, samples, replacement, generator, seed, offset)
-    with tracing.fake_mode([weights]):
-        return _traced(weights, samples, replacement, generator, seed, offset)
+        source(*call.key)
+        return _empty(weights, call.samples)
+    # Only install's kernels ask for `zeros`, and they run beneath whatever is tracing.
+    return route([weights], _eager, _sharded, _eager if call.zeros else _traced, weights, call)
 
 
-def ranking(weights: Tensor, samples: int) -> Tensor:
-    """torch's draw without replacement, which goes on to the zero weights if it has to."""
-    _check_arguments(weights, samples, False, None)
-    if is_dtensor(weights):
-        return _sharded(weights, samples, False, None, None, 0, zeros=True)
-
-    def draw(out: Tensor, operation: Operation, given: Tensor) -> None:
-        fill(out, operation, (given,), None, None, 0, True)
-
-    checked = _checked(weights, samples, False, zeros=True)
-    return _sample(checked, samples, False, draw).to(weights.device)
+def _eager(weights: Tensor, call: _Call) -> Tensor:
+    checked = _checked(weights, call.samples, call.replacement, call.zeros)
+    return _sample(checked, call.samples, call.replacement, call.draw).to(weights.device)
 
 
 def _check_arguments(input: Any, samples: int, replacement: Any, generator: Any) -> None:
     if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor of weights; got {type(input).__name__}")
+        raise RefusedTypeError(f"input must be a tensor of weights; got {type(input).__name__}")
     _check_tensor(input)
     if not isinstance(replacement, bool):
-        raise TypeError(f"replacement must be True or False; got {replacement!r}")
+        raise RefusedTypeError(f"replacement must be True or False; got {replacement!r}")
     shape = input.shape
     if len(shape) > 2:
-        raise ValueError(f"input must be a row or a matrix; got the shape {tuple(shape)}")
+        raise RefusedValueError(f"input must be a row or a matrix; got the shape {tuple(shape)}")
     if not replacement and samples > shape[-1]:
-        raise ValueError(
+        raise RefusedValueError(
             f"num_samples={samples} is more than the {shape[-1]} categories; ask for fewer, or pass"
             " replacement=True"
         )
     if isinstance(generator, (list, tuple)):
         if len(shape) == 1:
-            raise ValueError("input is one row, so it takes one generator and not a list")
+            raise RefusedValueError("input is one row, so it takes one generator and not a list")
         tensors.rows(len(generator), input)
 
 
 def _check_tensor(input: Tensor) -> None:
     if input.dtype not in _checks.REAL or not tensors.is_dense(input):
-        raise TypeError(
+        raise RefusedTypeError(
             "input must be a dense float16, bfloat16, float32 or float64 tensor; got"
             f" {input.dtype}, {'nested' if input.is_nested else input.layout}"
         )
     if not input.ndim or input.shape[-1] == 0:
-        raise ValueError(f"a row needs at least one weight; got the shape {tuple(input.shape)}")
+        raise RefusedValueError(
+            f"a row needs at least one weight; got the shape {tuple(input.shape)}"
+        )
 
 
 def _empty(weights: Tensor, samples: int) -> Tensor:
@@ -138,7 +139,7 @@ def _checked(weights: Tensor, samples: int, replacement: bool, zeros: bool = Fal
     _check_tensor(weights)  # The operator can be handed anything.
     if not weights.numel():
         return weights
-    address_of(weights)
+    tensors.check_memory(weights)
     weights = weights if weights.is_cuda else weights.cpu()
     if weights.element_size() == 2:
         weights = weights.to(torch.float32, memory_format=torch.contiguous_format)
@@ -166,34 +167,32 @@ def _sample(
     return categories.choose(weights, points, lambda sums: draw(points, CHOICE, sums))
 
 
-@tracing.outside_graph(_NOT_TRACED)
-def _sharded(
-    weights: Any, samples: int, replacement: bool, *key: Any, zeros: bool = False
-) -> Tensor:
+def _sharded(weights: Any, call: _Call) -> Tensor:
     """Each rank samples whole rows. The rows stay where they are, and the rest is gathered."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    if tracing.traced() or tracing.transformed():
-        raise RuntimeError(_NOT_TRACED)
+    samples, replacement, key, zeros = call
     mesh, rows, n = weights.device_mesh, weights.shape[:-1], weights.shape[-1]
     placements = [
         p if rows and getattr(p, "dim", 1) == 0 else Replicate() for p in weights.placements
     ]
     local = weights.redistribute(mesh, placements).to_local()
     if not (in_memory(local) and local.device.type == mesh.device_type in ("cpu", "cuda")):
-        raise TypeError(
+        raise RefusedTypeError(
             f"input's shard is a {type(local).__name__} on {local.device}, but must be a plain"
             " tensor on its mesh's CPU or CUDA device; pass input.full_tensor()"
         )
     local, error = local if local.numel() else local.new_empty((0, n)), None
     try:
         local = _checked(local, samples, replacement, zeros)
-    except ValueError as refusal:
+    except Refusal as refusal:
         error = refusal
     if not local.is_cuda:  # Every rank refuses, so that none is left waiting or moves a generator.
         refused = torch.tensor(int(error is not None), device=mesh.device_type)
         if DTensor.from_local(refused, mesh, [Partial()] * mesh.ndim).full_tensor().sum():
-            error = error or ValueError("input has a row on another rank that cannot be sampled")
+            error = error or RefusedValueError(
+                "input has a row on another rank that cannot be sampled"
+            )
     if error:
         raise error
 
@@ -211,10 +210,11 @@ def _sharded(
 # In a graph the draw is one operator, so that no compiler can rearrange its arithmetic.
 
 
-def _traced(weights: Tensor, samples: int, replacement: bool, *key: Any) -> Tensor:
+def _traced(weights: Tensor, call: _Call) -> Tensor:
+    samples, replacement, key, _ = call
     keys, weights = source(*key), weights.detach()
     if not is_dynamo_compiling():
-        traced.check_now([], Request(RACE, ()), keys)
+        traced.check_now([], Request(RACE, (), (None,)), keys)
     each = weights.shape[-1] if _races(samples, replacement) else samples
     count = each if keys.by_row else each * math.prod(weights.shape[:-1])
     # The operator checks too, but only after a generator has moved.
@@ -228,7 +228,7 @@ def _run(weights: Tensor, key: Tensor, samples: int, replacement: bool) -> Tenso
         _checked(weights, samples, replacement),
         samples,
         replacement,
-        lambda out, operation, x: library.fill_([out], key, 0, operation.code, (), None, x, True),
+        lambda out, operation, x: library.fill_([out], key, 0, operation.code, (), x, None, True),
     ).to(weights.device)
 
 

@@ -1,42 +1,50 @@
 """Normal values, written over a tensor or added to it."""
 
+import math
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
-from .. import _checks
-from .._backends.job import working_type
+from .. import _C, _checks
+from .._backends.job import DTYPE_CODES, working_type
 from .._engine.fill import fill
-from .._engine.operation import Operation, Scalars
+from .._engine.operation import Operand, Operation, Scalars
 from .._keys.source import Generators
 from .arguments import Device, Seed, Size, Target, allocate, allocate_like
-from .bounds import fits
-
-_SQRT_HALF = 0.7071067811865476
+from .bounds import too_large
 
 
 def _check(sigma: Any, mean: Any) -> Scalars:
-    return _checks.sigma(sigma), _checks.number("mean", mean)
+    return _checks.bounded("sigma", sigma), _checks.number("mean", mean)
 
 
 def _constants(dtype: torch.dtype, sigma: float, mean: float) -> Scalars:
-    real, scale = working_type(dtype), sigma * _SQRT_HALF if dtype.is_complex else sigma
-    return fits(real, "sigma", scale), fits(real, "mean", mean)
+    scale, shift = _C.normal_constants(NORMAL.code, DTYPE_CODES[dtype], sigma, mean)
+    if math.isinf(scale) or math.isinf(shift):
+        name, value = ("sigma", sigma) if math.isinf(scale) else ("mean", mean)
+        raise too_large(working_type(dtype), name, value)
+    return scale, shift
 
 
 def _check_add(sigma: Any, alpha: Any) -> Scalars:
-    return _checks.sigma(sigma), _checks.number("alpha", alpha)
+    return _checks.bounded("sigma", sigma), _checks.number("alpha", alpha)
 
 
 def _add_constants(dtype: torch.dtype, sigma: float, alpha: float) -> Scalars:
-    return _constants(dtype, fits(working_type(dtype), "alpha * sigma", alpha * sigma), 0.0)
+    scale, shift = _C.normal_constants(ADD.code, DTYPE_CODES[dtype], sigma, alpha)
+    if math.isinf(scale):
+        raise too_large(working_type(dtype), "alpha * sigma", alpha * sigma)
+    return scale, shift
 
 
-NORMAL = Operation("normal", _checks.FLOATING, _check, _constants)
-ADD = Operation("add", _checks.FLOATING, _check_add, _add_constants)
+_SIGMA, _MEAN = Operand("sigma", math.inf), Operand("mean")
+NORMAL = Operation("normal", _checks.FLOATING, _check, _constants, (_SIGMA, _MEAN))
+ADD = Operation("add", _checks.FLOATING, _check_add, _add_constants, (_SIGMA,))
 # For distributions, where validate_args decides which values are accepted.
-SAMPLE = Operation("normal", _checks.FLOATING, lambda *scalars: scalars, _constants, trusted=True)
+SAMPLE = Operation(
+    "normal", _checks.FLOATING, lambda *given: given, _constants, (Operand("sigma"), _MEAN), True
+)
 
 
 def normal_(

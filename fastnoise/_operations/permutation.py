@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _C, _checks
 from .._engine.fill import fill
 from .._engine.operation import Operation
+from .._errors import RefusedTypeError, RefusedValueError
 from .._keys.generator import Generator
 from .._torch import tracing
 from .._torch.tensors import in_memory
@@ -34,7 +35,7 @@ def randperm(
     if not ((type(n) is int and 0 <= n < 2**63) or isinstance(n, torch.SymInt)):
         n = _checks.integer("n", n, 0, 2**63 - 1)
     if isinstance(generator, (list, tuple)):
-        raise TypeError("randperm takes one generator, not a list; call it once for each")
+        raise RefusedTypeError("randperm takes one generator, not a list; call it once for each")
     if dtype is not None or requires_grad:
         _check_dtype(n, torch.int64 if dtype is None else dtype, requires_grad)
     if device is None and type(n) is int:
@@ -53,8 +54,8 @@ def randperm(
 
 def _check_dtype(n: int | torch.SymInt, dtype: torch.dtype, requires_grad: bool) -> None:
     if dtype not in (*_checks.REAL, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
-        raise TypeError(f"dtype must be an integer or real floating-point type; got {dtype}")
+        raise RefusedTypeError(f"dtype must be an integer or real floating-point type; got {dtype}")
     if n - 1 > (2 / torch.finfo(dtype).eps if dtype.is_floating_point else torch.iinfo(dtype).max):
-        raise ValueError(f"{dtype} cannot hold every integer below n={n}; use torch.int64")
+        raise RefusedValueError(f"{dtype} cannot hold every integer below n={n}; use torch.int64")
     if requires_grad and not dtype.is_floating_point:
-        raise TypeError(f"requires_grad needs a floating-point dtype; got {dtype}")
+        raise RefusedTypeError(f"requires_grad needs a floating-point dtype; got {dtype}")

@@ -10,6 +10,7 @@ from .. import _checks
 from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
+from .._errors import RefusedValueError
 from .._keys.source import Generators
 from .arguments import Seed, Target
 from .bounds import fits, not_empty, ordered, rounded
@@ -19,7 +20,11 @@ _FAR = 12  # Standard deviations. Bounds further out count as this.
 
 
 def _check(sigma: Any, mean: Any, low: Any, high: Any) -> Scalars:
-    return _checks.sigma(sigma), _checks.number("mean", mean), *ordered(low, high, finite=False)
+    return (
+        _checks.bounded("sigma", sigma),
+        _checks.number("mean", mean),
+        *ordered(low, high, finite=False),
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -29,7 +34,9 @@ def _constants(dtype: torch.dtype, sigma: float, mean: float, low: float, high: 
     lowest, highest = rounded(dtype, low, math.ceil), rounded(dtype, high, math.floor)
     not_empty(dtype, low, high, lowest, highest)
     if sigma == 0 and not low <= mean <= high:
-        raise ValueError(f"sigma is 0, so mean={mean} must lie between low={low} and high={high}")
+        raise RefusedValueError(
+            f"sigma is 0, so mean={mean} must lie between low={low} and high={high}"
+        )
     bounds = ((low - mean) / sigma, (high - mean) / sigma) if sigma else (-_FAR, _FAR)
     a, b = min(max(bounds[0], -_FAR), _FAR), min(max(bounds[1], -_FAR), _FAR)
     width, below_low, below_high, above_low, above_high = exact = masses(a, b)
@@ -39,12 +46,12 @@ def _constants(dtype: torch.dtype, sigma: float, mean: float, low: float, high: 
     beyond = max(min(below_high, least) - below_low, 0) + max(min(above_low, least) - above_high, 0)
     advice = "use float64, or " if real == torch.float32 else ""
     if beyond > 1e-5 * width * 2**32 or a == _FAR or b == -_FAR:
-        raise ValueError(
+        raise RefusedValueError(
             f"low={low} and high={high} lie too far in the tail for {dtype} (sigma={sigma},"
             f" mean={mean}); {advice}bring the outer bound within {7 if advice else 9} sigma"
         )
     if b - a < 1000 * resolution:
-        raise ValueError(
+        raise RefusedValueError(
             f"low={low} and high={high} are too close for sigma={sigma} in {dtype};"
             f" {advice}use uniform_, which is the same shape over so short a range"
         )

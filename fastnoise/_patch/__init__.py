@@ -89,4 +89,4 @@ def carried(function: F) -> F:
         return function
     if (mode := innermost()) is None:
         return cast(F, functools.partial(redraws.unpatched, function))
-    return cast(F, functools.partial(checkpoints.carried, mode.call, function))
+    return cast(F, functools.partial(checkpoints.hide_checkpoint, mode.call, function))

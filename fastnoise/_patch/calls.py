@@ -16,16 +16,18 @@ from torch.nn import init
 from .. import _checks, replay
 from .._engine.fill import fresh
 from .._engine.tensors import is_dense, writable
+from .._errors import Refusal
 from .._keys.generator import Generator
+from .._keys.torch_generator import GeneratorKeys
+from .._operations.as_torch import check_std, resized
 from .._operations.bounds import NoValueError
 from .._operations.normal import normal_
 from .._operations.permutation import randperm
 from .._operations.uniform import uniform_
 from .._torch import modes
-from .._torch.devices import assert_later, capturing
-from .._torch.tensors import in_memory, is_tracked
+from .._torch.devices import capturing
+from .._torch.tensors import is_tracked
 from .._torch.tracing import traced
-from .keys import next_call
 
 Source = Generator | replay.Generator | torch.Generator | None
 
@@ -69,8 +71,7 @@ def _draw(source: Source, out: Tensor, draw: Callable[..., Any], *args: Any, **k
                     "under patch a torch.Generator is read on the host, so a traced or captured"
                     " graph would repeat its noise; draw outside the graph, or pass no generator"
                 )
-            with next_call(source) as generator:
-                draw(out, *args, generator=generator, **kw)
+            draw(out, *args, generator=GeneratorKeys(source, patched=True), **kw)
         elif draw is normal_:
             source._normal_(out, *args, **kw)
         else:
@@ -79,7 +80,7 @@ def _draw(source: Source, out: Tensor, draw: Callable[..., Any], *args: Any, **k
                 " moved all later noise; run it outside the block, or in a nested"
                 " fastnoise.patch(fastnoise.Generator(seed))"
             )
-    except (TypeError, ValueError) as error:  # Callers expect what torch raises for bad values.
+    except Refusal as error:  # Callers expect what torch raises for bad values.
         kind = RuntimeError if _is_possible(out, draw, args, kw) else UnsupportedError
         raise kind(f"under fastnoise.patch, {error}") from error
     return out
@@ -89,7 +90,7 @@ def _is_possible(out: Tensor, draw: Callable[..., Any], args: Any, kw: dict[str,
     """Whether the draw works with another generator and other memory."""
     try:
         draw(torch.empty_like(out), *args, generator=Generator(0), **kw)
-    except (TypeError, ValueError):
+    except Refusal:
         return False
     return True
 
@@ -146,11 +147,11 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
     tracked = [value for value in tensors if is_tracked(value)]
     shape, first = torch.broadcast_shapes(*(value.shape for value in tensors)), tensors[0]
     mean = mean.detach() if isinstance(mean, Tensor) else float(mean)
-    std = stds(std.detach()) if isinstance(std, Tensor) else _std(std)
+    std = check_std(std.detach()) if isinstance(std, Tensor) else _std(std)
     if (out := kw.get("out")) is not None:
         if tracked:
             raise RuntimeError("out= does not support autograd; detach mean and std")
-        torch.empty(shape, out=out)
+        resized(out, shape, warns=True)
     elif first.shape == shape:  # Keeps a DTensor's sharding.
         out = fresh(torch.empty_like(first, memory_format=torch.contiguous_format))
     else:
@@ -171,23 +172,11 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
     return out
 
 
-def stds(std: Tensor) -> Tensor:
-    if std.is_complex():
-        raise RuntimeError(f"normal expects a real std; got {std.dtype}")
-    if in_memory(std) and not std.is_meta and not traced() and std.numel():
-        message, least = "normal expects all elements of std >= 0.0", std.min()
-        if std.is_cuda:
-            assert_later(least >= 0, message)
-        elif not (capturing(std.device) or least >= 0):
-            raise RuntimeError(f"{message}; got {least.item()}")
-    return std
-
-
 def _randperm(source: Source, n: Any, **kw: Any) -> Tensor:
     if kw.get("dtype") is None and kw.get("out") is None:
         kw["dtype"] = torch.int64
 
-    def shuffle(out: Tensor, generator: Generator | None) -> None:
+    def shuffle(out: Tensor, generator: Any) -> None:
         writable(out)
         out.copy_(randperm(n, dtype=out.dtype, device=out.device, generator=generator))
 

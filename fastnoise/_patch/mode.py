@@ -1,7 +1,6 @@
 """The TorchFunctionMode of one block."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
 from .. import replay
-from .._keys.default import is_key, per_thread
+from .._keys.default import per_thread
 from .._keys.generator import Generator
-from .._torch import checkpoints, modes, rewinds
+from .._torch import checkpoints, modes
+from .._torch.seeds import last_seeding
+from .._torch.stack import warn
 from .._torch.tracing import end_graph, outside_graph
 from . import calls, carry, redraws
 
@@ -32,7 +33,6 @@ class Mode(TorchFunctionMode):
         self.backward_pass: int | None = None  # The one in which the block was entered.
         self.outside: set[int] = set()  # Owners round the block, which will enter it again.
         self.seeding: object = None  # torch's, until a warning about it has been given.
-        self.stack: rewinds.Stack = {}
         self.default: Generator | None = None  # Of fastnoise's own draws.
         self.forked = self.closed = False
         self.results: carry.Results | None = None
@@ -44,11 +44,11 @@ class Mode(TorchFunctionMode):
         mode.backward_pass = checkpoints.backward_pass()
         if generator is None and outer and outer.generator and not outer.watching():
             mode.generator, mode.outside = outer.generator, outer.outside
-            mode.seeding, mode.stack = outer.seeding, outer.stack
+            mode.seeding = outer.seeding
         else:
             mode.outside = {id(each.owner) for each in checkpoints.unfinished()}
             if generator is not None:
-                mode.seeding, mode.stack = rewinds.seeding(), rewinds.stack()
+                mode.seeding = last_seeding()
         own = generator if isinstance(generator, Generator) else None
         mode.default = per_thread.generator if generator is None else own
         return mode
@@ -118,9 +118,10 @@ class Mode(TorchFunctionMode):
 
     def _noticed(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is Tensor.random_:
-            if is_key(args[0]) and self.watching():
+            is_key = args[0] is per_thread.tensor  # One of fastnoise's draws takes a default key.
+            if is_key and self.watching():
                 redraws.check_default(self.drawn)
-            elif is_key(args[0]) and self.forked:
+            elif is_key and self.forked:
                 self._check_seeding()
         elif func is Tensor.register_hook:
             args = args[0], carry.under(self.watcher, args[1])
@@ -157,10 +158,10 @@ class Mode(TorchFunctionMode):
     def _check_seeding(self) -> None:
         if not self.seeding:
             return
-        reseeded = rewinds.seeding() != self.seeding
-        if self.generator and (reseeded or rewinds.restored_since(self.stack)):
+        reseeded = last_seeding() != self.seeding
+        if self.generator and reseeded:
             problem = (
-                "torch was seeded or rewound inside fastnoise.patch(generator), but the noise comes"
+                "torch was seeded inside fastnoise.patch(generator), but the noise comes"
                 " from that generator and ignores the seed; use fastnoise.patch() with no"
                 " generator, or seed torch before the block"
             )
@@ -172,7 +173,7 @@ class Mode(TorchFunctionMode):
         else:
             return
         self.seeding = None
-        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+        warn(problem)
 
 
 @on_host
@@ -214,7 +215,7 @@ def _forget_generators() -> None:
     per_thread.generator = None
     for mode in per_thread.blocks:
         if mode.generator is not None:
-            mode.generator, mode.forked, mode.seeding = None, True, rewinds.seeding()
+            mode.generator, mode.forked, mode.seeding = None, True, last_seeding()
         mode.default = mode.before = None
 
 

@@ -4,17 +4,16 @@ Whoever draws again first puts torch's generator back as it was. So a block reme
 that it drew from, and knows them when it sees them again.
 """
 
-import contextlib
 import contextvars
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from .._keys.torch_generator import fingerprint
 from .._torch import checkpoints
-from .._torch.tracing import eager, unwatched
+from .._torch.stack import warn
 
 _RECENT = 2**16
 _unpatched = contextvars.ContextVar("unpatched", default=-1)  # A backward pass.
@@ -39,7 +38,7 @@ class Drawn:
 
 def remember(block: Drawn, owners: Iterable[Any], generator: torch.Generator | None) -> None:
     """Call it before a draw. None stands for the block's generator."""
-    state = None if generator is None else _state(generator)
+    state = None if generator is None else fingerprint(generator)
     block.add(state)
     # A block may last for ever, whereas an owner goes with its graph.
     if len(block.states) > _RECENT:
@@ -60,7 +59,7 @@ def unpatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def is_redraw(block: Drawn, passed: torch.Generator | None) -> bool:
     """In a backward pass. It warns of a draw that seems to be one, but cannot be repeated."""
     generator, notes = passed or torch.default_generator, _notes()
-    own, state = notes.get(Drawn), _state(generator)
+    own, state = notes.get(Drawn), fingerprint(generator)
     if _unpatched.get() == checkpoints.backward_pass() or (
         own is None and checkpoints.recomputation()
     ):
@@ -77,7 +76,7 @@ def is_redraw(block: Drawn, passed: torch.Generator | None) -> bool:
         return False
     # Noise that is named by a seed, as a Brownian path's is, may have been cached in forward.
     seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
-    return own is not None and state == _state(seeded)
+    return own is not None and state == fingerprint(seeded)
 
 
 def check_default(block: Drawn) -> None:
@@ -92,12 +91,10 @@ def check_default(block: Drawn) -> None:
 def check_own() -> None:
     """In a backward pass, before one of fastnoise's functions draws from the block's generator."""
     if not _notes() and not checkpoints.recomputation() and checkpoints.seems_recomputed():
-        warnings.warn(
+        warn(
             "this backward pass seems to draw again what forward drew with the default key, but"
             " inside fastnoise.patch(generator), so the gradients may be wrong; call backward"
-            " outside that block",
-            RuntimeWarning,
-            stacklevel=2,
+            " outside that block"
         )
 
 
@@ -106,16 +103,8 @@ def _notes() -> dict[Any, Any]:
     return checkpoints.notes(found.owner if found else checkpoints.current_node())
 
 
-def _state(generator: torch.Generator) -> int:
-    with contextlib.nullcontext() if eager() else unwatched():
-        # A state begins with its seed, its position and words that change at every refill.
-        return hash(generator.get_state().numpy().tobytes()[:64])
-
-
 def _warn(cause: str, way_out: str) -> None:
-    warnings.warn(
+    warn(
         "this backward pass seems to draw again what forward drew under fastnoise.patch, but"
-        f" {cause}, so the gradients may be wrong; {way_out}",
-        RuntimeWarning,
-        stacklevel=2,
+        f" {cause}, so the gradients may be wrong; {way_out}"
     )

@@ -5,10 +5,7 @@ answers come from the call stack, where they depend on the names of functions in
 """
 
 import functools
-import itertools
-import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -17,13 +14,12 @@ import torch
 from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
 
-from .names import needs, private
+from .names import TESTED, needs, private
+from .stack import frames, is_ours
 
 T = TypeVar("T")
-_TESTED = torch.__version__ < "2.17"  # Where `make torch-check` has seen the names hold.
 _BACKWARD = torch.autograd.backward.__code__
 _HOOKS = "torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_is_fwd_grad_enabled"
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _KEEPS_GRAPH = "torch._C._autograd:_get_current_graph_task_keep_graph"
 # Code that runs a forward pass again turns autograd back on, or restores torch's generator.
 _REWINDS = frozenset(("fork_rng", "set_rng_state", "manual_seed"))
@@ -57,7 +53,7 @@ def replayed(function: Callable[[], T]) -> T:
     return function()
 
 
-def carried(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def hide_checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Calls `function`, and hides the nearest checkpoint from `unfinished`."""
     return function(*args, **kwargs)
 
@@ -85,12 +81,12 @@ def seems_recomputed() -> bool:
     """In a backward pass: whether this looks like a reversible layer, say, and not like a hook."""
     # A parameter's hook may step an optimizer, whose code turns autograd on for its closure.
     signs = _REWINDS if type(current_node()).__name__ == "AccumulateGrad" else _SIGNS
-    for frame in _frames():
+    for frame in frames():
         if (code := frame.f_code) is replayed.__code__:
             return False
         if code.co_name == "_engine_run_backward":
             break
-        if not (_is_ours(frame) or signs.isdisjoint(code.co_names)):
+        if not (is_ours(frame) or signs.isdisjoint(code.co_names)):
             return True
     # create_graph=True turns autograd on too.
     return torch.is_grad_enabled() and not torch._C._autograd._get_current_graph_task_keep_graph()
@@ -106,25 +102,9 @@ def unfinished() -> list[Pending]:
     return _unfinished(hooks)
 
 
-def callers() -> Iterator[FrameType]:
-    """The frames on this thread's stack that are not fastnoise's, innermost first."""
-    return itertools.filterfalse(_is_ours, _frames())
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _recomputation() -> Recomputation | None:
     called, name = None, None
-    for frame in _frames():
+    for frame in frames():
         code = frame.f_code
         if name:
             if code.co_name == "unpack_hook":
@@ -147,9 +127,9 @@ def _first_argument(frame: FrameType) -> Any:
 def _unfinished(hooks: Any) -> list[Pending]:
     found: dict[int, Pending | None] = {}
     hidden = False
-    for frame in _frames():
+    for frame in frames():
         code, owner, is_checkpoint, needed = frame.f_code, None, True, False
-        if code is carried.__code__:
+        if code is hide_checkpoint.__code__:
             hidden = True
         elif code.co_name == "forward":
             is_checkpoint = "run_function" in code.co_varnames[:3]  # Reentrant.
@@ -171,7 +151,7 @@ def _unfinished(hooks: Any) -> list[Pending]:
 
 
 def _require_recognised() -> None:
-    if not (_TESTED or _recognised()):
+    if not (TESTED or _recognised()):
         raise RuntimeError(
             f"fastnoise cannot recognise activation checkpointing in torch {torch.__version__}, so"
             " it cannot rule out wrong gradients here; draw with seed= or with no generator,"

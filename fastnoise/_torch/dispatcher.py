@@ -1,6 +1,7 @@
 """What `install` needs of torch's dispatcher: its random operators, and kernels in their way."""
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -31,10 +32,10 @@ WRAPPERS = "Python"
 # Calls pass this one first inside torch.func, which has a dropout of its own there.
 TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
-# The module and the function through which a DTensor's factories call torch.rand and torch.randn.
-DTENSOR_FACTORY = "torch.distributed.tensor._api", "_dtensor_init_helper"
+# The function through which a DTensor's factories call torch.rand and torch.randn.
+DTENSOR_FACTORY = "torch.distributed.tensor._api:_dtensor_init_helper"
 keys_of = private("torch._C:_dispatch_keys", _FEATURE)  # Of a tensor.
-destroy = private("torch.library:Library._destroy", _FEATURE)
+_registered: list[Kernel] = []
 
 
 @needs(_FEATURE, *_TABLES)
@@ -66,7 +67,7 @@ def device_keys() -> list[str]:
     return [name for name in found if name not in ("Meta", "EndOfDenseBackends")]
 
 
-class _Dense(dict[int, bool]):
+class _ReachesDevice(dict[int, bool]):
     def __missing__(self, raw: int) -> bool:
         keys = torch.DispatchKeySet.from_raw_repr(raw) & _below(EVERY_DEVICE)
         self[raw] = keys.highestPriorityTypeId().name in device_keys()
@@ -74,7 +75,7 @@ class _Dense(dict[int, bool]):
 
 
 # By `keys.raw_repr()`: whether a call goes on to such a key. Sparse, meta and fake tensors do not.
-is_dense = _Dense()
+reaches_device = _ReachesDevice()
 
 
 @functools.cache
@@ -86,15 +87,25 @@ def _below(key: str) -> Any:
 def intercept(
     library: Any, operator: Any, key: str, make: Callable[[Kernel], Kernel], with_keys: bool
 ) -> None:
-    """Registers `make(torchs)`, where `torchs` does what would have been done without it."""
+    """Registers `make(original)`, where `original` does what torch would have done."""
+    found_at = "CPU" if key == IMPLICIT else key
     if key == EVERY_DEVICE and not has_kernel(operator, key):
         below, redispatch = _below(key), operator.redispatch
         kernel = make(lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs))
     else:
-        kernel = make(kernel_of(operator, "CPU" if key == IMPLICIT else key))
+        kernel = make(kernel_of(operator, found_at))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library.impl(operator, uncompiled(kernel), key, with_keyset=with_keys)
+    _registered.append(kernel_of(operator, found_at))
+
+
+@needs(_FEATURE, "torch.library:Library._destroy")
+def unregister(library: Any) -> None:
+    """torch frees a kernel even while another thread is running it, so `_registered` keeps each."""
+    library._destroy()
+    if threading.active_count() == 1:
+        _registered.clear()
 
 
 def kernel_of(operator: Any, key: str) -> Kernel:

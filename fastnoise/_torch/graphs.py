@@ -10,22 +10,27 @@ import torch
 from .compilers import _FUNCTIONAL, _SELECTIVE, _choose_kept
 from .names import needs, private
 from .tensors import in_memory, is_stand_in
-from .tracing import _MODES, exporting
+from .tracing import _MODES, exporting, traced
 
 _FEATURE = "install"
 
 
 @needs(_FEATURE, _FUNCTIONAL, *_SELECTIVE, *_MODES)
-def rewrite(library: Any, operator: Any, replacement: Callable[..., Any]) -> None:
+def rewrite(
+    library: Any, operator: Any, replacement: Callable[..., Any], selective: Callable[..., Any]
+) -> None:
     """AOTAutograd, on which Inductor is built, traces `replacement` in place of the operator.
 
     That is after autograd has seen the call. `replacement` may decline with NotImplemented.
+    When a selective checkpoint runs eagerly, its mode's part is done by `selective(mode, call)`.
     """
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         functional: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
         is_checkpoint = not isinstance(mode, kinds[0])
         functional = functional if is_checkpoint else mode
+        if functional is None and not traced():
+            return selective(mode, lambda: mode.__torch_dispatch__(func, types, args, kwargs))
         if functional is None or functional.export or exporting():
             return mode.__torch_dispatch__(func, types, args, kwargs)
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]

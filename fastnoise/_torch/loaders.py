@@ -2,19 +2,22 @@
 
 They tell a sampler nothing but `set_epoch`, and some of them that too late or wrongly. Only plain
 facts leave this file, and nothing of theirs is changed. Where a release of theirs has other names,
-the fact is simply not found.
+the library is reported as `unrecognised`.
 """
 
 import contextlib
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
-_ACCELERATE = "accelerate.data_loader"
+from .stack import frames
+
+_LOADERS = {"DataLoaderShard", "DataLoaderDispatcher"}
+# The other classes of accelerate's that iterate over a sampler or a loader.
+_WRAPPERS = {"BatchSamplerShard", "SkipBatchSampler", "SkipDataLoader", "MpDeviceLoaderWrapper"}
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _FIT_LOOP = "lightning.pytorch.loops.fit_loop"
 
@@ -76,14 +79,16 @@ class Callers:
     limits_epochs: bool = False
     # The (num_replicas, rank) with which Lightning would divide a sampler.
     share: tuple[int, int] | None = None
+    # A library on the stack that lacks a name which is read here, so that some facts are missing.
+    unrecognised: str | None = None
 
 
-def callers() -> Callers:
+def read_stack() -> Callers:
     found = Callers()
     for (_, called, _), (module, function, frame) in itertools.pairwise(_frames()):
-        with contextlib.suppress(AttributeError, KeyError):
-            if module == _ACCELERATE:
-                _accelerate(found, function, called, frame.f_locals["self"])
+        try:
+            if module.startswith("accelerate.") and "iter" in function:
+                _accelerate(found, called, frame.f_locals["self"])
             elif module == _STATEFUL:
                 _stateful_loader(found, function, frame.f_locals)
             elif module.startswith("lightning."):
@@ -94,19 +99,19 @@ def callers() -> Callers:
                 )
             elif module == "transformers.trainer":
                 found.names_epochs = True
+        except (AttributeError, KeyError):
+            found.unrecognised = module.partition(".")[0]
     return found
 
 
 def _frames() -> Iterator[tuple[str, str, FrameType]]:
     """(module, function, frame), outwards. A sampler inside a dataset is not the loader's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in frames():
         module = str(frame.f_globals.get("__name__"))
         if module.startswith("torch.utils.data._utils") or frame.f_code.co_name == "_worker_loop":
             return
         module = module.replace("pytorch_lightning", "lightning.pytorch")
         yield module.replace("lightning_fabric", "lightning.fabric"), frame.f_code.co_name, frame
-        frame = frame.f_back
 
 
 def _while_alive(loader: Any, question: Callable[[Any], bool]) -> Callable[[], bool]:
@@ -116,15 +121,18 @@ def _while_alive(loader: Any, question: Callable[[Any], bool]) -> Callable[[], b
     return lambda: (alive := reference()) is not None and question(alive)
 
 
-def _accelerate(found: Callers, function: str, called: str, owner: Any) -> None:
-    kind = type(owner).__name__
-    if kind == "BatchSamplerShard":
+def _accelerate(found: Callers, called: str, owner: Any) -> None:
+    """`owner` is an object of accelerate's that is being iterated over."""
+    kinds = {kind.__name__ for kind in type(owner).__mro__}
+    found.counts |= called == "set_epoch"
+    if not kinds & (_LOADERS | _WRAPPERS):
+        found.unrecognised = "accelerate"
+    elif "BatchSamplerShard" in kinds:
         found.parts.append(owner.num_processes)
-    elif kind in ("DataLoaderShard", "DataLoaderDispatcher") and function == "__iter__":
-        loader = owner.base_dataloader
-        found.counts, found.epoch = called == "set_epoch", owner.iteration
+    elif kinds & _LOADERS:
+        loader, found.epoch = owner.base_dataloader, owner.iteration
         found.holds_batches = _while_alive(owner, lambda owner: not owner.end_of_dataloader)
-        if kind == "DataLoaderDispatcher":
+        if "DataLoaderDispatcher" in kinds:
             found.parts.append(owner.state.num_processes)
         for batches in (loader.batch_sampler, loader.sampler):
             if type(batches).__name__ == "SkipBatchSampler" and batches.skip_batches:
@@ -142,9 +150,9 @@ def _stateful_loader(found: Callers, function: str, local: dict[str, Any]) -> No
         reader = local["self"]
         if reader._sampler_iter_yielded and not hasattr(reader._sampler_iter, "load_state_dict"):
             found.resumes = True
-    elif function == "__init__" and (state := local["next_iter_state"]):
+    elif function == "__init__" and (state := local.get("next_iter_state")):
         found.restoring, found.discards = True, state["_iterator_finished"]
-        found.replays = state["_steps_since_snapshot"] > 0
+        found.replays = state.get("_steps_since_snapshot", 0) > 0  # Only workers take snapshots.
 
 
 def _lightning(found: Callers, place: tuple[str, str], called: str, frame: FrameType) -> None:

@@ -4,12 +4,26 @@ A name is written as a module, a colon and an attribute.
 """
 
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# The releases on which `make torch-check` has passed. Only on these does fastnoise trust what it
+# cannot look up by name: exported symbols, an object's layout, and the frames of a checkpoint.
+_TESTED_RELEASES = "2.11", "2.13", "2.14", "2.16"
+
+
+def is_tested(version: str) -> bool:
+    """A nightly, a release candidate or a vendor's alpha is not the release that it names."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", version)
+    return release is not None and release[1] in _TESTED_RELEASES
+
+
+TESTED = is_tested(torch.__version__)
 
 
 class Missing:

@@ -11,6 +11,7 @@ from .names import needs
 
 _WRAPPERS = "torch._C._functorch:is_functorch_wrapped_tensor", "torch:_is_functional_tensor"
 _VIRTUAL = "torch:_is_zerotensor", "torch._C._functorch:is_legacy_batchedtensor"
+_EXCLUDED = "torch._C:_dispatch_tls_is_dispatch_key_excluded"
 _STAND_INS = "torch._subclasses:FakeTensor", "torch._subclasses.functional_tensor:FunctionalTensor"
 
 
@@ -63,12 +64,20 @@ def is_read_only(view: Tensor) -> bool:
     return bool(torch._C._autograd._get_creation_meta(view).name != "DEFAULT")
 
 
-@needs("every draw", "torch.autograd.forward_ad:_current_level")
+@needs("every draw", "torch.autograd.forward_ad:_current_level", _EXCLUDED)
 def is_tracked(tensor: Tensor) -> bool:
     """Whether autograd follows it, in either direction."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    if forward_ad._current_level < 0:
+        return False
+    # Inside an operator's kernel, or for an inference tensor, asking fails an assertion of torch's.
+    if not torch.compiler.is_dynamo_compiling() and (
+        tensor.is_inference()
+        or torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradFunctionality)
+    ):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 @needs("Generators and the default key", "torch._C:DisableTorchFunction", "torch._C:_InferenceMode")

@@ -52,10 +52,16 @@ def eager() -> bool:
 
 
 @needs("draws under a mode", *_MODES, "torch._ops:_get_dispatch_mode_pre_dispatch")
-def recording() -> bool:
-    """Whether make_fx, or something built on it, is making a graph."""
+def recording() -> Any:
+    """The mode with which make_fx, or something built on it, is making a graph. Otherwise None."""
     key = torch._C._TorchDispatchModeKey.PROXY
-    return bool(torch._C._get_dispatch_mode(key) or torch._ops._get_dispatch_mode_pre_dispatch(key))
+    return torch._C._get_dispatch_mode(key) or torch._ops._get_dispatch_mode_pre_dispatch(key)
+
+
+@needs("compiling during a backward pass", "torch._guards:TracingContext")
+def in_compiler() -> bool:
+    """Whether torch.compile is at work, in Dynamo or in a later stage."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 @needs("telling whether a call is traced", *_MODES)

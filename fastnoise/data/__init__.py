@@ -80,7 +80,7 @@ class RandomSampler(Sampler[int]):
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
         """Chooses the next pass's epoch. Naming the epoch of a loaded state keeps its position."""
-        epoch, callers = _checks.integer("epoch", epoch, 0, _LARGEST), loaders.callers()
+        epoch, callers = _checks.integer("epoch", epoch, 0, _LARGEST), loaders.read_stack()
         if callers.naming:
             self._bookmark.check_share(self.num_replicas, self.rank, callers)
         self._bookmark.set_epoch(epoch, callers)
@@ -227,7 +227,7 @@ class _Pass(Iterator[int]):
             self._indices = sampler._indices(self._epoch)
             self._length = len(self._indices)
             return self._length
-        callers = loaders.callers()
+        callers = loaders.read_stack()
         bookmark.check_share(sampler.num_replicas, sampler.rank, callers)
         place = bookmark.propose(callers)
         indices = sampler._indices(place[0])
@@ -249,6 +249,6 @@ class _Pass(Iterator[int]):
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         sampler = self._sampler
         saved = sampler._place(state) if state else None
-        if place := sampler._bookmark.restore(saved, loaders.callers()):
+        if place := sampler._bookmark.restore(saved, loaders.read_stack()):
             self._epoch, self._position = place
             self._indices = self._length = None

@@ -1,11 +1,11 @@
 """Where a sampler's next pass begins, between what the program says and what its loaders do."""
 
-import warnings
 from collections.abc import Callable
 
 import torch.distributed
 
 from .._torch.loaders import Callers
+from .._torch.stack import warn
 
 Place = tuple[int, int]  # An epoch, and a position in this rank's share of it.
 _END = 2**63  # A position past the last of any epoch.
@@ -62,6 +62,10 @@ _SKIPPED = (
     "epoch {0} was skipped: the pass after set_epoch({0}) only finished epoch {1} of the loaded"
     " state. To resume from a state saved inside the loop over batches, begin with set_epoch({1})"
 )
+_UNRECOGNISED = (
+    "it does not recognise the loader of this release of {}, so it cannot check that the epoch is"
+    " the one you meant, or that a resumed run goes on where it stopped. Upgrade fastnoise"
+)
 
 
 class Bookmark:
@@ -101,6 +105,7 @@ class Bookmark:
         return self.next == (0, 0) and self._chosen is None
 
     def set_epoch(self, epoch: int, callers: Callers) -> None:
+        self._check_recognised(callers)
         if callers.counts:
             self._follow_count(epoch, callers)
         elif callers.naming:
@@ -144,6 +149,7 @@ class Bookmark:
 
     def propose(self, callers: Callers) -> Place:
         """Where the pass that `callers` begin to read starts. It moves nothing: `take` does."""
+        self._check_recognised(callers)
         epoch = self.next[0]
         if resume := callers.starting:
             if resume.idle_after is not None and not callers.wrapped:
@@ -235,6 +241,10 @@ class Bookmark:
             self._turn_to(max(count + self._shift, 0))
         self._count = count
 
+    def _check_recognised(self, callers: Callers) -> None:
+        if callers.unrecognised:
+            self._warn(_UNRECOGNISED.format(callers.unrecognised))
+
     def _is_repeat(self, place: Place) -> bool:
         is_counted = self._count is not None and not self._placed
         return is_counted and place[0] == self._last and not self._peeked
@@ -245,7 +255,7 @@ class Bookmark:
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
-            warnings.warn(f"fastnoise.data.RandomSampler: {message}", RuntimeWarning, stacklevel=5)
+            warn(f"fastnoise.data.RandomSampler: {message}")
             self._warned.add(message)
 
 

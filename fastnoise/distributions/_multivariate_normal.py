@@ -95,7 +95,9 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
         # Before the matrix is set, since torch's check of it is a factorisation.
         super(TorchMultivariateNormal, self).__init__(batch_shape, loc.shape[-1:], validate_args)
         if name != "scale_diag":
-            setattr(self, name, value.expand(*batch_shape, -1, -1))
+            # GPyTorch's __setattr__ reads the attribute first. That would compute the lazy property
+            # of this name, which sets it, and so on for ever.
+            vars(self)[name] = value.expand(*batch_shape, -1, -1)
         elif base.validates(self) and not base.all_true(value > 0):
             raise ValueError(
                 f"Expected parameter scale_diag to be positive, but found invalid values:\n{value}"

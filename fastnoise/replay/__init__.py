@@ -11,7 +11,7 @@ from .. import _C, _checks
 from .._backends.cpu import check_replay
 from .._engine import tensors
 from .._engine.fill import fresh
-from .._engine.plan import address_of
+from .._errors import RefusedTypeError, RefusedValueError
 from .._keys import copies, tape
 from .._keys.generator import lock
 from .._operations.arguments import Device, Size, allocate
@@ -128,7 +128,7 @@ class Generator:
     def _set(self, seed: Any, gpu: Any, offset: Any) -> None:
         offset = _checks.integer("offset", offset, 0, 2**64 - 1)
         if offset % 4:
-            raise ValueError(f"offset must be a multiple of 4, as in torch; got {offset}")
+            raise RefusedValueError(f"offset must be a multiple of 4, as in torch; got {offset}")
         state = _checks.word("seed", seed), _gpus.figures(gpu), offset
         with lock:
             self._seed, self._gpu, self._offset = state
@@ -166,7 +166,7 @@ class Generator:
         view = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
         last = sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
         if not view.is_contiguous() and (last + 1) * view.element_size() > _LAUNCH_BYTES:
-            raise ValueError(
+            raise RefusedValueError(
                 f"replay does not model a view with gaps that spans over 2**31 bytes (shape"
                 f" {tuple(tensor.shape)}, strides {tensor.stride()}); fill a contiguous tensor"
             )
@@ -223,10 +223,10 @@ def _halves(start: int, count: int, most: int) -> Iterator[tuple[int, int]]:
 
 def _require_eager(tensor: Tensor) -> None:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"replay cannot fill a {type(tensor).__name__}; fill a plain tensor")
+        raise RefusedTypeError(f"replay cannot fill a {type(tensor).__name__}; fill a plain tensor")
     if traced() or transformed() or capturing(tensor.device):
         raise RuntimeError(
             "replay draws on the host, so it cannot be traced, captured or run under torch.func;"
             " draw the noise first and pass it in"
         )
-    address_of(tensor)  # Raises if its storage was freed.
+    tensors.check_memory(tensor)

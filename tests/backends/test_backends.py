@@ -10,7 +10,8 @@ import torch
 
 import fastnoise
 from fastnoise import Generator, _backends
-from fastnoise._backends.job import CODES, DTYPE_CODES, Dim, Job, Variant, views, working_type
+from fastnoise._backends.job import CODES, DTYPE_CODES, Dim, Job, Variant, working_type
+from fastnoise._backends.job import view as view_job
 from fastnoise._checks import FLOATING, REAL
 from fastnoise._cli import answers
 from fastnoise._engine.fill import fill
@@ -183,7 +184,7 @@ def test_every_table_row(backend, dtype, strided):
         low, width = 2.0**octave, 3 * 2.0 ** (octave - 32)
         masses = width, low, 4 * low, 2.0**34, 2.0**34
         job = Job(*variant[:2], (1.0, 0.0, -99.0, 99.0, *masses), (out.data_ptr(), 0, len(out)))
-        kernel(next(views(job, [Dim(len(out), 1, 1)])) if strided else job, 6, 0, 0, 0)
+        kernel(view_job(job, [Dim(len(out), 1, 1)]) if strided else job, 6, 0, 0, 0)
         assert_same_bits(out, torch.from_numpy(reference.truncated(6, 0, i, real, masses)))
 
 

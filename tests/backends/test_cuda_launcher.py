@@ -11,7 +11,7 @@ import torch
 import fastnoise
 from fastnoise._backends import cpu
 from fastnoise._backends.cuda import driver, nvrtc
-from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, views
+from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, view
 from simulated_gpu.shim import Result
 from tests import simulated_cuda, targets
 from tests.oracle import assert_same_bits
@@ -143,7 +143,7 @@ def test_which_views_are_transposed_in_registers(dims, first, offset, name, dtyp
     machine, kernel = adders(dtype)
     got, want = ((torch.arange(9000) % 61).to(DTYPES[dtype]) for _ in range(2))
     for each, out in ((kernel, got), (cpu.load(), want)):
-        (job,) = views(Job(CODES["add"], dtype, (9.0,), (out[first:].data_ptr(), 0)), dims)
+        job = view(Job(CODES["add"], dtype, (9.0,), (out[first:].data_ptr(), 0)), dims)
         each(job, 1, 2, offset, 0)
     assert machine.driver.launches[-1].kernel == f"fastnoise_{name}"
     assert_same_bits(got, want)
@@ -168,7 +168,7 @@ def test_threads_that_take_many_turns(variant):
     for each, out in ((kernel, got), (cpu.load(), want)):
         job = Job(CODES["normal"], 2, (1.0, 0.0), (out.data_ptr(), 0, count))
         if variant.strided:
-            (job,) = views(job, [Dim(8, 1, 2500), Dim(2500, 8, 1)])
+            job = view(job, [Dim(8, 1, 2500), Dim(2500, 8, 1)])
         each(job, 1, 2, 3, 0)
     assert machine.driver.launches[-1].grid == (1, 1, 1)
     assert_same_bits(got, want)

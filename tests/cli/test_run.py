@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,18 @@ def test_it_behaves_as_python_does(python, arguments):
 def test_bad_usage(arguments, capsys):
     assert run(*arguments) == (2,)
     assert "usage: fastnoise run" in capsys.readouterr().err
+
+
+def test_a_child_that_has_no_fastnoise_runs_and_is_told(tmp_path):
+    venv.create(tmp_path / "other")
+    (tmp_path / "torch.py").touch()
+    python = next(tmp_path.glob("other/*/python*"))
+    child = [str(python), "-c", "import torch; print('ran')"]
+    program = f"import subprocess; subprocess.run({child}, cwd={str(tmp_path)!r}, check=True)"
+    command = [sys.executable, "-m", "fastnoise", "run", "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == "ran\n"
+    assert "has no fastnoise, so this process keeps torch's own noise" in done.stderr
 
 
 def test_on_windows_ctrl_c_is_the_programs_to_handle(monkeypatch):

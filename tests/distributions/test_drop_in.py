@@ -120,7 +120,7 @@ def test_a_dense_matrix_in_16_bits(dtype, name):
     assert_close(narrow, wide.to(dtype), atol=0.05, rtol=0.02)
 
 
-@pytest.mark.usefixtures("either_way")
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize("loc_dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("factor_dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("factor", [DENSE, torch.eye(2)], ids=["dense", "diagonal"])

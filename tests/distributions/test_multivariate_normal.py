@@ -180,3 +180,17 @@ def test_scale_diag_can_be_read_back():
     for given in ({"scale_diag": scale}, {"scale_tril": scale.diag()}):
         d = fastnoise.distributions.MultivariateNormal(torch.zeros(3, 2), **given)
         assert torch.equal(d.scale_diag, scale.expand(3, 2))
+
+
+@pytest.mark.parametrize("name", ["covariance_matrix", "precision_matrix", "scale_tril"])
+def test_a_diagonal_matrix_beneath_a_gpytorch_prior(name):
+    priors = pytest.importorskip("gpytorch.priors")
+    ours = fastnoise.distributions.MultivariateNormal
+
+    class Prior(priors.Prior, ours):
+        def __init__(self, **options):
+            torch.nn.Module.__init__(self)
+            ours.__init__(self, torch.zeros(2), **{name: 4 * torch.eye(2)}, **options)
+
+    want = ours(torch.zeros(2), **{name: 4 * torch.eye(2)}, generator=fastnoise.Generator(1))
+    assert torch.equal(Prior(generator=fastnoise.Generator(1)).sample((4,)), want.sample((4,)))

@@ -162,7 +162,7 @@ def test_mixed_dtypes_promote_and_layout_does_not_matter(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.usefixtures("either_way")
+@pytest.mark.usefixtures("each_way")
 def test_broadcasting(dtype, device):
     options = {"dtype": dtype, "device": device}
     pool = fastnoise.uniform_(torch.empty(2**10, **options), 0.5, 2.0, seed=0)

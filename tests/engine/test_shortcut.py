@@ -1,7 +1,7 @@
 """The shortcut, which does a draw with no Python in between."""
 
-import ctypes
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -12,10 +12,11 @@ import pytest
 import torch
 
 import fastnoise
-from fastnoise import _C, Generator
-from fastnoise._backends.job import Variant
+from fastnoise import _C, Generator, _backends
+from fastnoise._backends.job import Job
 from fastnoise._checks import INTEGRAL, REAL
 from fastnoise._engine import shortcut
+from fastnoise._keys.default import DEFAULT_KEYS
 from fastnoise._keys.source import TAKEN
 from fastnoise._operations.bernoulli import BERNOULLI, BERNOULLI32, BERNOULLI64
 from fastnoise._operations.dropout import DROPOUT
@@ -157,7 +158,7 @@ def test_a_normal_draws_numbers_are_judged_and_rounded_as_in_python(operation, d
         assert_same_bits(x, want)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere keys come through random_")
+@pytest.mark.skipif(not shortcut.WAY.twister, reason="here keys come through random_")
 class TestPlainKeys:
     def test_they_are_the_words_of_torchs_own_call_and_leave_its_state(self):
         def run(key):
@@ -169,7 +170,7 @@ class TestPlainKeys:
             words = torch.empty(2, dtype=torch.int64).random_(-(2**63), None).tolist()
             return words[0] % 2**64, words[1] % 2**64, 0
 
-        assert run(_C.plain_key) == run(through_torch)
+        assert run(lambda: _C.plain_key(DEFAULT_KEYS)) == run(through_torch)
 
     def test_they_wait_for_a_draw_of_torchs_on_another_thread(self):
         rounds, x, keys = 20, torch.empty(2**18, dtype=torch.int64), []
@@ -177,14 +178,14 @@ class TestPlainKeys:
         with ThreadPoolExecutor(1) as pool:
             draws = pool.submit(lambda: [x.random_(-(2**63), None).clone() for _ in range(rounds)])
             while not draws.done():
-                keys += _C.plain_key()[:2]
+                keys += _C.plain_key(DEFAULT_KEYS)[:2]
         words = torch.cat([*draws.result(), torch.tensor(keys, dtype=torch.uint64).view(x.dtype)])
         torch.manual_seed(0)
         assert words.sum() == torch.empty_like(words).random_(-(2**63), None).sum()
 
     def test_a_mode_still_sees_the_key_taken(self):
         with torch.device("cpu"):
-            assert _C.plain_key() is None
+            assert _C.plain_key(DEFAULT_KEYS) is None
 
     def test_another_layout_of_the_generator_is_left_alone(self):
         address, function, keys = objects()["twister"]
@@ -193,7 +194,7 @@ class TestPlainKeys:
         try:
             shortcut.configure(twister=(address, function, keys + 1))
             torch.manual_seed(0)
-            assert _C.plain_key() is None
+            assert _C.plain_key(DEFAULT_KEYS) is None
             assert_same_bits(fastnoise.randn(3), want)
         finally:
             shortcut.configure()
@@ -211,7 +212,6 @@ def test_it_leaves_a_tensor_that_has_no_version_to_the_general_way():
     assert (x.tolist(), g.offset) == ([1] * 3, 0)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere keys come through random_")
 def test_the_dispatchers_kernels_draw_plainly_or_hand_the_call_on():
     def general(*args, **kwargs):
         return args, kwargs
@@ -221,12 +221,12 @@ def test_the_dispatchers_kernels_draw_plainly_or_hand_the_call_on():
         return function(*args, **kwargs)
 
     x, order = torch.empty(5), torch.empty(5, dtype=torch.int64)
-    normal_ = _C.fill_kernel(general, NORMAL, (0.0, 2.0), True)
+    normal_ = _C.fill_kernel(NORMAL, (0.0, 2.0), True, general)
     assert seeded(normal_, x, 3.0) is x
     assert_same_bits(x, seeded(fastnoise.normal_, x.clone(), 2.0, mean=3.0))
     assert normal_(x, 0.0, -1.0) == ((x, 0.0, -1.0), {})
     assert normal_(x, generator=7) == ((x,), {"generator": 7})
-    randperm = _C.randperm_kernel(general, SORT_KEYS)
+    randperm = _C.randperm_kernel(SORT_KEYS, general)
     assert seeded(randperm, 5, generator=None, out=order) is order
     assert_same_bits(order, seeded(fastnoise.randperm, 5))
     for n, generator, out in (6, None, order), (5, 7, order), (3, None, order[::2]), (5, None, x):
@@ -236,101 +236,116 @@ def test_the_dispatchers_kernels_draw_plainly_or_hand_the_call_on():
 def test_the_dispatchers_kernels_hand_every_call_on_without_dlpack(request):
     request.addfinalizer(shortcut.configure)
     shortcut.configure(dlpack=None)
-    randperm = _C.randperm_kernel(lambda n, **_: n, SORT_KEYS)
+    randperm = _C.randperm_kernel(SORT_KEYS, lambda n, **_: n)
     assert randperm(5, generator=None, out=torch.empty(5, dtype=torch.int64)) == 5
-    assert _C.fill_kernel(len, UNIFORM, (0.0, 1.0), False)(torch.empty(3)) == 3
+    assert _C.fill_kernel(UNIFORM, (0.0, 1.0), False, len)(torch.empty(3)) == 3
 
 
-def test_it_is_not_set_up_without_one_of_torchs_exports(monkeypatch):
-    monkeypatch.setattr("fastnoise._torch.shortcut._EXPORTED", ["no_such_function"])
-    assert objects() is None
+def test_it_calls_methods_without_one_of_torchs_exports(monkeypatch, request):
+    request.addfinalizer(shortcut.configure)
+    with monkeypatch.context() as changed:
+        changed.setattr("fastnoise._torch.shortcut._EXPORTED", ["no_such_function"])
+        assert shortcut.configure()[:2] == (True, False)
+    assert takes(torch.empty(3), NORMAL, (1.0, 0.0), seed=1)
 
 
-def on_gpu(index):
-    """torch's DLPack table, but for which every tensor is on this CUDA device."""
-    api, name = ctypes.pythonapi, b"dlpack_exchange_api"
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    real = unwrap(("PyCapsule_GetPointer", api))(torch.Tensor.__dlpack_c_exchange_api__, name)
-    table = (ctypes.c_void_p * 7).from_buffer_copy(ctypes.string_at(real, 56))
-    kind = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int32))
-    original = kind(table[5])
-
-    @kind
-    def describe(tensor, out):
-        result = original(tensor, out)
-        out[2], out[3] = 2, index
-        return result
-
-    table[5] = ctypes.cast(describe, ctypes.c_void_p)
-    return wrap(("PyCapsule_New", api))(table, name, None), table, describe, name
-
-
-class Gpu:
-    def __init__(self, load):
-        self.load, self.jobs, self.chosen, self.capturing = load, [], {}, False
-
-    def offer(self, op):
-        for strided in (False, True):
-            kernel = self.load(None, Variant(op, 2, strided))
-
-            def record(job, *key, kernel=kernel):
-                self.jobs.append(job)
-                kernel(job, *key)
-
-            self.chosen["auto", 3, op, 2, strided] = record
+@pytest.mark.parametrize(
+    "version", ["2.17.0", "2.17.0.dev20261201+cu130", "2.14.0a0+git1", "3.1.0"]
+)
+def test_an_untested_torch_keeps_its_symbols_and_its_layout_to_itself(version):
+    program = f"""
+import ctypes, torch
+torch.__version__ = type(torch.__version__)("{version}")
+ctypes.CDLL = None
+import fastnoise
+from fastnoise._cli import main
+assert fastnoise._engine.shortcut.WAY == (True, False, False)
+assert not fastnoise._torch.checkpoints.TESTED
+torch.manual_seed(0)
+print(fastnoise.randn(2).tolist(), main(["info"]))
+"""
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, env=hidden)
+    torch.manual_seed(0)
+    assert f"{fastnoise.randn(2).tolist()} 0" in printed
+    assert "methods (this torch was not tested" in printed
 
 
-@pytest.fixture(params=[targets.cuda_loader, targets.triton_loader])
-def gpu(request):
-    gpu, dlpack = Gpu(request.param(90)), on_gpu(3)
-    shortcut.configure(
-        dlpack=dlpack[0],
-        chosen=gpu.chosen,
-        capturing=lambda index: gpu.capturing and index == 3,
-        small=SMALL,
-    )
-    yield gpu
-    shortcut.configure()
+@pytest.mark.parametrize("way", ["direct", "methods"])
+def test_it_takes_complex_tensors_rows_and_mixed_lists(way):
+    def cases():
+        rows, sigma = [Generator(row) for row in range(4)], torch.arange(3.0)
+        yield torch.ones(4, 3, dtype=torch.complex64), (0.5, 1.0), Generator(1)
+        yield torch.ones(3, 4, dtype=torch.complex128).T, (sigma.double(), 1.0), rows
+        yield torch.ones(4, 3), (1.0, 0.0), [*rows[:3], rows[0]]
+        yield [torch.ones(4, 3), torch.ones(3, 4).T.half()], (sigma, sigma[:1]), tuple(rows)
+        whole = torch.ones(9)
+        yield [whole[:6], torch.ones(2).double(), whole[3:]], (sigma[2], 0.0), Generator(1)
+
+    for (got, arguments, generator), (want, _, again) in zip(cases(), cases(), strict=True):
+        with targets.way(way):
+            assert takes(got, NORMAL, arguments, generator)
+        with targets.no_shortcut():
+            fastnoise.normal_(want, arguments[0], mean=arguments[1], generator=again)
+        for ours, theirs in zip(got, want, strict=True):
+            assert_same_bits(ours, theirs)
+        assert repr(generator) == repr(again)
 
 
+@pytest.fixture
+def jobs():
+    """Those that the shortcut hands to the last GPU's kernels, which have been checked."""
+    found, device = [], torch.device("cuda", torch.cuda.device_count() - 1)
+
+    def load(device, variant, original=_backends.LOADERS["cuda"]):
+        kernel = original(device, variant)
+        return lambda job, *key: (found.append(Job._make(job)), kernel(job, *key))
+
+    with targets.serving({"cuda": load}):
+        for variant in itertools.product([each[0].code for each in DRAWS], [2], [False, True]):
+            _backends.choose(device, _backends.Variant(*variant))
+        found.clear()
+        shortcut.configure(small=SMALL)
+        yield found, device
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [[SMALL - 1], [SMALL], [5, 700, 1]])
 @pytest.mark.parametrize(("operation", "draw", "scalars"), DRAWS)
-def test_one_job_with_the_right_values(gpu, sizes, operation, draw, scalars):
-    gpu.offer(operation.code)
-    key, parts = (2**64 - 1, 2**63, 2**34 - 7), [torch.ones(size) for size in sizes]
-    want, g = expected(draw, scalars, key, torch.cat(parts)), Generator(key[0], stream=key[1])
+def test_one_job_with_the_right_values(jobs, sizes, operation, draw, scalars):
+    jobs, device = jobs
+    key, parts = (2**64 - 1, 2**63, 2**34 - 7), [torch.ones(n, device=device) for n in sizes]
+    want, g = expected(draw, scalars, key, torch.cat(parts).cpu()), Generator(key[0], stream=key[1])
     g.offset = key[2]
     assert takes(parts if len(parts) > 1 else parts[0], operation, scalars, g)
     assert_same_bits(torch.cat(parts), want)
-    assert [bool(job[4]) for job in gpu.jobs] == [sizes == [SMALL - 1]]
+    assert [bool(job.dims) for job in jobs] == [sizes == [SMALL - 1]]
     assert (g.offset, parts[0]._version) == (key[2] + sum(sizes), 1)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [2, SMALL])
-def test_a_sample_with_gradients_is_two_jobs_with_one_key(gpu, rows):
-    def sample():
-        scale = torch.tensor([0.5, 1.0, 3.0], requires_grad=True)
-        x = fastnoise.Normal(torch.ones(rows, 3), scale).rsample(generator=Generator(1))
-        return torch.cat([x.detach().flatten(), *torch.autograd.grad(x.sum(), scale)])
+def test_a_sample_with_gradients_is_two_jobs_with_one_key(jobs, rows):
+    def sample(device):
+        scale = torch.tensor([0.5, 1.0, 3.0], device=device, requires_grad=True)
+        loc = torch.ones(rows, 3, device=device)
+        x = fastnoise.Normal(loc, scale).rsample(generator=Generator(1))
+        return x.detach(), torch.autograd.grad(x[0].sum(), scale)[0]
 
-    want = sample()
-    gpu.offer(NORMAL.code)
-    assert_same_bits(sample(), want)
-    assert len(gpu.jobs) == 2
+    jobs, device = jobs
+    for got, want in zip(sample(device), sample("cpu"), strict=True):
+        assert_same_bits(got, want)
+    assert len(jobs) == 2
 
 
-def test_what_it_leaves_to_the_general_way(gpu):
-    x, g, standard = torch.ones(5), Generator(0), (1.0, 0.0)
-    assert not takes(x, NORMAL, standard, g)  # No kernel has been checked.
-    gpu.offer(NORMAL.code)
+@pytest.mark.gpu
+def test_it_runs_only_a_kernel_that_has_been_checked(jobs):
+    x, g = torch.ones(5, device=jobs[1]), Generator(0)
+    assert not takes(x.double(), NORMAL, (1.0, 0.0), g)
     with fastnoise.use_backend("cpu"):
-        assert not takes(x, NORMAL, standard, g)
-    gpu.capturing = True
-    assert not takes(x, NORMAL, standard, g)
-    assert not takes(x, NORMAL, standard)
+        assert not takes(x, NORMAL, (1.0, 0.0), g)
     assert (x.tolist(), g.offset) == ([1] * 5, 0)
-    assert takes(x, NORMAL, standard, seed=4)
+    assert takes(x, NORMAL, (1.0, 0.0), g)
 
 
 def test_the_interpreter_exits_while_daemon_threads_draw_in_place():

@@ -170,7 +170,7 @@ def gradient(f, x):
 
 
 @draws
-def test_derivatives_equal_eager(draw):
+def test_derivatives_equal_eager(draw, each_way):
     x, key = ramp(), KEYS["generator"]
     expected = outcome(lambda f: gradient(f, x), draw, key)
     for run in (

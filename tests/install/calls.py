@@ -2,14 +2,14 @@
 
 import torch
 
-from fastnoise._install.table import Kind, kind_of
+from fastnoise._install.table import Kind, row_of
 from fastnoise._torch import dispatcher
 
 LAYERS = "attention", "lstm", "gru", "rnn_"
 OPERATORS = {
     name.removeprefix("aten::"): operator
     for name, operator in sorted(dispatcher.random_operators().items())
-    if kind_of(name) not in (Kind.WARNS, Kind.NO_DRAW) and not any(w in name for w in LAYERS)
+    if row_of(name).kind not in (Kind.WARNS, Kind.NO_DRAW) and not any(w in name for w in LAYERS)
 }
 NUMBERS = {"p": 0.3, "mean": 0.5, "std": 2.0, "low": 2, "high": 99, "from": 1, "to": 9, "n": 96}
 NUMBERS |= {"size": [8, 12], "num_samples": 3, "train": True, "training": True, "lambd": 2.0}

@@ -62,7 +62,7 @@ def test_torchs_own_sample_inputs(device):
     assert_like_torch(calls)
 
 
-def test_unusual_and_wrong_calls():
+def test_unusual_and_wrong_calls(each_way):
     def ones(*shape, **options):
         return torch.ones(shape or (4,), **options)
 
@@ -142,7 +142,7 @@ def test_unusual_and_wrong_calls():
             write()
 
 
-def test_a_draw_is_fastnoises_function_with_no_key_given(device):
+def test_a_draw_is_fastnoises_function_with_no_key_given(device, each_way):
     def draws(m, fill):
         x = torch.linspace(0, 1, 600, device=device).view(20, 30)
         return [
@@ -214,7 +214,7 @@ def test_what_draws_nothing_takes_no_key(installed):
     assert torch.equal(seeded(idle)[1], after_keys(0))
 
 
-def test_gradients(installed, device):
+def test_gradients(installed, device, each_way):
     x = torch.linspace(-1, 1, 12, dtype=torch.float64, device=device, requires_grad=True)
     for function in (
         lambda x: functional.dropout(x, 0.3),

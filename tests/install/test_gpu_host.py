@@ -9,7 +9,7 @@ import torch
 from torch import distributions
 
 import fastnoise
-from fastnoise._install.table import Kind, kind_of
+from fastnoise._install.table import Kind, row_of
 
 from .calls import OPERATORS, arguments, call
 from .test_drop_in import assert_like_torch
@@ -96,7 +96,7 @@ def test_arguments_on_other_devices_are_taken_or_refused_as_by_torch():
     """Each tensor in turn is moved, whole and as a single number, away from all the others."""
     devices = ["cpu", *(f"cuda:{index}" for index in range(min(torch.cuda.device_count(), 2)))]
     # The other operators call these, and then copy, which may fail after a draw in torch too.
-    names = [name for name in OPERATORS if kind_of(name) is not Kind.COMPOSITE]
+    names = [name for name in OPERATORS if row_of(name).kind is not Kind.COMPOSITE]
     calls = []
     for name, (home, away) in itertools.product(names, itertools.permutations(devices, 2)):
         tensors = [key for key, value in arguments(name).items() if torch.is_tensor(value)]

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastnoise
 from fastnoise._install import draws, table
-from fastnoise._install.table import Kind, kind_of
+from fastnoise._install.table import Kind, row_of
 from fastnoise._torch import dispatcher
 
 from .calls import OPERATORS, after_keys, arguments, assert_same, call, seeded
@@ -31,7 +31,7 @@ def test_the_docs_list_every_tagged_operator_under_its_kind():
     }
     leaves = [*listed[Kind.OURS], *listed[Kind.FALLBACK]]
     for name in TAGGED:
-        kind, short = kind_of(name), name.partition("::")[2]
+        kind, short = row_of(name).kind, name.partition("::")[2]
         packet = short.partition(".")[0]
         if kind is not Kind.COMPOSITE or not {packet, f"{packet}_"} & {*leaves}:
             assert any(re.fullmatch(each.replace("*", ".*"), packet) for each in listed[kind]), name
@@ -56,7 +56,7 @@ def test_the_tagged_operators_outside_aten_draw_through_it(installed):
 def test_those_that_are_built_on_others_have_no_kernel_for_any_device():
     for name, operator in TAGGED.items():
         own = [key for key in dispatcher.device_keys() if dispatcher.has_kernel(operator, key)]
-        assert kind_of(name) is not Kind.COMPOSITE or not {"CPU", "CUDA"} & {*own}, name
+        assert row_of(name).kind is not Kind.COMPOSITE or not {"CPU", "CUDA"} & {*own}, name
     assert {"CPU", "CUDA", "XPU", "MPS", "PrivateUse1"} <= {*dispatcher.device_keys()}
 
 
@@ -69,7 +69,7 @@ def test_the_others_are_caught_before_any_devices_kernel_until_uninstall():
     during = tables()
     assert during["aten::add.Tensor"] == before["aten::add.Tensor"]
     for name in TAGGED:
-        if kind_of(name) in (Kind.OURS, Kind.FALLBACK, Kind.WARNS):
+        if row_of(name).kind in (Kind.OURS, Kind.FALLBACK, Kind.WARNS):
             dropout = name in ("aten::dropout", "aten::dropout_")
             for key in ("AutogradCUDA", "CUDA", "CPU") if dropout else ("BackendSelect",):
                 assert re.search(rf"^{key}: registered at \S*_install", during[name], re.M), name
@@ -77,7 +77,7 @@ def test_the_others_are_caught_before_any_devices_kernel_until_uninstall():
     assert tables() == before
 
 
-def test_each_takes_one_key_whatever_the_device_and_the_strides(installed, device):
+def test_each_takes_one_key_whatever_the_device_and_the_strides(installed, device, each_way):
     for name in OPERATORS:
         want, state = seeded(call, name, arguments(name))
         assert torch.equal(state, after_keys(1)), name
@@ -92,7 +92,7 @@ def test_each_takes_one_key_whatever_the_device_and_the_strides(installed, devic
             assert_same(got, want, name)
 
 
-def test_each_follows_a_torch_generator_and_leaves_the_default_one(installed, device):
+def test_each_follows_a_torch_generator_and_leaves_the_default_one(installed, device, each_way):
     for name in (name for name in OPERATORS if "generator" in str(OPERATORS[name]._schema)):
         cpu, there = (torch.Generator(each).manual_seed(5) for each in ("cpu", device))
         for _ in range(2):
@@ -128,9 +128,9 @@ def test_unbounded_int64s_are_those_of_torchs_cpu_generator(device):
 def test_a_gpu_is_told_to_stop_at_a_bad_probability_as_by_torch(bad):
     """The CPU makes the same assertion at once."""
     elsewhere = torch.empty(2, device="meta")
-    draws.bernoulli_(elsewhere, torch.tensor([0.0, 1.0]))
+    draws.bernoulli_(None, elsewhere, torch.tensor([0.0, 1.0]))
     with pytest.raises(RuntimeError, match="outside"):
-        draws.bernoulli_(elsewhere, torch.tensor([0.5, bad]))
+        draws.bernoulli_(None, elsewhere, torch.tensor([0.5, bad]))
 
 
 def test_the_fallback_uses_its_whole_key(installed):
@@ -230,9 +230,11 @@ def test_a_fused_kernel_says_so_before_it_runs():
         aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, 0.1)
 
 
-def test_an_operator_that_a_newer_torch_adds_warns(monkeypatch):
-    monkeypatch.setattr(table, "_FALLBACK", "")
-    monkeypatch.setattr(table, "_COMPOSITE", "")
+def test_an_operator_that_a_newer_torch_adds_warns(monkeypatch, request):
+    known = {k: row for k, row in table._ROWS.items() if row.kind in (Kind.OURS, Kind.NO_DRAW)}
+    monkeypatch.setattr(table, "_ROWS", known)
+    request.addfinalizer(row_of.cache_clear)
+    row_of.cache_clear()
     x = torch.ones(3)
     for unknown in (lambda: torch.poisson(x), lambda: torch.rand(3), lambda: torch.rand_like(x)):
         fastnoise.install()

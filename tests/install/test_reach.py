@@ -109,7 +109,7 @@ def with_gradient(function, x):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints(installed, device, reentrant):
+def test_checkpoints(installed, device, reentrant, each_way):
     x = torch.ones(100, device=device)
     got = seeded(with_gradient, lambda x: checkpoint(noisy, x, use_reentrant=reentrant), x)
     assert_same(got, seeded(with_gradient, expected, x.cpu()))
@@ -210,7 +210,7 @@ def gpu_state(monkeypatch):
     return torch.zeros(16, dtype=torch.uint8)
 
 
-def test_setting_only_a_gpus_generator_warns_once(installed, device, gpu_state):
+def test_setting_only_a_gpus_generator_warns_once(installed, device, gpu_state, each_way):
     torch.manual_seed(0), torch.rand(1)
     for message, step in (
         ("call torch.manual_seed", lambda: torch.cuda.manual_seed_all(0)),
@@ -311,7 +311,7 @@ def test_a_capture_raises_and_names_the_way_out(installed):
         state = torch.get_rng_state()
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             y = x + 1
-            with pytest.raises(RuntimeError, match="install.*fastnoise.Generator"):
+            with pytest.raises(RuntimeError, match="repeat the noise.*fastnoise.Generator"):
                 draw(y)
         assert torch.equal(state, torch.get_rng_state())
 

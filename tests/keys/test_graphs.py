@@ -20,7 +20,7 @@ from tests.oracle import assert_same_bits, expected
 
 def test_a_key_in_memory_serves_a_list(backend):
     got = [torch.empty(n, device=backend) for n in (1201, 7)]
-    windows = [plan.Window(got[0], 0), plan.Window(got[1], 1201)]
+    windows = [plan.Window(got[0], 0, (None, None)), plan.Window(got[1], 1201, (None, None))]
     plan.Plan(NORMAL, (1.0, 0.0), windows, False).run(key_table([(2**63, 0, 2**34 - 601)]))
     assert_same_bits(torch.cat(got), fastnoise.randn(1208, seed=2**63, offset=2**34 - 601))
 

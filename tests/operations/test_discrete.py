@@ -25,13 +25,13 @@ def limits(dtype):
 
 
 @dtypes
-def test_bernoulli_in_every_dtype(dtype, device, either_way):
+def test_bernoulli_in_every_dtype(dtype, device, each_way):
     for p in (0.3, 1, torch.tensor(0.3), torch.linspace(0, 1, 70, device=device).half()):
         got = bernoulli_(torch.empty(2, 70, dtype=dtype, device=device), p, seed=1)
         assert_same_bits(got, expected("bernoulli", (p,), (1, 0, 0), got))
 
 
-def test_probabilities_may_be_the_tensors_themselves(device, either_way):
+def test_probabilities_may_be_the_tensors_themselves(device, each_way):
     p = fastnoise.rand(40, 40, device=device, seed=1)
     want = bernoulli_(torch.empty(2, 40, 40, device=device), p, seed=2)
     same(bernoulli_(x := p.clone(), x, seed=2), want[0])
@@ -41,13 +41,13 @@ def test_probabilities_may_be_the_tensors_themselves(device, either_way):
 
 
 @pytest.mark.parametrize("p", [-1e-30, 1 + 2**-20, math.nan, math.inf])
-def test_bad_probabilities(p, either_way):
+def test_bad_probabilities(p, each_way):
     given = [torch.tensor([0.5, p, 0.5], dtype=dtype) for dtype in (torch.float32, torch.float64)]
     for each in (p, *given):
         refused(ValueError, "p must", lambda x, g, p=each: bernoulli_(x, p, generator=g))
 
 
-def test_bad_probability_tensors(either_way):
+def test_bad_probability_tensors(each_way):
     for error, text, p in [
         (TypeError, "p must be float", torch.ones(3, dtype=torch.int64)),
         (ValueError, "p has shape", torch.ones(2)),
@@ -75,7 +75,7 @@ def test_bad_tensors(name):
 
 
 @dtypes
-def test_integers_span_what_a_dtype_holds_and_no_more(dtype, device, either_way):
+def test_integers_span_what_a_dtype_holds_and_no_more(dtype, device, each_way):
     least, greatest = limits(dtype)
     got = randint(least, greatest + 1, (3, 50), dtype=dtype, device=device, seed=1)
     assert_same_bits(got, expected("integers", (least, greatest + 1), (1, 0, 0), got))
@@ -125,7 +125,7 @@ def test_the_ways_to_give_bounds():
         (TypeError, "requires_grad", (5, (2,)), {"requires_grad": True}),
     ],
 )
-def test_bad_integers(error, text, arguments, options, either_way):
+def test_bad_integers(error, text, arguments, options, each_way):
     refused(error, text, lambda x, g: randint(*arguments, **options, generator=g))
 
 
@@ -158,7 +158,7 @@ def test_an_exported_bound_may_be_a_size(strict):
     [(r, torch.float32) for r in (0, -1.0, math.nan, math.inf, 1e-38, 1e38)]
     + [(2e-4, torch.float16), (16385, torch.float16), (5e-324, torch.float64)],
 )
-def test_bad_rates(rate, dtype, either_way):
+def test_bad_rates(rate, dtype, each_way):
     tensors = torch.empty(0, dtype=dtype), torch.empty(2, dtype=dtype)
     for last in tensors:
         refused(ValueError, "rate", lambda x, g, t=last: exponential_([x, t], rate, generator=g))

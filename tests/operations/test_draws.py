@@ -18,7 +18,7 @@ from tests.engine.test_transforms import Watch
 from tests.oracle import assert_same_bits
 
 IN_PLACE = [normal_, add_normal_, uniform_, trunc_normal_]
-pytestmark = pytest.mark.usefixtures("either_way")
+pytestmark = pytest.mark.usefixtures("each_way")
 
 
 def refused(error, text, call):
@@ -343,13 +343,15 @@ def test_the_size_as_a_keyword(draw):
     refused(TypeError, "twice", lambda _, g: draw(2, size=(2,), generator=g))
 
 
-def test_a_long_list_looks_at_its_parameters_once(monkeypatch):
-    looks, extent = [], fastnoise._engine.plan._extent
-    monkeypatch.setattr(fastnoise._engine.plan, "_extent", lambda t: looks.append(t) or extent(t))
+def test_a_long_list_converts_its_operands_once(monkeypatch):
+    seen, convert = [], fastnoise._engine.plan._converted
+    monkeypatch.setattr(
+        fastnoise._engine.plan, "_converted", lambda *args: seen.append(args) or convert(*args)
+    )
     whole, sigma = torch.zeros(300, 2), torch.tensor([0.5, 2.0], dtype=torch.float64)
     whole[-1] = 3
     want = normal_(whole.clone(), sigma, mean=whole[-1], seed=1)
-    looks.clear()
+    seen.clear()
     normal_([*whole], sigma, mean=whole[-1], seed=1)  # The mean is the last of the list.
     assert_same_bits(whole, want)
-    assert len(looks) <= 2 * 300 + 4
+    assert len(seen) == 4  # Each as it is, and then as a copy.

@@ -36,7 +36,7 @@ def drop(x, key, inplace=False):
 
 
 @keys
-def test_it_keeps_what_bernoulli_marks(key, device, either_way):
+def test_it_keeps_what_bernoulli_marks(key, device, each_way):
     x = ramp(4, device=device)
     torch.manual_seed(0)
     mask = fastnoise.bernoulli_(torch.empty_like(x), 1 - 0.3, **key())
@@ -47,7 +47,7 @@ def test_it_keeps_what_bernoulli_marks(key, device, either_way):
 @keys
 @both_places
 @pytest.mark.parametrize("dtype", REAL, ids=str)
-def test_every_derivative_is_the_same_draw(dtype, inplace, key, device, either_way):
+def test_every_derivative_is_the_same_draw(dtype, inplace, key, device, each_way):
     x = ramp(4, device=device).to(dtype).requires_grad_()
     u, v = (ramp(4, device=device).to(dtype).flip(d).requires_grad_() for d in (0, 1))
     copied = x.clone()
@@ -110,9 +110,9 @@ def test_no_mask_is_stored(device):
     assert saved_bytes(lambda: torch.nn.functional.dropout(x)) >= 4000
     assert saved_bytes(lambda: dropout(x)) == 0
     with Watch():
-        assert saved_bytes(lambda: dropout(x)) == 24  # The key.
+        assert saved_bytes(lambda: dropout(x)) == 0
     compiled = torch.compile(dropout, backend="aot_eager", fullgraph=True)
-    assert saved_bytes(lambda: compiled(x)) == 24
+    assert saved_bytes(lambda: compiled(x)) == 24  # The key.
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -235,7 +235,7 @@ def test_bad_probabilities(p, training):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", BAD_TENSORS)
-def test_bad_tensors(name, either_way):
+def test_bad_tensors(name, each_way):
     error, text, make = BAD_TENSORS[name]
     text = "must be a tensor" if name == "array" else text
     refused(error, text, lambda x, g: dropout(make(), inplace=True, generator=g))

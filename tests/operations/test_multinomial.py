@@ -20,7 +20,7 @@ from tests.oracle import assert_same_bits, expected, key_with_words
 
 # The race for one sample and for several, and the search.
 WAYS = [(1, True), (3, False), (11, True)]
-each_way = pytest.mark.parametrize("way", WAYS, ids=str)
+each_method = pytest.mark.parametrize("way", WAYS, ids=str)
 
 
 def weights(*shape, dtype=torch.float32, device="cpu"):
@@ -45,7 +45,7 @@ def test_known_answers(device):
     assert answers.wrong_answers(device, 2) == []
 
 
-@each_way
+@each_method
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 def test_any_dtype_and_layout(device, dtype, way):
     w = weights(6, 14, dtype=dtype, device=device)
@@ -90,7 +90,7 @@ def flushing():
         torch.set_flush_denormal(False)
 
 
-@each_way
+@each_method
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 def test_extreme_weights(device, dtype, way):
     info = torch.finfo(dtype)
@@ -118,8 +118,8 @@ def test_no_word_chooses_a_zero_weight(device, dtype, word):
                 assert got.tolist() == [row.index(size)] * way[0]
 
 
-@each_way
-def test_every_kind_of_key(device, way, either_way):
+@each_method
+def test_every_kind_of_key(device, way, each_way):
     w = weights(4, 9, device=device)
     want = expected("multinomial", way, (3, 0, 5), w)
     assert_same_bits(multinomial(w, *way, seed=3, offset=5), want)
@@ -131,7 +131,7 @@ def test_every_kind_of_key(device, way, either_way):
     assert_same_bits(multinomial(w, *way), expected("multinomial", way, (seed, stream, 0), w))
 
 
-@each_way
+@each_method
 def test_a_row_does_not_depend_on_its_batch(device, way):
     w, alone = weights(4, 9, device=device), [Generator(k, offset=k) for k in range(4)]
     want = torch.stack(
@@ -143,7 +143,7 @@ def test_a_row_does_not_depend_on_its_batch(device, way):
         assert [g.offset for g in gs] == [alone[k].offset for k in batch]
 
 
-@each_way
+@each_method
 def test_no_rows_and_meta_take_no_positions(way):
     g = Generator(1)
     assert multinomial(torch.ones(0, 5), *way, generator=g).shape == (0, way[0])
@@ -152,7 +152,7 @@ def test_no_rows_and_meta_take_no_positions(way):
     assert (got.shape, got.dtype, got.is_meta, g.offset) == ((2, way[0]), torch.int64, True, 0)
 
 
-@each_way
+@each_method
 def test_the_settings_of_torch_change_nothing(device, way):
     w = weights(4, 9, device=device)
     want = multinomial(w, *way, seed=1)
@@ -209,7 +209,7 @@ def test_bad_keys_and_freed_weights():
         multinomial(torch.ones(0, 3), 1, generator=Generator(1), seed=1)
 
 
-@each_way
+@each_method
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 def test_bad_weights_move_no_generator(dtype, way, monkeypatch):
     g, state, info = Generator(1), torch.get_rng_state(), torch.finfo(dtype)
@@ -243,7 +243,7 @@ def test_bad_weights_stop_a_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("n", [9, 5000])
-@each_way
+@each_method
 def test_a_gpu_never_stalls_and_can_be_captured(way, n):
     w, g, eager = weights(4, n, device="cuda"), Generator(1), Generator(1)
     multinomial(w, *way, seed=1)  # The first use checks the kernel.
@@ -299,7 +299,7 @@ def test_export(device):
     assert torch.equal(*results)
 
 
-@each_way
+@each_method
 def test_vmap(device, way):
     w = weights(2, 3, 9, device=device)
 
@@ -324,7 +324,7 @@ def test_vmap(device, way):
         mapped("error", w, g)
 
 
-@each_way
+@each_method
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_samples_the_same_again(device, way, reentrant):
     def gradient(wrap, g):
@@ -341,3 +341,33 @@ def test_a_checkpoint_samples_the_same_again(device, way, reentrant):
 
     assert torch.equal(gradient(torch.utils.checkpoint.checkpoint, None), gradient(plain, None))
     assert torch.equal(gradient(fastnoise.checkpoint, Generator(1)), gradient(plain, Generator(1)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_few_samples_are_the_first_of_many(dtype):
+    """Few samples search blocks of weights. Many search each weight, some rows at a time."""
+    weights = fastnoise.rand(300, 1003, dtype=dtype, seed=1) ** 20
+    weights[:, 500:900] = weights[::2, :100] = weights[::3, -50:] = 0
+
+    def draw(count):
+        generators = [fastnoise.Generator(row) for row in range(300)]
+        return fastnoise.multinomial(weights, count, True, generator=generators)
+
+    many = draw(1100)
+    assert weights.gather(1, many).min() > 0
+    assert torch.equal(many[-1], fastnoise.multinomial(weights[-1], 1100, True, seed=299))
+    for count in (2, 9, 40):
+        assert torch.equal(draw(count), many[:, :count])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's peak memory")
+def test_samples_with_replacement_need_little_memory():
+    program = """
+import resource, torch, fastnoise
+weights = torch.ones(400, 50_000)
+fastnoise.multinomial(weights[:2], 2, True)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+fastnoise.multinomial(weights, 2, True), fastnoise.multinomial(weights, 4000, True)
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 13_000 + 10_000
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)  # The second result is 13 MB.

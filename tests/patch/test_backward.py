@@ -355,14 +355,3 @@ def test_our_own_redraw_inside_a_later_block_is_told():
     y = Reversible.apply(x, lambda x: x * fastnoise.randn_like(x))
     with patch(Generator(0)), pytest.warns(RuntimeWarning, match="outside that block"):
         y.sum().backward()
-
-
-def test_a_restore_that_a_branch_skipped_is_no_rewind():
-    def start(saved):
-        with patch(Generator(0)):
-            state = torch.get_rng_state()
-            if saved:
-                torch.set_rng_state(state)
-            return torch.randn(2)
-
-    assert torch.equal(start(False), fastnoise.randn(2, seed=0))

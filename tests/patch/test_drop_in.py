@@ -142,15 +142,6 @@ def test_seeding_torch_inside_a_block_with_a_generator_is_told(draw):
         assert torch.equal(torch.cat([first, second, draw(2)]), z(6))
 
 
-def test_so_is_restoring_its_state():
-    torch.set_rng_state(state := torch.get_rng_state())
-    with patch(Generator(7)):
-        torch.randn(2)
-        torch.set_rng_state(state)
-        with pytest.warns(RuntimeWarning, match="rewound"):
-            torch.randn(2)
-
-
 def report(draw, results):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint as plain_checkpoint
 
 import fastnoise
 from fastnoise import Generator, patch, replay
-from fastnoise._patch import keys as torch_keys
+from fastnoise._keys import torch_generator as torch_keys
 
 
 def z(*size, offset=0, seed=7, **options):

@@ -5,12 +5,12 @@ import torch
 from torch.utils import checkpoint
 
 import fastnoise
-from fastnoise._torch import checkpoints
+from fastnoise._torch import checkpoints, names
 
 
 @pytest.fixture(autouse=True)
 def _untested_torch(monkeypatch):
-    monkeypatch.setattr(checkpoints, "_TESTED", False)
+    monkeypatch.setattr(checkpoints, "TESTED", False)
     checkpoints._recognised.cache_clear()
     yield
     checkpoints._recognised.cache_clear()
@@ -35,6 +35,18 @@ def rename(monkeypatch, function, name):
     monkeypatch.setattr(
         function, "__code__", code.replace(co_consts=(*map(renamed, code.co_consts),))
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "is_tested"),
+    [
+        *((each, True) for each in ("2.11.0", "2.14.1+cu130", "2.13.0+cpu")),
+        *((each, False) for each in ("2.17.0", "2.17.0.dev20261201+cu130", "2.14.0a0+git1f2")),
+        *((each, False) for each in ("2.14.0rc1", "2.110.0", "2.1.1", "12.11.0", "2.14")),
+    ],
+)
+def test_which_releases_count_as_tested(version, is_tested):
+    assert names.is_tested(version) is is_tested
 
 
 def test_the_experiment_passes_and_moves_nothing():

@@ -48,7 +48,8 @@ def test_private_names_and_walks_of_the_stack_are_in_one_place():
     own = {*own_names(outside.values()), *NAMED_TUPLE, *STANDARD_LIBRARY}
     found = {name: set(foreign_names(tree, own)) for name, tree in outside.items()}
     assert {name: names for name, names in found.items() if names} == {}
-    assert {"_C", "_getframe"} <= set(foreign_names(TREES["_torch/checkpoints.py"], own))
+    assert {"_getframe", "f_back"} <= set(foreign_names(TREES["_torch/stack.py"], own))
+    assert "_C" in foreign_names(TREES["_torch/checkpoints.py"], own)
 
 
 def test_no_module_imports_a_public_name_back_from_the_package():
@@ -75,4 +76,10 @@ def test_a_name_that_torch_lacks_disables_only_what_needs_it():
         assert all("every draw" in message for message in lost.values()) or "seed" not in lost
     # The shortcut's names cost only speed.
     assert results["torch._C:TensorBase._cdata"] == whole
+    for name, features in {
+        "torch._C:_dispatch_get_all_op_names": {"install", "install, compile", "install, dtensor"},
+        "torch._library.effects:EffectType.ORDERED": {"compile", "install, compile"},
+        "torch.distributed.tensor:DTensor._spec": {"dtensor", "install, dtensor"},
+    }.items():
+        assert {each for each in whole if results[name][each] != whole[each]} == features
     assert results["torch.nn.init:_calculate_correct_fan"]["init"] != whole["init"]

@@ -8,7 +8,7 @@ import torch
 
 from ... import _C
 from ..._torch.devices import raw_stream
-from ..job import DTYPES, Job, Kernel, Variant
+from ..job import DTYPES, Kernel, Variant
 from . import driver, nvrtc
 from .tuning import Tuning, default_tuning
 
@@ -62,9 +62,4 @@ def load_with(
     calls, itemsize = map(api.address, _CALLED_FROM_C), DTYPES[variant.dtype].itemsize
     words = *calls, device, context, itemsize, tuning.tile, *main, *transposing
     packed = struct.pack(f"{len(words)}Q", *words)
-
-    def kernel(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
-        if result := _C.cuda_launch(packed, current_stream(index), job, seed, stream, offset, keys):
-            api.check("cuLaunchKernel", result)
-
-    return kernel
+    return _C.cuda_kernel(packed, current_stream, index, api.check)

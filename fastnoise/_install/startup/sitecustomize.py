@@ -4,10 +4,13 @@ It installs fastnoise as soon as torch has been imported. So a program may still
 environment variables first, and a process that has no use for torch does not load it.
 """
 
+from __future__ import annotations  # A child process may run an older Python.
+
 import importlib
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,7 +57,11 @@ def after_import(names: Sequence[str], action: Callable[[], None]) -> Callable[[
 
 
 def _install() -> None:
-    importlib.import_module("fastnoise").install(os.environ.get(VARIABLE) == "strict")
+    if importlib.util.find_spec("fastnoise"):
+        importlib.import_module("fastnoise").install(os.environ.get(VARIABLE) == "strict")
+    else:  # The program has started the Python of another environment.
+        message = f"{sys.executable} has no fastnoise, so this process keeps torch's own noise"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 if __name__ == "sitecustomize":

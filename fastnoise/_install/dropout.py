@@ -1,0 +1,69 @@
+"""torch's dropout under `install`. Its kernel runs above autograd, and so need not store a mask."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._backends.job import working_type
+from .._engine.multiply import again, multiply
+from .._engine.tensors import is_dense
+from .._errors import Refusal
+from .._keys.default import HIDDEN_KEYS
+from .._operations.dropout import DROPOUT
+from .._torch import dispatcher, tracing
+from .._torch.dispatcher import Kernel
+from .._torch.tensors import in_memory, is_dtensor, is_stand_in, is_tracked
+
+
+def kernel(operator: Any, original: Kernel) -> Kernel:
+    inplace = bool(dispatcher.written(operator))
+
+    def kernel(dispatch_keys: Any, input: Tensor, p: float, train: bool) -> Any:
+        if not (train and 0 < p <= 1 and input.dtype in _checks.REAL and is_dense(input)):
+            return original(dispatch_keys, input, p, train)
+        plain = in_memory(input) and not input.is_meta
+        if (plain or is_dtensor(input)) and tracing.eager():
+            with contextlib.suppress(Refusal):
+                return multiply(input, (DROPOUT, (p,), inplace, HIDDEN_KEYS, None, 0))
+            return original(dispatch_keys, input, p, train)
+        # A transform, a mode or a trace expects one of torch's operators.
+        if tracing.transformed():  # vmap may scale the input itself, in the input's dtype.
+            wide = input.to(working_type(input.dtype))
+            result = torch.native_dropout(wide, p, True)[0].to(input.dtype)
+        elif plain and not tracing.traced() and is_tracked(input):
+            result = _Watched.apply(input, p)
+        elif plain or is_stand_in(input):
+            result = torch.native_dropout(input, p, True)[0]
+        else:
+            return original(dispatch_keys, input, p, train)
+        return input.copy_(result) if inplace else result
+
+    return kernel
+
+
+class _Watched(torch.autograd.Function):
+    """Dropout under a mode that only watches, such as a FLOP counter or a selective checkpoint.
+
+    It saves no tensor for backward, just as it does with no mode. A checkpoint may have the mode
+    on in only one of its two passes, and fails unless both save the same.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, p: float) -> Tensor:
+        result, mask = torch.native_dropout(input, p, True)
+        ctx.p, ctx.kept = p, vars(mask).get("fastnoise_key")
+        ctx.mask = None if ctx.kept else mask  # The mode may have made a mask of its own.
+        return result
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        if ctx.kept:
+            return again(tangent, DROPOUT, (ctx.p,), False, ctx.kept)
+        return tangent * ctx.mask * (1 / (1 - ctx.p) if ctx.p < 1 else 0)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Watched.jvp(ctx, grad, None), None

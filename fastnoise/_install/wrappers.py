@@ -1,0 +1,25 @@
+"""Wraps one of torch's Python functions for as long as `install` lasts."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..., Any]) -> None:
+    """Until `undo` closes, calls of `owner.name` go to `wrap(original, ...)`."""
+    original = getattr(owner, name)
+    current: list[Callable[..., Any]] = [original, functools.partial(wrap, original)]
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return current[-1](*args, **kwargs)
+
+    def restore() -> None:
+        current.pop()  # Whoever has imported or wrapped the wrapper keeps it.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+    wrapper.__module__ = owner.__name__  # Where pickle will look for it.
+    setattr(owner, name, wrapper)
+    undo.callback(restore)

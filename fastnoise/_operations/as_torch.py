@@ -1,0 +1,41 @@
+"""torch's own rules for a call's arguments, which `patch` and `install` keep."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._engine.tensors import is_expanded
+from .._torch.devices import assert_later, capturing
+from .._torch.stack import warn
+from .._torch.tensors import in_memory
+from .._torch.tracing import traced
+
+
+def check_std(std: Tensor) -> Tensor:
+    if std.is_complex():
+        raise RuntimeError(f"normal expects a real std; got {std.dtype}")
+    if in_memory(std) and not std.is_meta and not traced() and std.numel():
+        message, least = "normal expects all elements of std >= 0.0", std.min()
+        if std.is_cuda:
+            assert_later(least >= 0, message)
+        elif not (capturing(std.device) or least >= 0):
+            raise RuntimeError(f"{message}; got {least.item()}")
+    return std
+
+
+def resized(out: Tensor, shape: Sequence[int], warns: bool = False) -> Tensor:
+    """Makes a tensor ready to be written, or raises. Call it before the key is taken."""
+    if out.shape == shape:
+        if is_expanded(out):
+            raise RuntimeError(
+                "more than one element of the written-to tensor refers to a single memory location;"
+                " clone it first"
+            )
+        return out
+    if warns and out.numel():
+        warn(
+            f"An output with one or more elements was resized, from {list(out.shape)} to"
+            f" {list(shape)}. torch deprecates that; resize it to 0 elements first",
+            UserWarning,
+        )
+    return out.resize_(shape)

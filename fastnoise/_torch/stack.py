@@ -1,0 +1,35 @@
+"""This thread's call stack, and warnings that point at the user's line in it."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+_FASTNOISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = _FASTNOISE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
+
+
+def frames() -> Iterator[FrameType]:
+    """From the caller's outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_FASTNOISE)
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warns at the nearest line that is neither fastnoise's nor torch's."""
+    level = 1
+    for frame in frames():
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            break
+        level += 1
+    warnings.warn(message if "fastnoise" in message else f"fastnoise: {message}", category, level)

@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
 .PHONY: demo test simulated-test lint cpu-check matrix-check package-check torch-check gpu-check gpu-tune
-.PHONY: bench instructions quality wheels linux-check aarch64-check windows-check
+.PHONY: bench host-time instructions quality wheels linux-check aarch64-check windows-check
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
@@ -97,6 +97,10 @@ gpu-tune:
 bench: $(EXTENSION) $(VENV)/test $(VENV)/peers
 	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json build/bench.json
 	$(BIN)/python -m benchmarks.report build/bench.json
+
+# The host's side of small CUDA draws, on the simulated GPU.
+host-time: $(EXTENSION) $(VENV)/test
+	$(SIMULATE) -m benchmarks.host
 
 instructions: $(EXTENSION) $(VENV)/test
 	$(BIN)/python -m benchmarks.instructions

@@ -6,7 +6,7 @@ import os
 import torch
 
 import fastnoise
-from benchmarks import draws, installed, multinomial, peers, small
+from benchmarks import draws, gpu_steps, installed, multinomial, peers, small
 from benchmarks.row import DEFAULT_KEY, LIMIT, OURS, TORCH, Row, plain, zeros
 from fastnoise._checks import REAL
 
@@ -141,7 +141,7 @@ def distributions(device):
             yield Row("replay.randn", f"2^{power}", single, nothing, contenders)
 
 
-def rows(device, threads):
+def rows(device, threads, is_rehearsal=False):
     g = fastnoise.Generator(0)
     yield from fills(device, threads, g)
     yield from tensors(device, g)
@@ -150,5 +150,7 @@ def rows(device, threads):
         yield from draws.rows(device, g)
         yield from multinomial.rows(g)
         yield from installed.rows(device)
+    if device == "cuda":
+        yield from gpu_steps.rows(gpu_steps.TINY if is_rehearsal else gpu_steps.Size())
     if device == "cuda" or threads == os.cpu_count():
         yield from distributions(device)

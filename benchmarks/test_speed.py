@@ -45,7 +45,7 @@ CLOCKS = {"cpu": time.perf_counter, "cuda": EventClock()}
 def runs():
     places = [("cpu", count) for count in sorted({1, os.cpu_count()})]
     for device, threads in places + [("cuda", os.cpu_count())] * torch.cuda.is_available():
-        for row in cases.rows(device, threads):
+        for row in cases.rows(device, threads, bool(simulated_gpu.MODE)):
             group = f"{device}-{threads}-{row.case}-{row.size}-{row.dtype}".replace(
                 "torch.", ""
             ).replace("^", "p")
@@ -53,7 +53,7 @@ def runs():
             marks += [pytest.mark.gpu] * (device == "cuda")
             unusual = SLOW | CLOSE
             turns = unusual.get(row.case, unusual.get(row.size, TURNS)) if device == "cpu" else 1
-            names = [*row.contenders, *[TRITON] * (device == "cuda")]
+            names = [*row.contenders, *[TRITON] * (device == "cuda" and row.size != installed.SIZE)]
             for turn in range(turns):
                 for name in names:
                     label = f"{group}-{name}-{turn}"

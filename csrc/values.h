@@ -29,6 +29,14 @@ FASTNOISE_INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); 
 FASTNOISE_INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 #endif
 
+// On a GPU, a false condition fails a device-side assertion. The host checks a CPU's values first.
+FASTNOISE_INLINE void assert_on_gpu([[maybe_unused]] bool condition,
+                                    [[maybe_unused]] const char* message) {
+#if defined(__CUDACC__)
+  if (!condition) __assertfail(message, "fastnoise", 0, "a draw", 1);
+#endif
+}
+
 // x * power + c, where the product is exact, so that fusing only saves time.
 template <class Real>
 FASTNOISE_INLINE Real scaled_sum(Real x, Real power, Real c) {

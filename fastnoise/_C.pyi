@@ -22,6 +22,9 @@ def cuda_kernel(
 ) -> Callable[[Any, int, int, int, int], None]:
     """A Kernel. `loaded` is a CudaKernel (csrc/cuda/launch.h), and `check` takes errors."""
 
+def cuda_launch(loaded: bytes, stream: int, blocks: int, threads: int, params: bytes, /) -> int:
+    """Launches the main entry of a CudaKernel with these parameters, and returns a CUresult."""
+
 def plan(
     op: int, by_row: bool, small: int, most_in_view: int, windows: tuple[Any, ...], /
 ) -> tuple[tuple[int, Any], ...] | int:
@@ -76,7 +79,7 @@ def randperm_kernel(operation: Any, general: Callable[..., _T], /) -> Callable[.
 def plain_key(provider: Any, /) -> tuple[int, int, int] | None:
     """A TorchKeys' next key, if that may come straight from torch's generator."""
 
-def is_plain(tensor: Any, /) -> bool:
+def is_eager_memory(tensor: Any, /) -> bool:
     """Whether it is quickly seen that this call is eager, and the tensor plain and not empty."""
 
 def take(words: list[bytearray], count: int, /) -> tuple[tuple[int, int, int], ...] | int:

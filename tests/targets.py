@@ -57,7 +57,7 @@ def no_shortcut():
 def serving(loaders, kernels=None, **replaced):
     """Puts these loaders in place of the GPU back ends' own. `kernels` keeps what they load."""
     state = {"_kernels": {} if kernels is None else kernels, "failures": {}}
-    state |= {"chosen": {}, "cpu_paths": {}, **replaced}
+    state |= {"chosen": {}, "chosen_paths": {}, **replaced}
     try:
         with mock.patch.multiple(_backends, **state), mock.patch.dict(_backends.LOADERS, loaders):
             shortcut.configure(**_way)

@@ -39,7 +39,7 @@ def steps(folder: Path) -> dict[str, Step]:
         output = "--benchmark-quiet", f"--benchmark-json={folder / name}.json"
         return Step([*PYTEST, "benchmarks", "-m", "gpu", f"-k=({chosen})", *output])
 
-    runs = [str(folder / f"{name}.json") for name in ("fills", "draws", "programs")]
+    runs = [str(folder / f"{name}.json") for name in ("fills", "draws", "programs", "compiled")]
     return {
         "info": Step([sys.executable, "-m", "fastnoise", "info"]),
         "kernels": Step(LAUNCH_KERNELS),
@@ -49,7 +49,8 @@ def steps(folder: Path) -> dict[str, Step]:
         **{tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")},
         "bench-fills": benchmarks("fills", "-fill-"),
         "bench-draws": benchmarks("draws", "not -fill- and not install"),
-        "bench-programs": benchmarks("programs", "install"),
+        "bench-programs": benchmarks("programs", "install and not compiled"),
+        "bench-compiled": benchmarks("compiled", "install and compiled"),
         "results": Step([sys.executable, "-m", "benchmarks.report", "--print", *runs]),
     }
 

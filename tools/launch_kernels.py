@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from fastnoise import _backends
-from fastnoise._backends import cpu, guard, selfcheck
+from fastnoise._backends import cpu, guard, sampler, selfcheck
 from fastnoise._backends.job import DTYPES, TRAITS, VARIANTS, Dim, Job, Kernel, Variant
 
 COUNT = 4099  # Whole tiles, and then a part of a vector.
@@ -38,6 +38,8 @@ def main() -> None:
             if not torch.equal(fill_to_the_end(kernel, variant, device), want):
                 raise SystemExit(f"{name}: {variant} differs from the CPU")
         print(f"{name}: {len(kernels)} kernels give the CPU's bits", flush=True)
+        for dtype in DTYPES[:4] if name in _backends.SAMPLER_LOADERS else ():
+            sampler.check(_backends.SAMPLER_LOADERS[name](device, dtype), device, dtype)
 
 
 if __name__ == "__main__":

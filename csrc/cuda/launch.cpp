@@ -61,6 +61,10 @@ bool transposes(const View& view, u64 bytes) {
 
 }  // namespace
 
+int launch(const CudaKernel& kernel, void* stream, u32 blocks, u32 threads, void* params) {
+  return launch_in_context(kernel, {kernel.main.kernel, threads}, stream, blocks, params);
+}
+
 int launch(const CudaKernel& kernel, void* stream, Dtype dtype, const Draw& draw, const Span* spans,
            size_t count) {
   const CudaKernel::Entry& entry = kernel.main;

@@ -32,7 +32,8 @@ struct CudaKernel {
   Entry transposing;  // All 0 if there is none.
 };
 
-// Both return a CUresult.
+// These return a CUresult. The first launches `main` with parameters that the caller has made.
+int launch(const CudaKernel&, void* stream, u32 blocks, u32 threads, void* params);
 int launch(const CudaKernel&, void* stream, Dtype, const Draw&, const Span* spans, size_t count);
 int launch(const CudaKernel&, void* stream, const Draw&, const View&);
 

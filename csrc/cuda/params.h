@@ -31,6 +31,18 @@ struct StridedParams {
   u32 items, run_step;
 };
 
+// For the kernels of sampler.cu. Each row of `n` contiguous weights is cut into `parts`, and a team
+// of threads takes each part. fastnoise/_backends/cuda/sampler.py packs these words.
+struct SamplerParams {
+  Key key;
+  u64 keys, rows_per_key;  // Unless it is 0, `keys` is a table that replaces `key`.
+  u64 weights, rows, n;
+  u64 out, count;  // `count` int64 samples for each row.
+  u64 scratch;
+  u64 parts, team;  // A team is a power of two: part of a warp, or else a whole block.
+  u64 phase;        // With several parts, a kernel is launched once for each of its phases.
+};
+
 // The runs in an item of the transposing kernel, by the element's size in bytes. They are
 // neighbours in memory, so that one store takes an element of each.
 FASTNOISE_INLINE constexpr u32 columns(u64 bytes) { return bytes == 8 ? 2 : 4; }

@@ -31,6 +31,7 @@
 #include "multinomial.h"
 #include "normal.h"
 #include "permutation.h"
+#include "slopes.h"
 #include "truncated.h"
 #include "uniform.h"
 
@@ -41,7 +42,7 @@ struct List {};
 
 // An operation's code is its place here. Exported graphs hold the codes, so add only at the end.
 using Operations = List<Normal, Add, Uniform, Truncated, Permutation, Bernoulli, Bernoulli32,
-                        Bernoulli64, Dropout, Integers, Exponential, Race, Choice>;
+                        Bernoulli64, Dropout, Integers, Exponential, Race, Choice, Slopes>;
 
 template <u32 code, class Op, class... Rest>
 FASTNOISE_INLINE auto operation_at(List<Op, Rest...>) {

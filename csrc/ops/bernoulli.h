@@ -34,9 +34,14 @@ struct Bernoulli : Operation {
 // The input holds a probability for each element.
 struct Bernoulli32 : Bernoulli {
   static constexpr char kName[] = "bernoulli32";
-  static constexpr u32 kIntegers = 1;
   static constexpr bool kShifts = true, kInput = true, kDense = false;
   FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kFloat32; }
+  enum { kOne, kChecks };  // Whether a GPU stops at a p outside [0, 1], as torch's kernel does.
+
+  template <class Real>
+  FASTNOISE_INLINE void check(Real p, const u64* c) {
+    assert_on_gpu(!c[kChecks] || (p >= 0 && p <= 1), "fastnoise: bernoulli needs 0 <= p <= 1");
+  }
 
   // As a conditional, compilers make a branch of it.
   FASTNOISE_INLINE u64 one_if(bool chosen, const u64* c) { return c[kOne] & (0 - u64(chosen)); }
@@ -45,6 +50,7 @@ struct Bernoulli32 : Bernoulli {
   // from p * 2^32 is exact wherever it is small enough for the low 8 bits to matter.
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, float p, const u64* c) {
+    check(p, c);
     const float rest = scaled_sum(p, 0x1p24f, -float(i32(w >> 8)));
     return one_if(scaled_sum(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c);
   }
@@ -56,6 +62,7 @@ struct Bernoulli64 : Bernoulli32 {
 
   template <class Real>
   FASTNOISE_INLINE u64 finish(u32 w, Real, double p, const u64* c) {
+    check(p, c);
     return one_if(scaled_sum(double(w), 0x1p-32, 0x1p-33) < p, c);
   }
 };

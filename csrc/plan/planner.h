@@ -33,7 +33,7 @@ struct Job {
   const Window* window;  // The first that it writes to.
 };
 
-// Why there is no plan. _engine/plan.py has the same numbers.
+// Why there is no plan. _engine/plan.py relies on kOperandIsOverwritten being 1.
 enum Reason { kPlanned, kOperandIsOverwritten, kOperandDoesNotFit, kElementsShareMemory };
 
 struct Options {

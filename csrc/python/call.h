@@ -13,7 +13,7 @@ namespace fastnoise {
 namespace {
 
 CachedObject small("small"), threads("threads");
-CachedObject forced("forced"), cpu_paths("cpu_paths"), chosen("chosen");
+CachedObject forced("forced"), chosen_paths("chosen_paths"), chosen("chosen");
 
 // The bits of floats that are not negative are in the order of their values.
 template <class Bits, class Real>
@@ -47,7 +47,7 @@ class Launches {
     const Ref name = forced();
     const int device = windows->out.device;
     if (!name) return false;
-    if (u64 index; device == kCpu && read(PyDict_GetItemWithError(cpu_paths, name), index)) {
+    if (u64 index; device == kCpu && read(PyDict_GetItemWithError(chosen_paths, name), index)) {
       return path_ = paths()[index], true;
     }
     PyObject* const by_number = PyDict_GetItemWithError(chosen, name);

@@ -169,6 +169,22 @@ PyObject* py_cpu_fill(PyObject* const* args) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* py_cuda_launch(PyObject* const* args) {
+  CudaKernel kernel;
+  require(PyBytes_Size(args[0]) == sizeof kernel, "wrong number of bytes");
+  memcpy(&kernel, PyBytes_AsString(args[0]), sizeof kernel);
+  void* const stream = PyLong_AsVoidPtr(args[1]);
+  const u64 blocks = integer(args[2]), threads = integer(args[3]);
+  char* const params = PyBytes_AsString(args[4]);
+  require(blocks >> 31 == 0 && threads <= 1024, "the grid is too large");
+  int result;
+  {
+    const WithoutGil released(true);
+    result = launch(kernel, stream, u32(blocks), u32(threads), params);
+  }
+  return PyLong_FromLong(result);
+}
+
 PyObject* py_cuda_kernel(PyObject* const* args) {
   static PyMethodDef kernel{"kernel", erased(call_cuda_kernel), METH_FASTCALL, nullptr};
   require(PyBytes_Size(args[0]) == sizeof(CudaKernel), "wrong number of bytes");

@@ -13,7 +13,7 @@ CachedObject per_thread("per_thread"), observers("observers"), tapes("tapes");
 Twister twister;
 
 // Whether a TorchKeys' next key may come straight from torch's generator, with nobody told.
-bool is_plain(PyObject* provider) {
+bool may_take_directly(PyObject* provider) {
   return twister && !PySet_Size(observers) &&
          (provider == hidden_keys || (provider == default_keys && no(function_modes())));
 }
@@ -32,6 +32,9 @@ class Keys {
   // False if they are unusual or wrong.
   bool read() {
     u64 offset;
+    if (generator_ == Py_None && seed_ != Py_None && (is_by_row(seed_) || is_by_row(offset_))) {
+      return true;  // Python checks them, and makes the table.
+    }
     if (!(fastnoise::read(offset_, offset) && offset <= 1ull << 63)) return false;
     if (generator_ == taken) return start = offset, read_key(object_.hold(Py_NewRef(seed_)));
     if (seed_ != Py_None) {
@@ -45,17 +48,21 @@ class Keys {
   // Whether a key that has been given can serve `count` positions on a device.
   bool serves(u64 count, int device) const {
     if (generator_ == taken) return !table || table_device_ == device;
-    return seed_ == Py_None || fits_stream(key.offset, count);
+    return seed_ == Py_None || rows || fits_stream(key.offset, count);
   }
 
   // Moves the generators. With `kept`, the key is appended to that list. False after an error.
   bool take(u64 count, int device, PyObject* kept) {
-    const bool is_done = seed_ != Py_None || (is_not_capturing(device) &&
-                                              take_here(count, device == kCpu && kept == Py_None));
+    const bool may_use_host_table = device == kCpu && kept == Py_None;
+    const bool is_done = seed_ == Py_None
+                             ? is_not_capturing(device) && take_here(count, may_use_host_table)
+                             : generator_ == taken || !rows;
     if (!is_done) {
       if (PyErr_Occurred()) return false;
-      object_.hold(PyObject_CallFunction(take_in_python, "OKi", generator_, count, device));
-      if (!(object_ && read_key(object_))) {
+      const u64 planned_rows = rows;
+      object_.hold(PyObject_CallFunction(take_in_python, "OOOKi", generator_, seed_, offset_, count,
+                                         device));
+      if (!(object_ && read_key(object_) && rows == planned_rows)) {
         if (!PyErr_Occurred()) PyErr_SetString(PyExc_SystemError, "fastnoise cannot read its key");
         return false;
       }
@@ -66,6 +73,13 @@ class Keys {
   }
 
  private:
+  // Whether a seed or an offset is a tensor with an element for each row.
+  bool is_by_row(PyObject* value) {
+    Layout t;
+    return !PyLong_CheckExact(value) && !PyErr_Occurred() && describe(value, t) && t.ndim == 1 &&
+           t.count > 1 && (rows = t.count);
+  }
+
   // From a tuple, or from a table with the shape (3,) or (rows, 3).
   bool read_key(PyObject* given) {
     if (PyTuple_CheckExact(given)) {
@@ -86,7 +100,7 @@ class Keys {
     if (generator_ == Py_None || generator_ == hidden_keys) {
       PyObject* const provider = generator_ == Py_None ? default_keys : generator_;
       if (generator_ == Py_None && block_generator.of(per_thread) != Py_None) return false;
-      if (is_plain(provider)) return twister.take(key), true;
+      if (may_take_directly(provider)) return twister.take(key), true;
       if (PyErr_Occurred()) return false;
       const Ref given = take.call(provider);
       return given && read_key(given);

@@ -38,7 +38,7 @@ class Prepared {
         const IeeeMode mode;
         question.kinds += 2, question.values[k] = u64(integer);
         const_cast<volatile double&>(numbers[k]) = double(integer);
-      } else if (!is_plain_tensor(value)) {
+      } else if (!is_exact_tensor(value)) {
         return false;
       }
     }

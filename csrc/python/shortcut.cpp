@@ -96,12 +96,12 @@ PyObject* py_configure(PyObject* const* args) {
 
 PyObject* py_plain_key(PyObject* const* args) {
   Key key;
-  if (!is_plain(args[0])) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+  if (!may_take_directly(args[0])) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
   twister.take(key);
   return Py_BuildValue("KKi", key.seed, key.stream, 0);
 }
 
-PyObject* py_is_plain(PyObject* const* args) {
+PyObject* py_is_eager_memory(PyObject* const* args) {
   Layout layout;
   if (exchange && is_eager() && describe(args[0], layout)) return Py_NewRef(Py_True);
   return may_decline() ? Py_NewRef(Py_False) : nullptr;

@@ -136,7 +136,7 @@ struct DlExchange {
 };
 const DlExchange* exchange;  // Null until the module is configured.
 
-bool is_plain_tensor(PyObject* object) {
+bool is_exact_tensor(PyObject* object) {
   return tensor_type.is_type_of(object) || parameter_type.is_type_of(object);
 }
 
@@ -147,7 +147,7 @@ bool describe(PyObject* tensor, Layout& layout) {
       {2, 16}, {4, 16}, {2, 32}, {2, 64}, {0, 64}, {0, 32}, {0, 16}, {0, 8},
       {6, 8},  {1, 8},  {1, 16}, {1, 32}, {1, 64}, {5, 64}, {5, 128}};
   DlTensor t;
-  if (!is_plain_tensor(tensor) || exchange->describe(tensor, &t)) return false;
+  if (!is_exact_tensor(tensor) || exchange->describe(tensor, &t)) return false;
   int type = 0;
   while (kCodeAndBits[type][0] != t.type_code || kCodeAndBits[type][1] != t.bits) {
     if (++type == kTypeCount) return false;

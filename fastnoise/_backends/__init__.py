@@ -9,14 +9,16 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.autograd import set_multithreading_enabled
 
 from .._torch.stack import warn
-from . import cpu, cuda, guard
+from . import cpu, cuda, guard, sampler
 from .capture import outside_capture
+from .cuda import sampler as cuda_sampler
 from .job import Kernel, Variant
 
 NAMES = ("auto", "cuda", "triton", "cpu", "cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-portable")
@@ -29,6 +31,7 @@ def _load_triton(device: torch.device, variant: Variant) -> Kernel:
 
 
 LOADERS = {"cuda": cuda.load, "triton": _load_triton}
+SAMPLER_LOADERS: dict[str, Callable[..., sampler.Sampler]] = {"cuda": cuda_sampler.load}
 
 
 def _valid(name: str, what: str) -> str:
@@ -40,11 +43,11 @@ def _valid(name: str, what: str) -> str:
 _DEFAULT = _valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACKEND")
 forced = contextvars.ContextVar("forced", default=_DEFAULT)
 failures: dict[tuple[str, torch.device], str] = {}
-_kernels: dict[tuple[str, torch.device, Variant], Kernel] = {}
+_kernels: dict[tuple[str, torch.device, Variant | torch.dtype], Any] = {}  # And Samplers.
 # What `choose` has answered, by the forced name. The shortcut (csrc/python/call.h) runs nothing
 # else. For a GPU these are kernels by their `number`, and for the CPU the index of a path.
 chosen: dict[str, dict[int, Kernel]] = {}
-cpu_paths: dict[str, int] = {}
+chosen_paths: dict[str, int] = {}
 _loading = threading.RLock()
 # No fault of a back end's: memory is short, or another thread is capturing a graph. The driver,
 # NVRTC, Triton and torch each raise these as plain RuntimeErrors, so only the words tell.
@@ -100,8 +103,19 @@ def choose(device: torch.device, variant: Variant) -> tuple[str, Kernel]:
     path = name[4:] if name.startswith("cpu-") else cpu.PATHS[0]
     kernel = cpu.load(path)
     if device.type == "cpu":
-        cpu_paths[name] = cpu.PATHS.index(path)
+        chosen_paths[name] = cpu.PATHS.index(path)
     return f"cpu-{path}", kernel
+
+
+def sampler_for(device: torch.device, dtype: torch.dtype) -> sampler.Sampler | None:
+    """Kernels for the whole of multinomial, if the back end in use has them."""
+    if forced.get() not in ("auto", "cuda") or ("cuda", device) in failures:
+        return None
+    if (key := ("cuda", device, dtype)) not in _kernels and "cuda" in candidates(device):
+        is_loaded = _loaded(key, SAMPLER_LOADERS["cuda"], sampler.check)
+        if not is_loaded and forced.get() == "auto":
+            warn(f"{_refusal('cuda', device)}. Falling back; the values stay the same.")
+    return _kernels.get(key)
 
 
 @functools.cache
@@ -127,16 +141,24 @@ def _refusal(name: str, device: torch.device) -> str:
 
 
 def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None:
-    """One lasting failure disqualifies all of a back end's kernels on that device."""
-    key = name, device, variant
+    if not _loaded(key := (name, device, variant), LOADERS[name], guard.check):
+        return None
+    kernel: Kernel = _kernels[key]
+    if device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
+        chosen.setdefault(forced.get(), {})[number(device, variant)] = kernel
+    return kernel
+
+
+def _loaded(key: tuple[str, torch.device, Any], load: Any, check: Any) -> bool:
+    """Puts checked code in `_kernels`. One lasting failure rules a back end out on that device."""
+    name, device, variant = key
     if key not in _kernels and (name, device) not in failures:
-        cpu.load()  # The guard compares with it, and its fault would be none of this back end's.
+        cpu.load()  # The check compares with it, and its fault would be none of this back end's.
         with _loading, _waiting_allowed(device), outside_capture(device):
             try:
                 if key not in _kernels:
-                    kernel = LOADERS[name](device, variant)
-                    guard.check(kernel, device, variant)
-                    _kernels[key] = kernel
+                    check(code := load(device, variant), device, variant)
+                    _kernels[key] = code
             except (torch.OutOfMemoryError, MemoryError, RecursionError):
                 raise
             except Exception as error:
@@ -145,11 +167,7 @@ def _checked(name: str, device: torch.device, variant: Variant) -> Kernel | None
                     raise RuntimeError(f"{message}. The next draw will try again.") from error
                 failures[name, device] = f"{type(error).__name__}: {error}"
                 chosen.clear()
-    if (name, device) in failures:
-        return None
-    if device.type != "xpu":  # The shortcut reads only the CPU's and CUDA's tensors.
-        chosen.setdefault(forced.get(), {})[number(device, variant)] = _kernels[key]
-    return _kernels[key]
+    return (name, device) not in failures
 
 
 def number(device: torch.device, variant: Variant) -> int:

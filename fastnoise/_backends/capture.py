@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -38,11 +39,38 @@ def outside_capture(device: torch.device) -> Iterator[None]:
         with torch.cuda.stream(side := torch.cuda.Stream(device)):
             if not capturing(device):
                 break
-    mode = ctypes.c_int(_RELAXED)  # Lets this thread allocate and wait.
-    driver.installed().call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-    try:
+    with _relaxed():
         with torch.cuda.stream(side):
             yield
         side.synchronize()
+
+
+@contextlib.contextmanager
+def _relaxed() -> Iterator[None]:
+    """Lets this thread allocate and wait, although a capture is under way."""
+    mode = ctypes.c_int(_RELAXED)
+    driver.installed().call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
     finally:
         driver.installed().call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
+def lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An empty tensor that belongs to no graph's pool. Call it inside `outside_capture`.
+
+    While Inductor warms a graph up, all that its thread allocates comes from the graph's pool, and
+    is reused whether or not it is still alive. So another thread allocates this one.
+    """
+    if device.type != "cuda":
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    def allocate(stream: torch.cuda.Stream) -> torch.Tensor:
+        with (
+            contextlib.nullcontext() if torch.version.hip else _relaxed(),
+            torch.cuda.stream(stream),
+        ):
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(allocate, torch.cuda.current_stream(device)).result()

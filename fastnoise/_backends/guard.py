@@ -10,7 +10,7 @@ from .tables import EXPONENTIAL, real_type
 _ELEMENTS = 16384
 _HALVES = DTYPE_CODES[torch.float16], DTYPE_CODES[torch.bfloat16]
 # Every bit of the key matters, and the window crosses the carry into counter word 1.
-_KEYS = [
+KEYS = [
     (-0x2152411035014542, 0x0123456789ABCDEF, 2**34 - 4002),
     (0x7FEDCBA987654321, -0x61C8864680B583EB, 2**62 + 1),
 ]
@@ -60,7 +60,7 @@ def _inputs(variant: Variant) -> torch.Tensor:
         return scrambled * (2**47 - 12345) + 1
     values = scrambled.double() / 60000
     values[::5] *= torch.finfo(dtype).tiny
-    if traits.words:  # A weight is never negative.
+    if traits.name != "race":  # A weight is never negative.
         values[::7] *= -1
     return values.to(dtype)
 
@@ -75,8 +75,8 @@ def _probe(
     # The exponential's long tail must not be clamped away.
     highest = 9.0 if traits.table == EXPONENTIAL else CONSTANTS[3]
     constants = (*exact, *CONSTANTS[:3], highest, *CONSTANTS[4:])
-    keys = torch.tensor(_KEYS, device="cpu").to(out.device)
-    by_value = (*(word % 2**64 for word in _KEYS[0]), 0)
+    keys = torch.tensor(KEYS, device="cpu").to(out.device)
+    by_value = (*(word % 2**64 for word in KEYS[0]), 0)
     from_memory = (0, 0, 0, keys.data_ptr())
 
     def job(*spans: tuple[int, int, int]) -> Job:

@@ -23,8 +23,8 @@ _ONE, _THRESHOLD = 0x8877665544332211, 0xB3333333  # Every byte of a 1 shows.
 # needed for some blocks and not for others. Only an 8-byte dtype takes the second.
 EXACT: dict[str, list[tuple[int, ...]]] = {
     "bernoulli": [(_ONE, _THRESHOLD)],
-    "bernoulli32": [(_ONE,)],
-    "bernoulli64": [(_ONE,)],
+    "bernoulli32": [(_ONE, 0)],
+    "bernoulli64": [(_ONE, 0)],
     "dropout": [(_THRESHOLD,)],
     "integers": [(_ONE, 0x23456789), (_ONE, 0x23456789ABCDEF01)],
 }
@@ -45,6 +45,7 @@ _CHECKSUMS = {
     "exponential": 0xD17F9075,
     "race": 0x148F958F,
     "choice": 0xC477B6B6,
+    "slopes": 0xF83EA3F6,
     "randperm": 0x8F9147CE,
     "multinomial": 0x977D70AC,
 }

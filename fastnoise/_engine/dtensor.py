@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .._errors import RefusedValueError
-from .._keys.cursor import key_table
 from .._keys.source import Key
+from .._keys.tables import key_table
 from .._torch.dtensor import is_strided, shard, shard_order
 from .operation import Operand
 from .plan import Window

@@ -9,13 +9,13 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from .. import _C
-from .._C import shortcut
+from .._C import shortcut  # In csrc/python/shortcut.cpp.
 from .._keys.generator import Generator
 from .._keys.source import Key, Source, source
 from .._torch import compilers, tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from . import library, traced
-from . import shortcut as _set_up  # noqa: F401  Until then the shortcut declines everything.
+from . import shortcut as _configuration  # noqa: F401  Until then the shortcut declines all.
 from . import tensors as checks
 from .operation import Operation, Request
 from .plan import Plan, Window, positions
@@ -57,21 +57,21 @@ def _general(
     target: T,
     operation: Operation,
     arguments: tuple[Any, ...],
-    key: tuple[Any, Any, Any],
+    key_arguments: tuple[Any, Any, Any],
     new: bool,
     formula: Formula | None,
     kept: list[Key] | None,
 ) -> T:
     """The slow path. It is a separate function so that `fill` stays cheap to call."""
     request = operation.request(arguments)
-    if new and formula is None and _is_one_step(target, request, *key):
-        return cast(T, _in_one_step(cast(Tensor, target), request, key[0]))
+    if new and formula is None and _is_one_step(target, request, *key_arguments):
+        return cast(T, _in_one_step(cast(Tensor, target), request, key_arguments[0]))
     if new:
         target = cast(T, fresh(cast(Tensor, target)))
     tensors = checks.listed(target, operation.dtypes)
     if not isinstance(target, (Tensor, list, tuple)):  # Now that it is a list, the shortcut may do.
-        return cast(T, fill(tensors, operation, arguments, *key))
-    keys = source(*key)
+        return cast(T, fill(tensors, operation, arguments, *key_arguments))
+    keys = source(*key_arguments)
     if operation.trusted:
         request = request.with_operands(lambda operand: operand.detach())
     for operand, value in zip(operation.operands, request.operands, strict=True):
@@ -80,7 +80,7 @@ def _general(
     for tensor in tensors if keys.by_row else ():
         checks.rows(keys.rows(), tensor)
     involved, draw = tensors + request.tensors(), (tensors, request, keys, formula, kept)
-    result = route(involved, _fill_now, _fill_now, traced.fill, *draw)
+    result = route(involved, _fill_now, _fill_now, traced.fill, *draw)  # `_Draw` knows DTensors.
     if formula is None:
         return target
     return cast(T, formula(tensors[0]) if result is None else result)
@@ -120,7 +120,7 @@ def _run_draw(like: Tensor, size: list[int], handles: list[Tensor], *described: 
 
 
 def _fake_draw(like: Tensor, size: list[int], *_: Any) -> Tensor:
-    compilers.require_run_once()
+    compilers.configure_compiler()
     return like.new_empty(size)
 
 
@@ -157,13 +157,14 @@ def _fill_now(
     draw = _Draw(tensors, request, keys)
     if not draw.count:
         return None
+    unscaled = None if formula is None else _Draw(tensors, request.unscaled(), keys)
     key = draw.take()
     if kept is not None:
         kept.append(key)
-    if formula is None:
+    if formula is None or unscaled is None:
         draw.write(key)
         return None
-    _Draw(tensors, request.unscaled(), keys).write(key)
+    unscaled.write(key)
     out = formula(tensors[0])
     _Draw([out.detach()], request, keys).write(key)
     return out

@@ -18,14 +18,14 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _C, _checks
 from .._backends.job import working_type
-from .._errors import RefusedValueError
-from .._keys.cursor import key_table
+from .._errors import Refusal, RefusedValueError
 from .._keys.default import check_block_is_recomputed, per_thread
 from .._keys.generator import by_number
-from .._keys.source import TAKEN, Key, Source
+from .._keys.source import TAKEN, Key, Source, rows_of
+from .._keys.tables import from_tensors, key_table
 from .._torch import compilers
 from .._torch.devices import capturing, upload
-from .._torch.tensors import is_tracked
+from .._torch.tensors import is_tracked, over
 from .._torch.tracing import below_autograd, traced, transformed, uncompiled
 from .operation import BY_CODE, Request, is_known
 from .plan import Plan, Window, positions
@@ -34,13 +34,37 @@ from .tensors import check_memory, unshared
 LIBRARY = torch.library.Library("fastnoise", "DEF")
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
-    # Inductor's own CUDA graphs must leave these out, since they do part of their work on the host.
-    tags = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag, *tags)
-    name = LIBRARY.define(schema, tags=tags)
-    LIBRARY.impl(name, uncompiled(kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fastnoise::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.fastnoise, name).default
+def _past_refusing(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator that is given a key runs after a generator has moved, so it raises no Refusal."""
+
+    def run(*arguments: Any) -> Any:
+        try:
+            return kernel(*arguments)
+        except Refusal as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(*error.args) from None
+
+    return run
+
+
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any, twin: bool = True
+) -> Any:
+    """Inductor's CUDA graphs must leave the operator out, since it may do some work on the host.
+
+    Its `twin` is the same, but may go into them. See `compilers.add_twin`.
+    """
+    kernel = _past_refusing(kernel) if "Tensor key" in schema else kernel
+
+    def register(schema: str, *tags: Any) -> Any:
+        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        LIBRARY.impl(name, uncompiled(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fastnoise::{name}", fake, lib=LIBRARY)
+        return getattr(torch.ops.fastnoise, name).default
+
+    operator = register(schema, torch.Tag.cudagraph_unsafe, *tags)
+    if twin:
+        compilers.add_twin(LIBRARY, operator, register(schema.replace("(", "_in_graph(", 1), *tags))
+    return operator
 
 
 def halved(*integers: Any) -> list[int]:
@@ -55,9 +79,14 @@ def _joined(halves: list[int]) -> list[int]:
 # The keys. `like` has shape (*batch, 0), and asks for that many draws in turn, on its device.
 
 
+NO_GENERATOR = -1  # In place of a Generator's number, for a row that takes a default key.
+NO_HANDLE = over(bytearray(struct.pack("q", NO_GENERATOR)))
+
+
 def generators_of(handles: list[Tensor]) -> list[Any]:
-    generators = [by_number.get(int(handle)) for handle in handles]
-    if None in generators:
+    numbers = [int(handle) for handle in handles]
+    generators = [by_number.get(number) for number in numbers]
+    if any(g is None and n != NO_GENERATOR for g, n in zip(generators, numbers, strict=True)):
         raise RuntimeError(
             "the fastnoise.Generator that this graph draws from no longer exists; keep a reference"
             " to it, in the process that traced the graph"
@@ -79,7 +108,7 @@ def _take(
 
 
 def _take_fake(like: Tensor, count: int, handles: list[Tensor], by_row: bool, *_: Any) -> Tensor:
-    compilers.require_run_once()
+    compilers.configure_compiler()
     return _table(like, len(handles)) if by_row else _table(like)
 
 
@@ -87,12 +116,27 @@ def _table(like: Tensor, *rows: int) -> Tensor:
     return like.new_empty((*like.shape[:-1], *rows, 3), dtype=torch.int64)
 
 
-def _window(like: Tensor, count: int, halves: list[int]) -> Tensor:
+def _window(
+    like: Tensor, count: int, halves: list[int], seeds: Any = None, offsets: Any = None
+) -> Tensor:
+    """The tensors, if they are given, replace the seed and the offset in `halves`."""
     seed, offset, stream = (*_joined(halves), 0)[:3]  # The stream may be left off.
     draws = math.prod(like.shape[:-1])
-    _checks.window(offset, count * draws)
-    keys = [(seed, stream, offset + count * i) for i in range(draws)]
-    return _gather(keys, _table(like))
+    if seeds is None and offsets is None:
+        _checks.window(offset, count * draws)
+        return _gather([(seed, stream, offset + count * i) for i in range(draws)], _table(like))
+    seed, offset = seed if seeds is None else seeds, offset if offsets is None else offsets
+    first = from_tensors(seed, offset, count * draws, [like.device])
+    if like.dim() == 1:
+        return first
+    tables = first.expand(draws, *first.shape).clone()
+    tables.movedim(0, -1)[..., 2, :] += torch.arange(draws, device=like.device) * count
+    return tables.view(*like.shape[:-1], *first.shape)
+
+
+def _window_fake(like: Tensor, count: int, halves: list[int], *tensors: Any) -> Tensor:
+    rows = rows_of(None, *(*tensors, None, None)[:2])
+    return _table(like) if rows is None else _table(like, rows)
 
 
 def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
@@ -121,9 +165,11 @@ take = define(
     torch.Tag.nondeterministic_seeded,
 )
 window = define(
-    "window(Tensor like, SymInt count, SymInt[] halves) -> Tensor",
+    "window(Tensor like, SymInt count, SymInt[] halves, Tensor? seeds=None, Tensor? offsets=None)"
+    " -> Tensor",
     _window,
-    lambda like, *_: _table(like),
+    _window_fake,
+    twin=False,  # Each new seed would need a new graph.
 )
 compilers.run_once(LIBRARY, take)
 
@@ -257,6 +303,7 @@ check = define(
     f"check(ScalarType[] dtypes, {REQUEST}) -> Tensor",
     _check,
     lambda *_: torch.empty(0, device="cpu"),
+    twin=False,
 )
 fill_ = define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fake)
 # For tensors that can be written only by torch's own copy_.
@@ -336,6 +383,10 @@ def _batch_multiplied(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Ten
 
 def _batch_keys(operator: Any) -> Callable[..., tuple[Tensor, int]]:
     def rule(info: Any, dims: tuple[Any, ...], like: Tensor, *rest: Any) -> tuple[Tensor, int]:
+        if any(isinstance(dim, int) for dim in dims[1:]):
+            raise RuntimeError(
+                "vmap cannot batch a seed or an offset; give one for each row instead"
+            )
         return operator(like.movedim(dims[0], 0), *rest), 0
 
     return rule

@@ -2,6 +2,7 @@
 are the same draw on another input, so autograd keeps only the key.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -32,7 +33,7 @@ def _eager(input: Tensor, draw: Draw) -> Tensor:
         return _write(input, draw, None)
     if draw[2]:
         checks.writable(input)  # Autograd would object only after the write.
-    return cast(Tensor, _Eager.apply(input, draw))
+    return _apply_eager(input, draw)
 
 
 def _sharded(input: Tensor, draw: Draw) -> Tensor:
@@ -66,6 +67,9 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return again(tangent, ctx.draw[0], ctx.draw[1], ctx.draw[2], ctx.kept)
+
+
+_apply_eager: Callable[..., Tensor] = tracing.untransformed_apply(_Eager)
 
 
 def again(

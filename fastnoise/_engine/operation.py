@@ -28,6 +28,7 @@ class Operand(NamedTuple):
 
     name: str
     highest: float | None = None  # If it is given, values must be finite, and from 0 to this.
+    asserts: bool = False  # Whether a GPU's kernel stops the device at any other.
 
     def check_values(self, tensor: Tensor) -> None:
         """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""

@@ -59,7 +59,8 @@ class Plan:
         self._keys: dict[torch.device, Key] = {}
         if self._add_jobs(windows):
             return
-        # Each window may write to another's operands, so they all read copies.
+        # A tensor is a lazy negation or conjugate, or its device has no kernel. So each is planned
+        # alone, through a temporary if need be, and reads copies that no other can write to.
         for window in windows:
             if len(windows) == 1 or not self._add_jobs([window], copy=True):
                 self._add_staged(window)
@@ -81,7 +82,7 @@ class Plan:
         planned = _C.plan(self._operation.code, self._by_row, *limits, tuple(described))
         if planned == _OPERAND_IS_OVERWRITTEN and not copy:
             return self._add_jobs(windows, copy=True)
-        if isinstance(planned, int):  # Only a direct call of an operator gets this far.
+        if isinstance(planned, int):  # `fill` has checked this, but torch.ops.fastnoise has not.
             raise RefusedValueError("an operand does not fit the tensor, or its elements overlap")
         steps, choose = [], functools.cache(_kernel) if len(planned) > 1 else _kernel
         for index, job in planned:
@@ -114,6 +115,9 @@ class Plan:
         staging = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         operands = (p if p is None else p.detach().to(device, copy=True) for p in window.operands)
         inner = window._replace(tensor=staging, operands=tuple(operands))
+        for operand, copy in zip(operation.operands, inner.operands, strict=True):
+            if operand.asserts and copy is not None:  # The CPU's kernels leave that to the host.
+                operand.check_values(copy)
         plan = Plan(operation, self._scalars, [inner], self._by_row)
 
         @torch.no_grad()
@@ -147,7 +151,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 def _converted(operand: Tensor, dtype: torch.dtype, device: torch.device, copy: bool) -> Tensor:
     if operand.dtype == torch.float64 != dtype and operand.is_cpu:
-        operand = _C.exactly(_narrowed, (operand,))
+        operand = _C.exactly(narrowed, (operand,))
     elif operand.dtype != dtype or operand.is_neg() or copy:
         operand = operand.detach().resolve_neg().to(dtype, copy=copy)
     if operand.device != device:  # A 0-d CPU tensor. A copy would make the host wait.
@@ -155,7 +159,7 @@ def _converted(operand: Tensor, dtype: torch.dtype, device: torch.device, copy: 
     return operand
 
 
-def _narrowed(operand: Tensor) -> Tensor:
+def narrowed(operand: Tensor) -> Tensor:
     """On this thread alone, since torch's own may flush subnormals."""
     try:
         with np.errstate(over="raise", under="ignore"):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._C import is_plain
+from .._C import is_eager_memory
 from .._torch import tracing
 from .._torch.tensors import in_memory, is_dtensor
 
@@ -28,7 +28,7 @@ def route(
     `eager` gets plain memory that nothing watches, and `sharded` gets DTensors. `traced` must use
     torch's operators, so that compilers, transforms, modes and wrapper tensors see the draw.
     """
-    is_usual = not is_dynamo_compiling() and len(tensors) == 1 and is_plain(tensors[0])
+    is_usual = not is_dynamo_compiling() and len(tensors) == 1 and is_eager_memory(tensors[0])
     if is_usual or (tracing.eager() and all(map(in_memory, tensors))):
         return eager(*arguments)
     if any(is_dtensor(tensor) for tensor in tensors):

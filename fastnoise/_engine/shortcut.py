@@ -25,10 +25,10 @@ class Way(NamedTuple):
 
 
 @uncompiled
-def _take(generator: Any, count: int, index: int) -> Key:
+def _take(generator: Any, seed: Any, offset: Any, count: int, index: int) -> Key:
     """The shortcut calls this for any key that it cannot take by itself."""
     device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
-    return on_device(source(generator, None, 0).take(count, {device}), device)
+    return on_device(source(generator, seed, offset).take(count, {device}), device)
 
 
 def configure(**replaced: Any) -> Way:
@@ -39,7 +39,7 @@ def configure(**replaced: Any) -> Way:
         "small": SMALL,
         "forced": _backends.forced.get,
         "chosen": _backends.chosen,
-        "cpu_paths": _backends.cpu_paths,
+        "chosen_paths": _backends.chosen_paths,
         "Generator": Generator,
         "taken": TAKEN,
         "take": _take,

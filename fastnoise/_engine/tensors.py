@@ -34,10 +34,10 @@ def operand(name: str, value: Tensor, targets: list[Tensor]) -> None:
             )
 
 
-def rows(generators: int, tensor: Tensor) -> None:
-    if tensor.shape[:1] != (generators,):
+def rows(keys: int, tensor: Tensor) -> None:
+    if tensor.shape[:1] != (keys,):
         raise RefusedValueError(
-            f"got {generators} generators for a tensor of shape {tuple(tensor.shape)}; give one"
+            f"got {keys} generators or seeds for a tensor of shape {tuple(tensor.shape)}; give one"
             " for each row of dimension 0"
         )
 

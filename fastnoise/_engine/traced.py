@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._keys.cursor import key_table
+from .._backends.job import working_type
 from .._keys.source import Source
+from .._keys.tables import key_table
 from .._torch import checkpoints, tracing
 from .._torch.tensors import base, in_memory, is_stand_in, is_tracked
 from .._torch.tracing import exporting, jit_tracing, recording, traced, transformed, unwatched
 from . import library
 from .operation import Request, is_known
-from .plan import positions
+from .plan import narrowed, positions
 from .tensors import check_memory, unshared, writable
 
 
@@ -101,17 +102,21 @@ def take_key(source: Source, count: int, device: torch.device, after: Tensor | N
             "a fastnoise.Generator cannot be part of an exported program; pass the noise in as an"
             " input, or draw with no generator"
         )
-    if seed is not None:
+    if source.has_tensors():
+        tensors = [each if isinstance(each, Tensor) else None for each in (seed, offset)]
+        numbers = [0 if isinstance(each, Tensor) else each for each in (seed, offset)]
+        key = library.window(like, count, library.halved(*numbers), *tensors)
+    elif seed is not None:
         key = library.window(like, count, library.halved(seed, offset))
     elif source.provider is not None and source.provider.generator is not None:
         seed, stream, _ = source.provider.take()  # Its callers have ruled out a recording.
         key = library.window(like, count, library.halved(seed, 0, stream))
     elif is_dynamo_compiling():
-        key = library.take(
-            like, count, [g._handle for g in source.generators], source.by_row, after
-        )
+        handles = [library.NO_HANDLE if g is None else g._handle for g in source.generators]
+        key = library.take(like, count, handles, source.by_row, after)
     else:  # Made here, so that they are fake where they have to be.
-        handles = [torch.tensor([g._number], device="cpu") for g in source.generators]
+        numbers = [library.NO_GENERATOR if g is None else g._number for g in source.generators]
+        handles = [torch.tensor([number], device="cpu") for number in numbers]
         key = library.take(like, count, handles, source.by_row)
     return cast(Tensor, key)
 
@@ -129,7 +134,7 @@ def _ordinary(tensor: Tensor) -> bool:
 def check_now(tensors: list[Tensor], request: Request, source: Source, write: bool = True) -> None:
     """What would otherwise fail after the key is taken, or not at all."""
     # Its optimiser turns a key into a constant, and it sees no arithmetic on sizes.
-    if jit_tracing() and (source.seed is None or len(tensors) > 1):
+    if jit_tracing() and (source.seed is None or source.has_tensors() or len(tensors) > 1):
         raise RuntimeError(
             "torch.jit.trace can record only a draw into one tensor with seed=; pass the noise in"
             " as an input, or use torch.export"
@@ -157,7 +162,12 @@ def check_now(tensors: list[Tensor], request: Request, source: Source, write: bo
         _rehearse(tensors, request)
         _rehearsed.add(kinds)
     with unwatched():
-        request.with_operands(lambda each: each if in_memory(each) else None).check_values()
+        request = request.with_operands(lambda each: each if in_memory(each) else None)
+        request.check_values()
+        if any(working_type(each.dtype) == torch.float32 for each in tensors):
+            for each in request.tensors() * (not request.operation.has_inputs):
+                if each.dtype == torch.float64 and each.is_cpu:
+                    narrowed(each)
 
 
 def _records_recomputation() -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from .._torch import dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
-from . import compiled, dropout, kernels, notices, seeding, selective, sharded
+from . import compiled, cuda_graphs, dropout, kernels, notices, seeding, selective, sharded
 from .table import Kind, row_of
 
 _lock = threading.Lock()
@@ -42,6 +42,7 @@ def install(strict: bool = False) -> None:
                 _register(undo)
                 graphs.keep_apart(undo, compiled.TAG)
                 seeding.watch(undo)
+                cuda_graphs.watch(undo)
                 sharded.cover_factories(undo)
                 _pass_on(undo)
             except BaseException:

@@ -7,19 +7,19 @@ makes the very call that eager code makes.
 
 import functools
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._engine import library
 from .._keys.default import HIDDEN_KEYS
 from .._torch import compilers, dispatcher
-from .._torch.tracing import uncompiled
 from . import notices
 from .table import row_of
 
 # Part of the key of each graph on disk. Change it whenever a draw is traced differently.
-TAG = " fastnoise.install 1"
+TAG = " fastnoise.install 2"
 
 
 def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +52,9 @@ def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
     call = json.dumps([str(operator), list(given.items())], default=encode)
     device = given.get("device") or (tensors[0].device if tensors else "cpu")
+    is_unbounded = operator.name().startswith("aten::random") and given.get("to") is None
+    if row.needs_host or is_unbounded:  # A CPU tensor keeps the call out of CUDA graphs.
+        tensors.append(torch.empty(0, device="cpu"))
     result = _drawn(torch.empty(0, device=device), call, tensors, sizes)
     for name in dispatcher.written(operator):
         target = given[name]
@@ -59,32 +62,49 @@ def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _run(_: Tensor, call: str, tensors: list[Tensor], sizes: list[int]) -> Any:
-    """The first argument only tells a compiler on which device the call works."""
+class _Given(NamedTuple):
+    """An argument that the graph passes: one of its tensors, or one of its sizes."""
+
+    is_tensor: bool
+    place: int
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(call: str) -> tuple[Any, list[Any]]:
     kinds: dict[str, Any] = {
-        "tensor": tensors.__getitem__,
-        "size": sizes.__getitem__,
+        "tensor": functools.partial(_Given, True),
+        "size": functools.partial(_Given, False),
         "device": torch.device,
         "torch": functools.partial(getattr, torch),
     }
     name, items = json.loads(call, object_hook=lambda d: next(kinds[k](v) for k, v in d.items()))
-    operator, given = functools.reduce(getattr, name.split("."), torch.ops), dict(items)
+    return functools.reduce(getattr, name.split("."), torch.ops), items
+
+
+def _filled_in(value: Any, tensors: list[Tensor], sizes: list[int]) -> Any:
+    if type(value) is _Given:
+        return tensors[value.place] if value.is_tensor else sizes[value.place]
+    return [_filled_in(each, tensors, sizes) for each in value] if type(value) is list else value
+
+
+def _run(_: Tensor, call: str, tensors: list[Tensor], sizes: list[int]) -> Any:
+    """The first argument only tells a compiler on which device the call works."""
+    operator, items = _parsed(call)
+    given = {name: _filled_in(value, tensors, sizes) for name, value in items}
     for written in dispatcher.written(operator):
         given[written] = torch.empty_like(given[written])
-    return dispatcher.call(operator, operator, given)  # type: ignore[arg-type]
+    return dispatcher.call(operator, operator, given)
 
 
 def _run_fake(*args: Any) -> Any:
-    compilers.require_run_once()
+    compilers.configure_compiler()
     return _run(*args)
 
 
-_library = torch.library.Library("fastnoise", "FRAGMENT")
-_library.define(
+_drawn = library.define(
     "drawn(Tensor anchor, str call, Tensor[] tensors, SymInt[] sizes) -> Tensor",
-    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded),
+    _run,
+    _run_fake,
+    torch.Tag.nondeterministic_seeded,
 )
-_library.impl("drawn", uncompiled(_run), dispatcher.EXPLICIT)
-torch.library.register_fake("fastnoise::drawn", _run_fake, lib=_library)
-_drawn = torch.ops.fastnoise.drawn.default
-compilers.run_once(_library, _drawn)
+compilers.run_once(library.LIBRARY, _drawn)

@@ -14,7 +14,7 @@ from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.multiply import again
 from .._engine.operation import Operation
-from .._engine.tensors import unshared
+from .._engine.tensors import check_memory, unshared
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import Key
 from .._operations import bernoulli, multinomial, permutation
@@ -23,8 +23,8 @@ from .._operations.dropout import DROPOUT
 from .._operations.exponential import EXPONENTIAL
 from .._operations.integers import integers
 from .._operations.normal import NORMAL, SAMPLE
-from .._operations.uniform import UNIFORM
-from .._torch.devices import assert_later
+from .._operations.uniform import SLOPES, UNIFORM
+from .._torch.tensors import in_memory
 
 Keys = Any  # A TorchKeys, which the public functions accept although they do not say so.
 
@@ -74,6 +74,8 @@ def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> 
 
 
 def uniform_(keys: Keys, tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    if low == high and tensor.dtype in _checks.REAL and abs(low) <= torch.finfo(tensor.dtype).max:
+        return _fill(keys, tensor, UNIFORM, 0.0, 1.0).fill_(low)  # It still takes a key.
     return _fill(keys, tensor, UNIFORM, low, high)
 
 
@@ -84,12 +86,11 @@ def exponential_(keys: Keys, tensor: Tensor, rate: float = 1.0) -> Tensor:
 def bernoulli_(keys: Keys, tensor: Tensor, p: Any = 0.5) -> Tensor:
     if not isinstance(p, Tensor):
         return _fill(keys, tensor, bernoulli.BERNOULLI, p)
-    if not tensor.is_cpu and p.is_floating_point():  # As in `normal`.
-        assert_later(
-            ((p >= 0) & (p <= 1)).all(), "under fastnoise.install, bernoulli got a p outside [0, 1]"
-        )
-    bernoulli.bernoulli_(_untracked(tensor), p.to(tensor.device), generator=keys)
-    return tensor
+    if (operation := bernoulli.ASSERTING.get(p.dtype)) is None:
+        raise RefusedTypeError("torch refuses this")
+    if p.device != tensor.device and not (p.is_cpu and p.dim() == 0):
+        p = p.to(tensor.device)
+    return _fill(keys, tensor, operation, p)
 
 
 def bernoulli_out(keys: Keys, p: Tensor, *, out: Tensor) -> Tensor:
@@ -141,6 +142,8 @@ def native_dropout(keys: Keys, input: Tensor, p: float, train: bool | None) -> A
     mask = torch.empty_like(input, dtype=torch.bool)
     if not p:
         return input.clone(), mask.fill_(True)
+    if in_memory(input) and input.numel():
+        check_memory(input)  # It is read only after the key is taken.
     kept: list[Key] = []
     _fill(keys, mask, bernoulli.BERNOULLI, 1 - p, kept=kept)
     if kept:
@@ -170,13 +173,15 @@ def rrelu(
         if out.dtype != (dtype := torch.result_type(input, noise)):
             raise RuntimeError(f"out must be {dtype}; got {out.dtype}")
         resized(out, input.shape)
-    slopes = torch.empty_like(input)
-    if lower == upper:
-        uniform_(keys, slopes).fill_(lower)
+    if lower != upper and noise.dtype == input.dtype:
+        _fill(keys, noise, SLOPES, lower, upper, input)
     else:
-        uniform_(keys, slopes, lower, upper)
-    noise.copy_(torch.where(input <= 0, slopes, 1))
-    return (input * noise).contiguous() if out is None else out.copy_(input * noise)
+        slopes = uniform_(keys, torch.empty_like(input), lower, upper)
+        noise.copy_(torch.where(input <= 0, slopes, 1))
+    if out is None:
+        out = input.new_empty(input.shape, dtype=torch.result_type(input, noise))
+    torch.mul(_untracked(input), noise, out=_untracked(out))
+    return out
 
 
 def rrelu_(keys: Keys, input: Tensor, *args: Any) -> Any:

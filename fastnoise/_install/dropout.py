@@ -1,6 +1,5 @@
 """torch's dropout under `install`. Its kernel runs above autograd, and so need not store a mask."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from .. import _checks
 from .._backends.job import working_type
+from .._C import is_eager_memory
 from .._engine.multiply import again, multiply
 from .._engine.tensors import is_dense
 from .._errors import Refusal
@@ -22,13 +22,17 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
     inplace = bool(dispatcher.written(operator))
 
     def kernel(dispatch_keys: Any, input: Tensor, p: float, train: bool) -> Any:
-        if not (train and 0 < p <= 1 and input.dtype in _checks.REAL and is_dense(input)):
+        if not (train and 0 < p <= 1 and input.dtype in _checks.REAL):
             return original(dispatch_keys, input, p, train)
-        plain = in_memory(input) and not input.is_meta
-        if (plain or is_dtensor(input)) and tracing.eager():
-            with contextlib.suppress(Refusal):
+        is_usual = is_eager_memory(input)
+        if not (is_usual or is_dense(input)):
+            return original(dispatch_keys, input, p, train)
+        plain = is_usual or (in_memory(input) and not input.is_meta)
+        if is_usual or ((plain or is_dtensor(input)) and tracing.eager()):
+            try:
                 return multiply(input, (DROPOUT, (p,), inplace, HIDDEN_KEYS, None, 0))
-            return original(dispatch_keys, input, p, train)
+            except Refusal:
+                return original(dispatch_keys, input, p, train)
         # A transform, a mode or a trace expects one of torch's operators.
         if tracing.transformed():  # vmap may scale the input itself, in the input's dtype.
             wide = input.to(working_type(input.dtype))

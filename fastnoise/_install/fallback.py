@@ -5,18 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.fill import fill
 from .._keys.default import TorchKeys
-from .._keys.source import TAKEN, Key
-from .._keys.torch_generator import peek
+from .._keys.torch_generator import peek, twister_state
 from .._operations.as_torch import resized
-from .._operations.integers import INTEGERS
 from .._torch import dispatcher
 from .._torch.devices import upload
 from .table import row_of
 
-# As int64s, a CPU generator's state has three words before the Mersenne Twister's own.
-_TWISTER = slice(3, 3 + 624)
 _ANY_STATE = torch.Generator("cpu").get_state()
 
 
@@ -42,11 +37,13 @@ def draw(keys: TorchKeys, operator: Any, given: dict[str, Any]) -> Any:
     return result.to(first.device, first.dtype if widen else result.dtype)
 
 
-def _on_cpu(operator: Any, given: dict[str, Any], widen: bool, key: Key) -> tuple[Any, Any]:
+def _on_cpu(operator: Any, given: dict[str, Any], widen: bool, key: Any) -> tuple[Any, Any]:
     """Runs torch's kernel on copies of the arguments. Returns its result, and the copies."""
     written = dispatcher.written(operator)
     is_fill = written == ["self"] and "noise" not in given
-    copies: dict[str, Any] = given | {"generator": _seeded(key)}
+    # The key sets the whole state. `manual_seed` keeps 32 bits, so a long run would repeat one.
+    seeded = torch.Generator("cpu").set_state(twister_state(key, _ANY_STATE))
+    copies: dict[str, Any] = given | {"generator": seeded}
     for name, value in given.items():
         if is_fill and name == "self":  # Reading its old values would make the host wait.
             copies[name] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
@@ -54,10 +51,3 @@ def _on_cpu(operator: Any, given: dict[str, Any], widen: bool, key: Key) -> tupl
             dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
             copies[name] = value.detach().to("cpu", dtype, copy=name in written).contiguous()
     return dispatcher.call(dispatcher.on_cpu(operator), operator, copies), copies
-
-
-def _seeded(key: Key) -> torch.Generator:
-    """The key sets its whole state. `manual_seed` keeps 32 bits, so a long run would repeat one."""
-    state = _ANY_STATE.clone()
-    fill(state.view(torch.int64)[_TWISTER], INTEGERS, (0, 2**32), TAKEN, key)
-    return torch.Generator("cpu").set_state(state)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .._errors import Refusal
-from .._keys.default import HIDDEN_KEYS, TorchKeys, observers
+from .._keys.default import HIDDEN_KEYS, TorchKeys, notify_observers, observers
 from .._keys.torch_generator import GeneratorKeys
 from .._operations.as_torch import resized
 from .._patch.strict import draws
 from .._torch import dispatcher, modes, tracing
 from .._torch.devices import capturing, upload
 from .._torch.dispatcher import Kernel
-from . import fallback, notices, seeding
+from . import fallback, notices
 from .table import row_of
 
 _GPU_SEED = (
@@ -47,7 +47,7 @@ def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
         is_default = kwargs.get("generator") is None
         if may_be_unbounded and args[0].dtype is torch.int64 and (len(args) < 3 or args[2] is None):
             if observers and is_default:
-                seeding.check()
+                notify_observers()
             if is_default and not args[0].is_cpu:
                 return _as_on_cpu(operator, *args)
             if not args[0].is_cpu:
@@ -89,10 +89,10 @@ def _require_one_device(operator: Any, *arguments: Any) -> None:
 def _refuse_capture(operator: Any, *tensors: Tensor) -> None:
     if any(capturing(each.device) for each in tensors):
         raise RuntimeError(
-            f"under fastnoise.install, {operator} takes its key on the host, so each replay of this"
-            " CUDA graph would repeat the noise; draw outside the graph, call fastnoise's own"
-            " function with generator=fastnoise.Generator(seed), or call fastnoise.uninstall()"
-        ) from None
+            f"under fastnoise.install, this call of {operator} draws on the CPU, so each replay of"
+            " this CUDA graph would repeat the noise; draw outside the graph, or call"
+            " fastnoise.uninstall()"
+        )
 
 
 def _as_on_cpu(operator: Any, tensor: Tensor, *args: Any) -> Tensor:
@@ -112,12 +112,12 @@ def _general(operator: Any, original: Any, args: Any, kwargs: dict[str, Any]) ->
         raise RuntimeError(
             f"Expected a '{kind}' device type for generator but found '{generator.device.type}'"
         )
-    _refuse_capture(operator, *tensors.values())
     keys = keys_from(generator)
     if draw := row_of(operator.name()).draw:
         with contextlib.suppress(Refusal):
             result = dispatcher.call(functools.partial(draw, keys), operator, given)
             return original(*args, **kwargs) if result is NotImplemented else result
+    _refuse_capture(operator, *tensors.values())
     return fallback.draw(keys, operator, given)
 
 

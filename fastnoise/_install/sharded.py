@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._errors import Refusal
 from .._patch import strict
-from .._torch import dispatcher, modes, tracing
+from .._torch import compilers, dispatcher, modes, tracing
 from .._torch.dispatcher import DTENSOR_FACTORY, Kernel
 from .._torch.names import missing
 from .._torch.tensors import is_dtensor
@@ -37,6 +37,8 @@ def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
     def kernel(dispatch_keys: Any, *args: Any, **kwargs: Any) -> Any:
         original = functools.partial(original_kernel, dispatch_keys, *args, **kwargs)
         tensors = [each for each in args if isinstance(each, Tensor)]
+        if tracing.in_compiler():
+            compilers.configure_compiler()
         if not any(is_dtensor(each) and not each.is_meta for each in tensors):
             return original()
         if tracing.eager() or not tracing.traced():

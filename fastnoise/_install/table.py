@@ -33,6 +33,7 @@ class Row(NamedTuple):
     sharded: bool = False  # `draw` gives a DTensor's shards the values of the whole tensor.
     traced: bool = False  # A compiler traces into `draw`, which is mostly arithmetic to be fused.
     widened: bool = False  # torch has it in half precision on a GPU, but not on the CPU.
+    needs_host: bool = False  # It ends in the fallback, which no CUDA graph can capture.
     warning: str = ""
 
 
@@ -63,14 +64,16 @@ _ROWS = {
     "native_dropout": _ours(draws.native_dropout, traced=True),
     "rrelu_with_noise rrelu_with_noise.out": Row(Kind.OURS, draws.rrelu, traced=True),
     "rrelu_with_noise_": Row(Kind.OURS, draws.rrelu_, traced=True),
-    "_sample_dirichlet _standard_gamma binomial": Row(Kind.FALLBACK, widened=True),
-    "cauchy_ geometric_ log_normal_ poisson": Row(Kind.FALLBACK),
+    "_sample_dirichlet _standard_gamma binomial": Row(Kind.FALLBACK, widened=True, needs_host=True),
+    "cauchy_ geometric_ log_normal_ poisson": Row(Kind.FALLBACK, needs_host=True),
     """
-    _sample_dirichlet.* _scaled_dot_product_attention_math.* _standard_gamma.* alpha_dropout.*
-    alpha_dropout_.* bernoulli.* binomial.* cauchy.* exponential.* feature_alpha_dropout.*
-    feature_alpha_dropout_.* feature_dropout.* feature_dropout_.* geometric.* gru.* log_normal.*
-    lstm.* native_dropout.* normal.* normal_functional.* poisson.* rand.* rand_like.* randint.*
-    randint_like.* randn.* randn_like.* random.* randperm.* rnn_relu.* rnn_tanh.* rrelu.* rrelu_.*
+    _sample_dirichlet.* _standard_gamma.* binomial.* cauchy.* geometric.* log_normal.* poisson.*
+    """: Row(Kind.COMPOSITE, needs_host=True),
+    """
+    _scaled_dot_product_attention_math.* alpha_dropout.* alpha_dropout_.* bernoulli.* exponential.*
+    feature_alpha_dropout.* feature_alpha_dropout_.* feature_dropout.* feature_dropout_.* gru.*
+    lstm.* native_dropout.* normal.* normal_functional.* rand.* rand_like.* randint.* randint_like.*
+    randn.* randn_like.* random.* randperm.* rnn_relu.* rnn_tanh.* rrelu.* rrelu_.*
     rrelu_with_noise_functional.* scaled_dot_product_attention.* uniform.*
     """: Row(Kind.COMPOSITE),
     # Some refuse dropout, and some repeat in backward what a forward kernel drew.

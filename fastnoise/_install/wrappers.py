@@ -20,6 +20,7 @@ def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
 
-    wrapper.__module__ = owner.__name__  # Where pickle will look for it.
+    if not isinstance(owner, type):
+        wrapper.__module__ = owner.__name__  # Where pickle will look for it.
     setattr(owner, name, wrapper)
     undo.callback(restore)

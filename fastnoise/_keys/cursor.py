@@ -1,22 +1,15 @@
 """A Generator's position in GPU memory, where each replay of a CUDA graph moves it on."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from .._backends.capture import capture_id, outside_capture
 from .._errors import RefusedValueError
 from .._torch.devices import capturing
+from .tables import key_table
 
 _LAST_OFFSET = 2**62  # Replays are not checked against the stream's end, so they start far from it.
 _alive: list[Tensor] = []  # A graph can outlive its Generator, and would write to freed memory.
-
-
-def key_table(keys: Sequence[tuple[int, int, int]]) -> Tensor:
-    """Rows of (seed, stream, offset) on the CPU, as the kernels read them."""
-    signed = [[(word + 2**63) % 2**64 - 2**63 for word in key] for key in keys]
-    return torch.tensor(signed, dtype=torch.int64, device="cpu")
 
 
 class Cursor:

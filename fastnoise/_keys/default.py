@@ -34,6 +34,11 @@ per_thread = _PerThread()
 observers: set[Callable[[], None]] = set()
 
 
+def notify_observers() -> None:
+    for observer in tuple(observers):
+        observer()
+
+
 class TorchKeys:
     """Gives each draw a stream of its own, named by the next two words of torch's CPU generator.
 
@@ -49,8 +54,7 @@ class TorchKeys:
     def take_slowly(self) -> tuple[int, int, int]:
         """By a call of torch's own operator."""
         if observers:
-            for observer in tuple(observers):
-                observer()
+            notify_observers()
         self.random(per_thread.tensor, -(2**63), None)
         key: tuple[int, int, int] = _unpack(per_thread.words)
         return key

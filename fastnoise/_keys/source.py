@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 from .. import _checks
+from .._backends.job import Key as Key
 from .._errors import RefusedTypeError, RefusedValueError
 from .._stream import END
 from .._torch.devices import capturing, upload
-from .cursor import key_table
+from . import captured, tables
 from .default import DEFAULT_KEYS, TorchKeys, check_block_is_recomputed, per_thread
 from .generator import Generator, take_at_replay, take_each
+from .tables import key_table
 
-# (seed, stream, offset), or those words in an int64 tensor on any device. Such a table has the
-# shape (3,), or with a key for each row (rows, 3).
-Key = tuple[int, int, int] | Tensor
-Generators = Generator | Sequence[Generator] | None
+Generators = Generator | Sequence[Generator | None] | None
 # As the generator, it says that the seed is a Key that has been taken already.
 TAKEN = object()
 
@@ -25,10 +24,10 @@ TAKEN = object()
 class Source(NamedTuple):
     """Checked key arguments. Nothing moves until `take`."""
 
-    generators: Sequence[Generator] = ()
+    generators: Sequence[Generator | None] = ()  # None is a row that takes a default key.
     by_row: bool = False
-    seed: int | None = None
-    offset: int = 0
+    seed: Any = None  # This and the offset are integers, or tensors that the host does not read.
+    offset: Any = 0
     taken: Key | None = None
     provider: TorchKeys | None = None  # In place of DEFAULT_KEYS.
 
@@ -36,35 +35,57 @@ class Source(NamedTuple):
         """How many keys it gives at once."""
         if not self.by_row:
             return 1
+        if self.seed is not None:
+            return rows_of(None, self.seed, self.offset) or 0
         return len(self.generators if self.taken is None else self.taken)
+
+    def has_tensors(self) -> bool:
+        return isinstance(self.seed, Tensor) or isinstance(self.offset, Tensor)
 
     def is_shared(self) -> bool:
         """Whether the ranks that hold a DTensor must be given one rank's key."""
         is_default = self.seed is None and self.taken is None and not self.generators
-        return is_default and (self.provider or DEFAULT_KEYS).is_shared
+        return (is_default and (self.provider or DEFAULT_KEYS).is_shared) or None in self.generators
 
     def take(self, count: int, devices: set[torch.device]) -> Key:
         """The key of a draw that uses `count` positions (in each row, if by row)."""
         if self.taken is not None:
             return self.taken
+        if self.has_tensors():
+            return tables.from_tensors(self.seed, self.offset, count, devices)
         if self.seed is not None:
             _checks.window(self.offset, count)
             return self.seed, 0, self.offset
+        provider = self.provider or DEFAULT_KEYS
         if any(map(capturing, devices)):
-            if not self.generators:
-                raise RuntimeError(
-                    "a draw with no generator takes its key on the host, so each replay of this"
-                    " graph would repeat the noise; pass generator=fastnoise.Generator(seed)"
-                )
             if len(devices) > 1:
                 raise RuntimeError("a captured draw cannot span devices; draw on each separately")
-            table = take_at_replay(self.generators, count, *devices)
-            return table if self.by_row else table[0]
-        if self.by_row:
-            return key_table(take_each(self.generators, count))
-        if self.generators:
-            return self.generators[0]._take(count)
-        return (self.provider or DEFAULT_KEYS).take()
+            return self._take_at_replay(count, provider, *devices)
+        if not self.by_row:
+            generator = self.generators[0] if self.generators else None
+            return provider.take() if generator is None else generator._take(count)
+        keys = iter(take_each(self._own_generators(), count))
+        return key_table([provider.take() if g is None else next(keys) for g in self.generators])
+
+    def _own_generators(self) -> list[Generator]:
+        return [each for each in self.generators if each is not None]
+
+    def _take_at_replay(self, count: int, provider: TorchKeys, device: torch.device) -> Tensor:
+        generators, own = self.generators or [None], self._own_generators()
+        capture: Any = captured.current(provider, device) if None in generators else None
+        keys = iter(take_at_replay(own, count, device) if own else ())
+        rows = [capture.take(provider) if each is None else next(keys) for each in generators]
+        return torch.stack(rows) if self.by_row else rows[0]
+
+
+def rows_of(generator: Any, seed: Any, offset: Any) -> int | None:
+    """How many keys these arguments hold, if they hold one for each row."""
+    if isinstance(generator, (list, tuple)):
+        return len(generator)
+    for each in (seed, offset):
+        if isinstance(each, Tensor) and each.dim() == 1 and each.shape[0] != 1:
+            return each.shape[0]
+    return None
 
 
 def source(generator: Any, seed: Any, offset: Any) -> Source:
@@ -72,19 +93,16 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
         return Source(by_row=isinstance(seed, Tensor) and seed.dim() > 1, taken=seed)
     if isinstance(generator, TorchKeys):
         return Source(provider=generator)
-    offset = _checks.integer("offset", offset, 0, END)
+    rows = rows_of(None, seed, offset)
+    if not tables.stays_a_tensor("offset", offset, rows):
+        offset = _checks.integer("offset", offset, 0, END)
     if seed is not None:
         if generator is not None:
             raise RefusedValueError("give seed= or generator=, not both")
-        return Source(seed=_checks.word("seed", seed), offset=offset)
-    if offset:
+        seed = seed if tables.stays_a_tensor("seed", seed, rows) else _checks.word("seed", seed)
+        return Source((), rows is not None, seed, offset)
+    if rows is not None or offset:
         raise RefusedValueError(f"offset={offset} needs seed=; to move a Generator, set its offset")
-    if generator is None:
-        if per_thread.generator is None:
-            return Source()
-        if not torch.compiler.is_dynamo_compiling():
-            check_block_is_recomputed()
-        return Source((per_thread.generator,))
     by_row = isinstance(generator, list | tuple)
     generators = tuple(generator) if by_row else (generator,)
     for each in generators:
@@ -92,11 +110,15 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
             raise RefusedTypeError(
                 "generator is a torch.Generator; pass fastnoise.Generator(seed), or seed=, instead"
             )
-        if not isinstance(each, Generator):
+        if not (each is None or isinstance(each, Generator)):
             raise RefusedTypeError(
                 f"generator must be a fastnoise.Generator or a list of them; got {each!r}"
             )
-    return Source(generators, by_row)
+    if any(each is None for each in generators) and per_thread.generator is not None:
+        if not torch.compiler.is_dynamo_compiling():
+            check_block_is_recomputed()
+        generators = tuple(per_thread.generator if each is None else each for each in generators)
+    return Source(generators, by_row) if by_row or generators[0] is not None else Source()
 
 
 def on_device(key: Key, device: torch.device) -> Key:

@@ -8,6 +8,8 @@ import contextlib
 
 import torch
 
+from .._backends import cpu
+from .._backends.job import CODES, DTYPE_CODES, Job
 from .._errors import RefusedValueError
 from .._torch.checkpoints import backward_pass
 from .._torch.tracing import eager, unwatched
@@ -17,6 +19,8 @@ from .generator import lock
 
 _MOST_CALLS = 2**30  # Catching up with this many takes seconds.
 _SHADOWS = 256
+# As int64s, a CPU generator's state has three words before the Mersenne Twister's own.
+_TWISTER = slice(3, 3 + 624)
 _shadows: dict[tuple[int, int], torch.Generator] = {}  # By (seed, calls), oldest first.
 
 
@@ -47,7 +51,7 @@ def peek(keys: TorchKeys) -> tuple[int, int, int]:
     source = keys.generator or torch.default_generator
     if source.device.type != "cpu":
         return 0, 0, 0
-    words = _words(source.clone_state(), 1)
+    words = next_words(source.clone_state(), 2)
     return _key(words, source.initial_seed() if keys.generator else 0)
 
 
@@ -61,10 +65,10 @@ def fingerprint(generator: torch.Generator) -> int:
 def _take(generator: torch.Generator) -> tuple[int, int, int]:
     seed = generator.initial_seed()
     if generator.device.type == "cpu":
-        return _key(_words(generator, 1), seed)
+        return _key(next_words(generator, 2), seed)
     calls = generator.get_offset() // 4
     shadow = _shadow(seed, calls)
-    key = _key(_words(shadow, 1), seed)
+    key = _key(next_words(shadow, 2), seed)
     generator.set_offset(4 * (calls + 1))
     _shadows[seed, calls + 1] = shadow
     if len(_shadows) > _SHADOWS:
@@ -78,8 +82,17 @@ def _key(words: torch.Tensor, seed: int) -> tuple[int, int, int]:
     return first % 2**64 ^ seed >> 32 << 32, second % 2**64, 0
 
 
-def _words(generator: torch.Generator, calls: int) -> torch.Tensor:
-    words = torch.empty(2 * calls, dtype=torch.int64, device="cpu")
+def twister_state(key: tuple[int, int, int], like: torch.Tensor) -> torch.Tensor:
+    """A copy of a CPU generator's state, in which the key has set all of the Mersenne Twister."""
+    state = like.clone()
+    words = state.view(torch.int64)[_TWISTER]
+    integers = CODES["integers"], DTYPE_CODES[torch.int64], (0, 2**32 - 1)
+    cpu.load()(Job(*integers, (words.data_ptr(), 0, len(words))), *key, 0)
+    return state
+
+
+def next_words(generator: torch.Generator, count: int) -> torch.Tensor:
+    words = torch.empty(count, dtype=torch.int64, device="cpu")
     HIDDEN_KEYS.random(words, -(2**63), None, generator=generator)
     return words
 
@@ -96,5 +109,5 @@ def _shadow(seed: int, calls: int) -> torch.Generator:
     done = max((n for s, n in _shadows if s == seed and n < calls), default=0)
     shadow = _shadows.pop((seed, done)) if done else torch.Generator("cpu").manual_seed(seed)
     for start in range(done, calls, 2**16):
-        _words(shadow, min(2**16, calls - start))
+        next_words(shadow, 2 * min(2**16, calls - start))
     return shadow

@@ -11,7 +11,7 @@ from .._errors import RefusedTypeError
 
 Target = TypeVar("Target", bound=Tensor | Iterable[Tensor])
 Device = torch.device | str | int | None
-Seed = SupportsIndex | None
+Seed = SupportsIndex | None  # A tensor is one too.
 Size = SupportsIndex | Sequence[SupportsIndex]
 _PRESERVE = torch.preserve_format
 

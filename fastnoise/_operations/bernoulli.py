@@ -30,13 +30,21 @@ def threshold(p: float) -> int:
     return math.ceil(_checks.probability(p) * 2**33) // 2
 
 
+def _with_input(name: str, asserts: bool) -> Operation:
+    def constants(dtype: torch.dtype) -> Scalars:
+        return _ONES[dtype], int(asserts)
+
+    operands = (Operand("p", 1, asserts),)
+    return Operation(name, (*_ONES,), lambda: (), constants, operands, trusted=asserts)
+
+
 BERNOULLI = Operation("bernoulli", (*_ONES,), check, lambda dtype, p: (_ONES[dtype], threshold(p)))
 # With a probability for each element.
-BERNOULLI32, BERNOULLI64 = (
-    Operation(name, (*_ONES,), lambda: (), lambda dtype: (_ONES[dtype],), (Operand("p", 1),))
-    for name in ("bernoulli32", "bernoulli64")
-)
+BERNOULLI32, BERNOULLI64 = (_with_input(name, False) for name in ("bernoulli32", "bernoulli64"))
 _BY_DTYPE = dict.fromkeys(_checks.REAL, BERNOULLI32) | {torch.float64: BERNOULLI64}
+# For `install`, by the dtype of p. As in torch, a GPU stops at a p that is out of range.
+ASSERTING = dict.fromkeys(_checks.REAL, _with_input("bernoulli32", True))
+ASSERTING[torch.float64] = _with_input("bernoulli64", True)
 
 
 def bernoulli_(

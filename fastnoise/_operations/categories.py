@@ -1,8 +1,8 @@
 """The exact steps of a multinomial draw that need no noise.
 
 The last dimension holds a row. Tensors are contiguous and not empty, and weights are float32 or
-float64. The CPU runs csrc/cpu/categories.cpp. A GPU runs those of torch's operations that neither
-round nor depend on an order, and the host never waits for it.
+float64. The CPU runs csrc/cpu/categories.cpp. Where a GPU's Sampler cannot do a whole draw, it
+runs those of torch's operations that neither round nor depend on an order. The host never waits.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C
+from .. import _C, _backends
 from .._errors import RefusedValueError
 from .._torch.devices import assert_later
 
@@ -34,7 +34,9 @@ def _run(step: Callable[..., int], input: Tensor, output: int, count: int) -> in
 
 def check(weights: Tensor, needed: int) -> None:
     """No weight may be negative, infinite or NaN, and each row needs `needed` positive ones."""
-    if not _native(weights):
+    if weights.is_cuda and (sampler := _backends.sampler_for(weights.device, weights.dtype)):
+        sampler.check(weights, needed)
+    elif not _native(weights):
         least, greatest = weights.aminmax()
         assert_later(
             (least >= 0) & (greatest < math.inf) & (weights.count_nonzero(-1).min() >= needed),

@@ -46,6 +46,6 @@ def dropout(
         p = _checks.probability(p)
     if training and p != 0:
         return multiply(input, (DROPOUT, (p,), inplace, generator, seed, offset))
-    if generator is not None or seed is not None or offset:
+    if generator is not None or seed is not None or type(offset) is not int or offset:
         source(generator, seed, offset)  # Bad arguments are bad in evaluation too.
     return input

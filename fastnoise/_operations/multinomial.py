@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import _C, _checks
+from .. import _C, _backends, _checks
 from .._engine import library, tensors, traced
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Request
 from .._engine.route import route
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
-from .._keys.source import Generators, source
+from .._keys.source import Generators, Key, on_device, rows_of, source
 from .._torch.tensors import in_memory, is_tracked
 from . import categories
 from .arguments import Seed
@@ -58,7 +58,7 @@ def multinomial(
             [0]])
     """
     samples: Any = num_samples
-    usual = not (isinstance(generator, (list, tuple)) or is_dynamo_compiling())
+    usual = not is_dynamo_compiling() and rows_of(generator, seed, offset) is None
     # In a small draw, Python is most of the cost.
     if usual and (rows := _C.small_rows(input, samples, replacement)):
         if _races(samples, replacement):
@@ -78,7 +78,7 @@ def ranking(weights: Tensor, samples: int, generator: Any) -> Tensor:
 
 
 def _general(input: Tensor, call: _Call) -> Tensor:
-    _check_arguments(input, call.samples, call.replacement, call.key[0])
+    _check_arguments(input, call.samples, call.replacement, call.key)
     weights = input.detach() if is_tracked(input) else input
     if weights.is_meta or not weights.numel():
         source(*call.key)
@@ -88,11 +88,37 @@ def _general(input: Tensor, call: _Call) -> Tensor:
 
 
 def _eager(weights: Tensor, call: _Call) -> Tensor:
+    if whole := _whole_draw(weights, call.samples, call.replacement):
+        keys, device = source(*call.key), weights.device
+        count = _positions(weights, call.samples, call.replacement, keys.by_row)
+        whole[1](on_device(keys.take(count, {device}), device))
+        return whole[0]
     checked = _checked(weights, call.samples, call.replacement, call.zeros)
     return _sample(checked, call.samples, call.replacement, call.draw).to(weights.device)
 
 
-def _check_arguments(input: Any, samples: int, replacement: Any, generator: Any) -> None:
+def _whole_draw(
+    weights: Tensor, samples: int, replacement: bool
+) -> tuple[Tensor, Callable[[Key], None]] | None:
+    """If a GPU has kernels for all of it: the result, and a function that fills it from a key."""
+    if not (weights.is_cuda and (replacement or samples == 1)):
+        return None
+    if (sampler := _backends.sampler_for(weights.device, weights.dtype)) is None:
+        return None
+    tensors.check_memory(weights)
+    out = _empty(weights, samples)
+    if weights.is_neg() or not weights.is_contiguous():
+        weights = weights.resolve_neg().contiguous()
+    return out, sampler.prepare(weights, out)
+
+
+def _positions(weights: Tensor, samples: int, replacement: bool, by_row: bool) -> int:
+    """How many the draw takes from each key."""
+    each = weights.shape[-1] if _races(samples, replacement) else samples
+    return each if by_row else each * math.prod(weights.shape[:-1])
+
+
+def _check_arguments(input: Any, samples: int, replacement: Any, key: tuple[Any, ...]) -> None:
     if not isinstance(input, Tensor):
         raise RefusedTypeError(f"input must be a tensor of weights; got {type(input).__name__}")
     _check_tensor(input)
@@ -106,10 +132,12 @@ def _check_arguments(input: Any, samples: int, replacement: Any, generator: Any)
             f"num_samples={samples} is more than the {shape[-1]} categories; ask for fewer, or pass"
             " replacement=True"
         )
-    if isinstance(generator, (list, tuple)):
+    if (rows := rows_of(*key)) is not None:
         if len(shape) == 1:
-            raise RefusedValueError("input is one row, so it takes one generator and not a list")
-        tensors.rows(len(generator), input)
+            raise RefusedValueError(
+                "input is one row, so it takes one generator or seed, not a list"
+            )
+        tensors.rows(rows, input)
 
 
 def _check_tensor(input: Tensor) -> None:
@@ -136,7 +164,7 @@ def _races(samples: int, replacement: bool) -> bool:
 
 def _checked(weights: Tensor, samples: int, replacement: bool, zeros: bool = False) -> Tensor:
     """The weights as `categories` takes them. Some devices have no float64, so they use the CPU."""
-    _check_tensor(weights)  # The operator can be handed anything.
+    _check_tensor(weights)
     if not weights.numel():
         return weights
     tensors.check_memory(weights)
@@ -215,15 +243,21 @@ def _traced(weights: Tensor, call: _Call) -> Tensor:
     keys, weights = source(*key), weights.detach()
     if not is_dynamo_compiling():
         traced.check_now([], Request(RACE, (), (None,)), keys)
-    each = weights.shape[-1] if _races(samples, replacement) else samples
-    count = each if keys.by_row else each * math.prod(weights.shape[:-1])
-    # The operator checks too, but only after a generator has moved.
-    checked = _check_operator(weights, samples, replacement) if keys.seed is None else None
+    count = _positions(weights, samples, replacement, keys.by_row)
+    # The operator checks too, but only after a generator has moved. A GPU cannot do better.
+    is_checked = keys.seed is None and not weights.is_cuda
+    checked = _check_operator(weights, samples, replacement) if is_checked else None
     table = traced.take_key(keys, count, weights.device, checked)
     return cast(Tensor, _operator(weights, table, samples, replacement))
 
 
 def _run(weights: Tensor, key: Tensor, samples: int, replacement: bool) -> Tensor:
+    _check_tensor(weights)  # The operator can be handed anything.
+    is_table = key.dtype == torch.int64 and key.shape == (*weights.shape[: key.dim() - 1], 3)
+    is_usual = is_table and key.dim() <= weights.dim() and key.device == weights.device
+    if is_usual and weights.numel() and (whole := _whole_draw(weights, samples, replacement)):
+        whole[1](key.contiguous())
+        return whole[0]
     return _sample(
         _checked(weights, samples, replacement),
         samples,
@@ -256,6 +290,7 @@ _check_operator = library.define(
     "check_weights(Tensor weights, SymInt samples, bool replacement) -> Tensor",
     _check,
     lambda *_: torch.empty(0, device="cpu"),
+    twin=False,
 )
 torch.library.register_vmap(_operator, _batch, lib=library.LIBRARY)
 torch.library.register_vmap(_check_operator, _batch_check, lib=library.LIBRARY)

@@ -10,6 +10,7 @@ from .._engine.fill import fill
 from .._engine.operation import Operation
 from .._errors import RefusedTypeError, RefusedValueError
 from .._keys.generator import Generator
+from .._keys.source import rows_of
 from .._torch import tracing
 from .._torch.tensors import in_memory
 from .arguments import Device, Seed
@@ -34,8 +35,10 @@ def randperm(
     """
     if not ((type(n) is int and 0 <= n < 2**63) or isinstance(n, torch.SymInt)):
         n = _checks.integer("n", n, 0, 2**63 - 1)
-    if isinstance(generator, (list, tuple)):
-        raise RefusedTypeError("randperm takes one generator, not a list; call it once for each")
+    if (generator is not None or seed is not None) and rows_of(generator, seed, offset) is not None:
+        raise RefusedTypeError(
+            "randperm takes one generator or seed, not a list; call it once for each"
+        )
     if dtype is not None or requires_grad:
         _check_dtype(n, torch.int64 if dtype is None else dtype, requires_grad)
     if device is None and type(n) is int:

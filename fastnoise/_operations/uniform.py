@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _checks
 from .._backends.job import working_type
 from .._engine.fill import fill
-from .._engine.operation import Operation, Scalars
+from .._engine.operation import Operand, Operation, Scalars
 from .._keys.source import Generators
 from .arguments import Device, Seed, Size, Target, allocate, allocate_like
 from .bounds import fits, not_empty, ordered, rounded
@@ -28,6 +28,8 @@ def _constants(dtype: torch.dtype, low: float, high: float) -> Scalars:
 
 
 UNIFORM = Operation("uniform", _checks.FLOATING, ordered, _constants)
+# For torch's rrelu: uniform values where the input is at most 0, and 1 elsewhere.
+SLOPES = Operation("slopes", _checks.REAL, ordered, _constants, (Operand("input"),), trusted=True)
 
 
 def uniform_(

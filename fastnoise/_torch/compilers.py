@@ -1,4 +1,4 @@
-"""Makes torch's compilers run a stateful operator exactly once, and in its turn."""
+"""Makes torch's compilers run a stateful operator exactly once and in its turn, and cache it."""
 
 import sys
 from typing import Any
@@ -8,44 +8,89 @@ from torch.fx import traceback
 from torch.utils import checkpoint
 
 from .names import missing, private
-from .tracing import recording
+from .tracing import exporting, recording
 
 _FEATURE = "compiling a draw that has no seed="
 _EFFECT = "torch._library.effects:EffectType.ORDERED"
 _FUNCTIONAL = "torch._subclasses.functional_tensor:FunctionalTensorMode"
 _SELECTIVE = [f"torch.utils.checkpoint:_Cach{how}TorchDispatchMode" for how in ("ing", "ed")]
-_BUDGET = "torch._functorch.config:activation_memory_budget"
-_UNSAFE = "torch._inductor.config:custom_should_partition_ops"
 _ALL = _EFFECT, _FUNCTIONAL, *_SELECTIVE, "torch.library:Library._register_effectful_op"
+_SETTINGS = (
+    "torch._functorch.config:activation_memory_budget",
+    "torch._inductor.config:custom_should_partition_ops",
+    "torch._inductor.config:unsafe_marked_cacheable_functions",
+)
+# Part of the key of each graph on disk. Change it whenever a draw is traced differently.
+_CACHE_KEY = {"torch.ops.higher_order.with_effects": "fastnoise 2"}
+
+_stateful: list[Any] = []  # The operators that `run_once` has been told of.
+_twins: dict[Any, Any] = {}
+graphs_have_keys = False  # Whether a CUDA graph can take default keys, as it can under `install`.
+
+
+def add_twin(library: Any, operator: Any, twin: Any) -> None:
+    """Compiled code calls `twin` in the operator's place, where a CUDA graph can capture the call.
+
+    That is so if `graphs_have_keys`, and all of its tensors lie on a GPU. Inductor goes by an
+    operator's name when it decides what to leave out of its graphs, so the two need one each.
+    """
+    _twins[operator] = twin
+    if not missing(_FEATURE, *_ALL):
+        torch.library.register_torch_dispatch(
+            operator, private(_FUNCTIONAL, ""), _trace, lib=library
+        )
 
 
 def run_once(library: Any, operator: Any) -> None:
     """No compiler may merge, drop or reorder two calls, and a compiled checkpoint keeps the result.
 
-    The operator's fake kernel must call `require_run_once`.
+    The operator must have a twin, and its fake kernel must call `configure_compiler`.
     """
     if missing(_FEATURE, *_ALL):
         return
-    library._register_effectful_op(operator.name(), private(_EFFECT, _FEATURE))
+    _stateful.append(operator)
+    for each in (operator, _twins[operator]):
+        library._register_effectful_op(each.name(), private(_EFFECT, _FEATURE))
     # torch marks what to recompute in one of two places, by its version and by `context_fn`.
-    for mode in (_FUNCTIONAL, *_SELECTIVE):
-        rule: Any = _mark_kept if mode == _FUNCTIONAL else _choose_kept
-        torch.library.register_torch_dispatch(operator, private(mode, _FEATURE), rule, lib=library)
+    for mode in _SELECTIVE:
+        torch.library.register_torch_dispatch(
+            operator, private(mode, ""), _choose_kept, lib=library
+        )
 
 
-def require_run_once() -> None:
-    if lacking := missing(_FEATURE, *_ALL, _BUDGET, _UNSAFE):
+def configure_compiler() -> None:
+    """Call it while Dynamo traces a draw. The later stages do not run if the cache has the graph,
+    and these settings are part of the graph's key there."""
+    if lacking := missing(_FEATURE, *_ALL, *_SETTINGS):
         lacking()
+    from torch._inductor import config
+
+    # Inductor does not see the cudagraph_unsafe tag on an operator with effects.
+    left_out = config.custom_should_partition_ops
+    if names := [each.name() for each in _stateful if each.name() not in left_out]:
+        config.custom_should_partition_ops = [*left_out, *names]
+    # The caches refuse a graph with effects, although its key names the operator that has them.
+    if not _CACHE_KEY.items() <= config.unsafe_marked_cacheable_functions.items():
+        config.unsafe_marked_cacheable_functions = (
+            config.unsafe_marked_cacheable_functions | _CACHE_KEY
+        )
+
+
+def _trace(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """What AOTAutograd does with a call of one of our operators."""
+    flat = [
+        each for value in args for each in (value if isinstance(value, list | tuple) else [value])
+    ]
+    on_gpu = all(each.is_cuda for each in flat if isinstance(each, torch.Tensor))
+    capturable = graphs_have_keys and on_gpu and not (mode.export or exporting())
+    call = _twins[operator] if capturable else operator, types, args, kwargs
+    return _mark_kept(mode, *call) if operator in _stateful else mode.__torch_dispatch__(*call)
 
 
 def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
-    require_run_once()
+    configure_compiler()
     from torch._functorch import config
-    from torch._inductor import config as inductor
 
-    # Inductor does not see the cudagraph_unsafe tag on an operator with effects.
-    if operator.name() not in (unsafe := inductor.custom_should_partition_ops):
-        inductor.custom_should_partition_ops = [*unsafe, operator.name()]
     if torch.__version__ < "2.16" and (lowering := sys.modules.get("torch._inductor.lowering")):
         _keep_order(lowering, operator)
     meta = traceback.current_meta

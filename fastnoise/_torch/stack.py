@@ -10,7 +10,8 @@ from types import FrameType
 import torch
 
 _FASTNOISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_THE_USERS = _FASTNOISE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = _FASTNOISE, _TORCH, contextlib.__file__
 
 
 def frames() -> Iterator[FrameType]:
@@ -23,6 +24,11 @@ def frames() -> Iterator[FrameType]:
 
 def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_FASTNOISE)
+
+
+def is_called_by_torch() -> bool:
+    caller = next((frame for frame in frames() if not is_ours(frame)), None)
+    return caller is not None and caller.f_code.co_filename.startswith(_TORCH)
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:

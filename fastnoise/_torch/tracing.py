@@ -112,6 +112,12 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowAutograd()
 
 
+def untransformed_apply(function: Any) -> Any:
+    """An autograd.Function's `apply`, without the part in Python that serves torch.func."""
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
+
+
 def end_graph(reason: str) -> None:
     """Call it only while torch.compile is tracing."""
     torch._dynamo.graph_break(msg=reason)

@@ -100,7 +100,7 @@ def test_a_forced_back_end_does_not_start_cuda_for_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.delattr(torch.accelerator, "is_available")  # It starts CUDA.
     monkeypatch.setattr(_backends, "_any_gpu", _backends._any_gpu.__wrapped__)
-    monkeypatch.setattr(_backends, "cpu_paths", {})
+    monkeypatch.setattr(_backends, "chosen_paths", {})
     with fastnoise.use_backend("cuda"):
         assert_same_bits(fastnoise.rand(9, seed=1), WANT)
 

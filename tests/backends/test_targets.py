@@ -10,6 +10,7 @@ import fastnoise
 from fastnoise import _C
 from fastnoise._backends import cpu
 from fastnoise._backends.cuda import nvrtc
+from fastnoise._backends.cuda import sampler as cuda_sampler
 from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Variant
 from fastnoise._cli import answers
 from fastnoise._stream import exponential32, exponential64, table32, table64
@@ -25,6 +26,7 @@ def triton_code(variant, arch):
 
 
 WHOLE = ["cuda-sm90", "triton-sm90", "triton-gfx942"]
+ARCHS = 50, 61, 75, 80, 90, 120
 # `make matrix-check` takes the rest of their kernels.
 IN_PART = [*(name for name in targets.GPU_MODELS if name not in WHOLE), "triton-gfx90a"]
 
@@ -90,6 +92,14 @@ def test_every_variant(target, variant, monkeypatch):
             # The guard runs it against the CPU, on all its branches.
             assert fastnoise._backends.choose(device, variant)[0] == backend
             assert answers.wrong_answers(device) == []
+
+
+@pytest.mark.parametrize("turn", range(len(ARCHS)))
+def test_the_samplers_kernels(turn):
+    """Each GPU model takes one of the dtypes."""
+    arch, dtype = ARCHS[turn], DTYPES[turn % 4]
+    program = simulated_cuda.compiler(arch).build(cuda_sampler.source(dtype), nvrtc.headers(), arch)
+    assert (audit_ptx(program.ptx.decode()), program.cubin[:4]) == ([], b"\x7fELF")
 
 
 @pytest.mark.parametrize(("carry", "dtype"), [("narrow_needs_v", 7), ("wide_needs_h", 4)])

@@ -1,14 +1,20 @@
 """On a GPU, a draw's host side does as torch's does: the same refusals, and no more waiting."""
 
 import contextlib
+import functools
 import itertools
+import re
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
 from torch import distributions
+from torch.nn import functional
 
 import fastnoise
+import simulated_gpu
 from fastnoise._install.table import Kind, row_of
 
 from .calls import OPERATORS, arguments, call
@@ -110,3 +116,72 @@ def test_arguments_on_other_devices_are_taken_or_refused_as_by_torch():
             calls.append(((name, home, key, away, single), moved))
     assert len(calls) > 200
     assert_like_torch(calls)
+
+
+def launches(function):
+    function()
+    with simulated_gpu.counting() as counts:
+        function()
+    return counts.launches
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not simulated_gpu.MODE, reason="only the simulated GPU counts launches")
+def test_no_draw_launches_more_than_torchs_call_and_one_kernel():
+    calls = calls_that_need_not_wait()
+    for dtype, shape in itertools.product((torch.float32, torch.bfloat16), ((4, 90), (1, 9000))):
+        x = torch.full(shape, 0.5, dtype=dtype, device="cuda")
+        for name, draw in {
+            **{
+                way: lambda x, way=way: x.multinomial(*way)
+                for way in ((1,), (4, True), (4,), (80,))
+            },
+            "bernoulli": torch.bernoulli,
+            "normal": lambda x: torch.normal(x, x),
+            "randint": lambda x: torch.randint_like(x, 9),
+            "rrelu": lambda x: functional.rrelu(x, training=True),
+            "backward": lambda x: functional.dropout(x.detach().requires_grad_()).backward(x),
+        }.items():
+            calls[name, dtype, shape] = functools.partial(draw, x)
+    allowed = {name: launches(function) + 1 for name, function in calls.items()}
+    fastnoise.install()
+    made = {name: launches(function) for name, function in calls.items()}
+    over = {name for name, count in made.items() if count > allowed[name]}
+    # These are the exceptions that docs/performance.md names. They sort 64-bit keys with torch.
+    long_rankings = itertools.product([(4,), (80,)], (torch.float32, torch.bfloat16), [(1, 9000)])
+    assert over <= {"a long permutation", *long_rankings}
+
+
+STOPS = """
+import sys, torch, fastnoise
+fastnoise.install()
+bad, draw = torch.tensor([0.5, float(sys.argv[2])], device="cuda"), sys.argv[3]
+with fastnoise.use_backend(sys.argv[1]):
+    eval(draw, {"x": bad[:1].repeat(2), "torch": torch}).cpu()
+    print("the valid draw has run")
+    eval(draw, {"x": bad, "torch": torch}).cpu()
+"""
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("cuda", "1.1", "torch.bernoulli(x)"),
+        ("triton", "nan", "torch.bernoulli(x.double())"),
+        ("cuda", "-1", "torch.multinomial(x, 3, True)"),
+    ],
+    ids=" ".join,
+)
+def test_a_bad_value_stops_the_gpu(case):
+    done = subprocess.run([sys.executable, "-c", STOPS, *case], capture_output=True, text=True)
+    assert (done.stdout.splitlines()[:1], bool(done.returncode)) == (
+        ["the valid draw has run"],
+        True,
+    )
+    assert re.search("Assertion.*fastnoise", done.stderr + done.stdout), done.stderr
+
+
+def test_a_bad_probability_is_refused_on_the_way_through_the_cpu(installed):
+    with fastnoise.use_backend("cpu"), pytest.raises(RuntimeError, match="p_in"):
+        torch.bernoulli(torch.tensor([0.5, 1.5], device="cuda"))

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastnoise
-from fastnoise._install import draws, table
+from fastnoise._install import table
 from fastnoise._install.table import Kind, row_of
 from fastnoise._torch import dispatcher
 
@@ -122,15 +122,6 @@ def test_unbounded_int64s_are_those_of_torchs_cpu_generator(device):
     want = seeded(draws, "cpu")
     fastnoise.install(strict=True)
     assert_same(seeded(draws, device), want)
-
-
-@pytest.mark.parametrize("bad", [-0.1, 1.1, float("nan")])
-def test_a_gpu_is_told_to_stop_at_a_bad_probability_as_by_torch(bad):
-    """The CPU makes the same assertion at once."""
-    elsewhere = torch.empty(2, device="meta")
-    draws.bernoulli_(None, elsewhere, torch.tensor([0.0, 1.0]))
-    with pytest.raises(RuntimeError, match="outside"):
-        draws.bernoulli_(None, elsewhere, torch.tensor([0.5, bad]))
 
 
 def test_the_fallback_uses_its_whole_key(installed):

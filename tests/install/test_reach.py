@@ -298,29 +298,3 @@ def test_two_threads_that_recompute_at_once_warn(installed):
             in_backward_of_a_thread(torch.rand_like)
 
     in_backward_of_a_thread(interrupted)
-
-
-CAPTURED = torch.randn_like, functional.dropout, torch.poisson, lambda x: x.multinomial(1)
-
-
-@pytest.mark.gpu
-def test_a_capture_raises_and_names_the_way_out(installed):
-    x = torch.ones(8, device="cuda")
-    for draw in CAPTURED:
-        draw(x)
-        state = torch.get_rng_state()
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            y = x + 1
-            with pytest.raises(RuntimeError, match="repeat the noise.*fastnoise.Generator"):
-                draw(y)
-        assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.gpu
-def test_inductors_cuda_graphs_leave_the_draws_out(installed):
-    x, compiled = torch.ones(100, device="cuda"), torch.compile(noisy, mode="reduce-overhead")
-
-    def steps(function, x):
-        return [function(x).clone() for _ in range(4)]
-
-    assert_same(seeded(steps, compiled, x), seeded(steps, expected, x.cpu()))

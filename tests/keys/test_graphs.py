@@ -12,7 +12,7 @@ import fastnoise
 from fastnoise import Generator
 from fastnoise._backends.job import SMALL
 from fastnoise._engine import plan
-from fastnoise._keys.cursor import key_table
+from fastnoise._keys.tables import key_table
 from fastnoise._operations.normal import NORMAL
 from tests import targets
 from tests.oracle import assert_same_bits, expected

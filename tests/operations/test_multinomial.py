@@ -1,5 +1,6 @@
 import contextlib
 import io
+import itertools
 import math
 import random
 import subprocess
@@ -11,6 +12,7 @@ import torch
 import torch.utils.checkpoint
 
 import fastnoise
+import simulated_gpu
 from fastnoise import Generator, multinomial
 from fastnoise._checks import REAL
 from fastnoise._cli import answers
@@ -53,6 +55,51 @@ def test_any_dtype_and_layout(device, dtype, way):
         check(view, way)
     check(torch.nn.Parameter(w), way)
     check(torch._neg_view(-w), way)
+
+
+@pytest.mark.parametrize("backend", targets.KERNELS, indirect=True)
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+def test_a_gpus_own_kernels(backend, dtype):
+    """Rows that a few lanes share, that a block shares, and that are cut into parts."""
+    info = torch.finfo(dtype)
+    extremes = [[info.tiny * info.eps, -0.0, 3 * info.tiny, 0, info.tiny], [info.max] * 4 + [0]]
+    cases = [weights(*shape, dtype=dtype) for shape in [(300, 3), (3, 70), (2, 1001), (1, 12_300)]]
+    for w in [
+        *cases,
+        torch.tensor(extremes, dtype=torch.float64).to(dtype),
+        torch.ones(2, 3).to(dtype),
+    ]:
+        for way in WAYS:
+            check(w.to(backend), way)
+        rows = [Generator(row, offset=row) for row in range(len(w))]
+        got = multinomial(w.to(backend), 1, generator=rows)
+        assert_same_bits(
+            got, multinomial(w, 1, seed=torch.arange(len(w)), offset=torch.arange(len(w)))
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+@pytest.mark.skipif(not simulated_gpu.MODE, reason="a real GPU does not survive an assertion")
+@each_method
+def test_a_gpus_own_kernels_stop_at_each_kind_of_bad_row(way):
+    for n, (rest, bad) in itertools.product(
+        (5, 9000), [(1, -1), (1, math.inf), (1, math.nan), (0, 0)]
+    ):
+        w = torch.full((1, n), float(rest), device="cuda")
+        w[0, n - 2] = bad
+        with pytest.raises(RuntimeError, match="ASSERT"):
+            multinomial(w, *way, seed=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+def test_one_sample_on_a_gpu_needs_no_tensor_of_scores():
+    w = weights(4, 20_000, device="cuda")
+    multinomial(w, 1)
+    torch.cuda.reset_peak_memory_stats()
+    multinomial(w, 1)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 2048
 
 
 def test_any_size_on_any_threads(device, threads):

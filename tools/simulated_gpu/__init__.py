@@ -28,3 +28,13 @@ def counting() -> Iterator[Counts]:
     finally:
         counts.launches = library.simulated_launches() - launches
         counts.waits = library.simulated_waits() - waits
+
+
+def go_idle() -> None:
+    """From now on torch has its own kernels back, and this thread's launches do nothing.
+
+    What is left is the host's side of each call, which can then be timed. No value is computed.
+    """
+    from .to_torch import operators
+
+    operators().simulated_go_idle()

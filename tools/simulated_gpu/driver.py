@@ -17,7 +17,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import shim
-from .ptx.errors import AccessError, LaunchError, MisalignedError, PtxError, SimError
+from .ptx.errors import (
+    AccessError,
+    DeviceAssertionError,
+    LaunchError,
+    MisalignedError,
+    PtxError,
+    SimError,
+)
 from .ptx.memory import Memory, round_up
 from .ptx.module import MAX_THREADS, Kernel, Module
 from .shim import Result
@@ -37,6 +44,7 @@ _MULTIPROCESSORS = {
     (12, 0): (1536, 24, 100, 99),
 }
 _FAULTS = {MisalignedError: Result.MISALIGNED_ADDRESS, AccessError: Result.ILLEGAL_ADDRESS}
+_FAULTS[DeviceAssertionError] = Result.ASSERT
 _ERROR_NAMES = {code: ctypes.create_string_buffer(code.full_name.encode()) for code in Result}
 _ELF_HEADER_BYTES = 64
 # Unique across drivers, and too wide to survive being passed as a C int.

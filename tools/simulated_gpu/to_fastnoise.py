@@ -1,12 +1,16 @@
 """Hands the driver the PTX of fastnoise's CUDA kernels, or in the fast mode replaces them all."""
 
 import functools
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import MODE, native
 from .kernels import driver
+from .ptx.floats import ieee_environment
 
 
 def attach(backends: Any) -> None:
@@ -24,23 +28,89 @@ def attach(backends: Any) -> None:
     if MODE == "fast":
         load = functools.partial(_load_cpu_kernel, backends)
         backends.LOADERS.update(cuda=load, triton=load)
+        backends.SAMPLER_LOADERS.update(cuda=lambda device, _: _CpuSampler(backends, device))
+
+
+def _on_host(device: torch.device, address: int) -> int:
+    if address and native.library.simulated_device_of(address) != device.index:
+        raise RuntimeError(f"CUDA_ERROR_ILLEGAL_ADDRESS: {address:#x} is not on {device}")
+    return address and address + native.TO_HOST
+
+
+def _launch(device: torch.device, work: Callable[[], object], launches: int = 1) -> None:
+    for _ in range(launches):
+        native.library.simulated_count_launch()
+    with torch.cuda.device(device):
+        native.submit(torch.cuda.current_stream().cuda_stream, work)
+
+
+def _require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RuntimeError(f"CUDA_ERROR_ASSERT: device-side assert triggered: {message}")
+
+
+def _array(address: int, dtype: Any, sizes: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    interface = {"data": (address, False), "typestr": np.dtype(dtype).str, "shape": tuple(sizes)}
+    interface["strides"] = tuple(np.dtype(dtype).itemsize * stride for stride in strides)
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def _load_cpu_kernel(backends: Any, device: torch.device, variant: Any) -> Any:
     """It takes a GPU's jobs, and does each on that GPU's current stream, as one launch."""
+    on_host, name = functools.partial(_on_host, device), backends.job.TRAITS[variant.op].name
 
-    def on_host(address: int) -> int:
-        if address and native.library.simulated_device_of(address) != device.index:
-            raise RuntimeError(f"CUDA_ERROR_ILLEGAL_ADDRESS: {address:#x} is not on {device}")
-        return address and address + native.TO_HOST
+    def run(job: Any, *key: int) -> None:
+        if name in ("bernoulli32", "bernoulli64") and job.constants[1]:  # It is asked to check.
+            sizes, *_, strides = zip(*job.dims, strict=True)
+            p = _array(job.shifts, f"float{name[-2:]}", sizes, strides)
+            _require(((p >= 0) & (p <= 1)).all(), "fastnoise: bernoulli needs 0 <= p <= 1")
+        backends.cpu.load()(job, *key)
 
     def kernel(job: Any, seed: int, stream: int, offset: int, keys: int) -> None:
         job = backends.job.Job._make(job)
         spans = tuple(word if i % 3 else on_host(word) for i, word in enumerate(job.spans))
         job = job._replace(spans=spans, scales=on_host(job.scales), shifts=on_host(job.shifts))
-        work = functools.partial(backends.cpu.load(), job, seed, stream, offset, on_host(keys))
-        native.library.simulated_count_launch()
-        with torch.cuda.device(device):
-            native.submit(torch.cuda.current_stream().cuda_stream, work)
+        _launch(device, functools.partial(run, job, seed, stream, offset, on_host(keys)))
 
     return kernel
+
+
+class _CpuSampler:
+    """Likewise for multinomial."""
+
+    def __init__(self, backends: Any, device: torch.device) -> None:
+        self._sample, self._device = backends.sampler.sample_on_cpu, device
+
+    def _alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As a matrix on the CPU. Like a kernel's pointer, it keeps nothing allocated."""
+        data = _array(_on_host(self._device, tensor.data_ptr()), np.uint8, [tensor.nbytes], [1])
+        return torch.from_numpy(data).view(tensor.dtype).view(-1, tensor.shape[-1])
+
+    def _check(self, weights: torch.Tensor, needed: int) -> None:
+        valid = (weights >= 0) & weights.isfinite() & ((weights > 0).sum(1, True) >= needed)
+        _require(valid.all(), "fastnoise.multinomial: a weight is bad, or too few are positive")
+
+    def check(self, weights: torch.Tensor, needed: int) -> None:
+        work = functools.partial(self._check, self._alias(weights), needed)
+        _launch(self._device, functools.partial(_as_on_device, work))
+
+    def prepare(self, weights: torch.Tensor, out: torch.Tensor) -> Callable[[Any], None]:
+        def run(weights: torch.Tensor, out: torch.Tensor, keys: torch.Tensor) -> None:
+            self._check(weights, 1)
+            out.numpy()[:] = self._sample(weights, out.shape[1], keys).numpy()
+
+        def launch(key: Any) -> None:
+            by_value = isinstance(key, tuple)
+            keys = (
+                torch.from_numpy(np.array([key], "u8").view("i8")) if by_value else self._alias(key)
+            )
+            work = functools.partial(run, self._alias(weights), self._alias(out), keys)
+            _launch(self._device, functools.partial(_as_on_device, work), 1 + (out.shape[-1] > 1))
+
+        return launch
+
+
+def _as_on_device(work: Callable[[], object]) -> None:
+    """What a GPU does is not subject to the host thread's flush-to-zero."""
+    with ieee_environment():
+        work()

@@ -7,12 +7,15 @@ from typing import Any
 from . import cuda_only, kernels, native
 
 
+def operators() -> ctypes.PyDLL:
+    return ctypes.PyDLL(os.path.join(os.environ["SIMULATED_GPU_BUILD"], "operators.so"))
+
+
 def attach(torch: Any) -> None:
     import torch.cuda.nccl
 
     cuda_only.register()
-    operators = ctypes.PyDLL(os.path.join(os.environ["SIMULATED_GPU_BUILD"], "operators.so"))
-    operators.simulated_register_operators()
+    operators().simulated_register_operators()
 
     # There is no cuDNN, NCCL or NVML. Without NVML, counting the devices would forbid a fork.
     torch.backends.cudnn.enabled = False

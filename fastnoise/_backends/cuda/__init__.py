@@ -1,6 +1,5 @@
 """The CUDA back end: compiles a kernel at its first use, and launches it from csrc/cuda."""
 
-import struct
 from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
 
@@ -11,14 +10,6 @@ from ..._torch.devices import raw_stream
 from ..job import DTYPES, Kernel, Variant
 from . import driver, nvrtc
 from .tuning import Tuning, default_tuning
-
-_CALLED_FROM_C = (
-    "cuCtxGetCurrent",
-    "cuCtxGetDevice",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuLaunchKernel",
-)
 
 
 def load(device: torch.device, variant: Variant) -> Kernel:
@@ -59,7 +50,5 @@ def load_with(
             transposing = entry("transposing", *shape) if tuning.chunk else absent
         else:
             main, transposing = entry("dense", *shape), absent
-    calls, itemsize = map(api.address, _CALLED_FROM_C), DTYPES[variant.dtype].itemsize
-    words = *calls, device, context, itemsize, tuning.tile, *main, *transposing
-    packed = struct.pack(f"{len(words)}Q", *words)
-    return _C.cuda_kernel(packed, current_stream, index, api.check)
+    shapes = DTYPES[variant.dtype].itemsize, tuning.tile, *main, *transposing
+    return _C.cuda_kernel(api.launcher(device, context, *shapes), current_stream, index, api.check)

@@ -3,12 +3,20 @@
 import contextlib
 import ctypes
 import functools
+import struct
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 MULTIPROCESSOR_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
+_CALLED_FROM_C = (
+    "cuCtxGetCurrent",
+    "cuCtxGetDevice",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuLaunchKernel",
+)
 
 
 class Driver:
@@ -48,8 +56,11 @@ class Driver:
         handle = self.get(ctypes.c_void_p, "cuLibraryGetKernel", library, name.encode())
         return ctypes.c_void_p(handle)
 
-    def address(self, name: str) -> int:
-        return ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value or 0
+    def launcher(self, device: int, context: int, *rest: int) -> bytes:
+        """A CudaKernel (csrc/cuda/launch.h). Its words after `context` are `rest`, and zeros."""
+        functions = (getattr(self._library, name) for name in _CALLED_FROM_C)
+        addresses = [ctypes.cast(each, ctypes.c_void_p).value for each in functions]
+        return struct.pack("19Q", *addresses, device, context, *rest, *[0] * (12 - len(rest)))
 
     @contextlib.contextmanager
     def current(self, context: int) -> Iterator[None]:

@@ -39,14 +39,14 @@ def headers() -> dict[str, str]:
     }
 
 
-def source(variant: Variant, tuning: Tuning | None = None) -> str:
-    """The translation unit. The rest is in the headers."""
+def source(variant: Variant, tuning: Tuning | None = None, file: str = "", **more: int) -> str:
+    """The translation unit. The rest is in the headers, and `more` holds macros for `file`."""
     table = coefficients(TRAITS[variant.op].table, real_type(variant))
     rows = ",".join("{{" + ",".join(map(float.hex, row)) + "}}" for row in table.tolist())
     tuning = tuning or default_tuning(variant, 90)
-    macros = {"op": variant.op, "dtype": variant.dtype, "table": rows, **tuning.compiled()}
+    macros = {"op": variant.op, "dtype": variant.dtype, "table": rows, **tuning.compiled(), **more}
     prelude = "".join(f"#define FASTNOISE_{name.upper()} {text}\n" for name, text in macros.items())
-    return prelude + f'#include "{"strided" if variant.strided else "dense"}.cu"\n'
+    return prelude + f'#include "{file or ("strided" if variant.strided else "dense")}.cu"\n'
 
 
 class Nvrtc:

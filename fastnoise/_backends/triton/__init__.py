@@ -128,6 +128,7 @@ def compile(
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     source = ASTSource(function, signature, constants, {(0,): [["tt.divisibility", 16]]})
     options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    options["debug"] = STEPS[TRAITS[variant.op].name].check is not None  # It keeps assertions.
     return triton.compile(source, target=target, options=options)
 
 

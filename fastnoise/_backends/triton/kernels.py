@@ -144,6 +144,8 @@ def fastnoise_strided(
     elif OP.shifts:  # noqa: SIM102
         if shifts != 0:
             shift = tl.load(given, mask)
+    if OP.check is not None:
+        OP.check(scale, shift, c, mask)
     at = _repeat(at_out) + k * run_out
     out = address.to(tl.pointer_type(DTYPE))
     if OP.reads_output:

@@ -20,6 +20,7 @@ class Steps(NamedTuple):
     unscaled: Any  # (w, extra, table, c). With two `words` or more, `extra` is v.
     finish: Any  # (unscaled, scale, shift, c)
     cost: int = 1  # Roughly, in normals. A dearer operation takes shorter tiles.
+    check: Any = None  # (scale, shift, c, mask). It asserts that the operands are valid.
     wide: Any = None  # (w, v, h, c). With three `words`, it replaces `unscaled` if c[1] >= 2^32.
 
 
@@ -125,6 +126,17 @@ def one_below_input(w, scale, p, c):
 
 
 @triton.jit
+def check_probability(scale, p, c, mask):
+    valid = (p >= 0) & (p <= 1) | (c[1] == 0) | ~mask
+    tl.device_assert(valid, "fastnoise: bernoulli needs 0 <= p <= 1")
+
+
+@triton.jit
+def slope(u, scale, x, c):
+    return tl.where(x <= 0, clamped(u, scale, c[1], c), 1.0)
+
+
+@triton.jit
 def dropped(w, scale, x, c):
     return x * _if_below(w, c[0], scale)
 
@@ -154,11 +166,12 @@ STEPS = {
     "truncated": Steps(truncated, clamped, cost=2),
     "permutation": Steps(both_words, unchanged),
     "bernoulli": Steps(word, one_below_threshold),
-    "bernoulli32": Steps(word, one_below_input),
-    "bernoulli64": Steps(word, one_below_input),
+    "bernoulli32": Steps(word, one_below_input, check=check_probability),
+    "bernoulli64": Steps(word, one_below_input, check=check_probability),
     "dropout": Steps(word, dropped),
     "integers": Steps(narrow_integer, unchanged, wide=wide_integer),
     "exponential": Steps(exponential, clamped),
     "race": Steps(exponential, score),
     "choice": Steps(both_words, point),
+    "slopes": Steps(uniform, slope),
 }

@@ -12,14 +12,14 @@ import torch
 import triton
 import triton.language as tl
 
+from ..capture import lasting
 from ..tables import NORMAL, coefficients
 
 
 def new_table(device: torch.device, real: torch.dtype, which: int = NORMAL) -> torch.Tensor:
     """What `polynomial` reads. A float64 row is padded, so that it too loads 16 bytes at a time."""
     rows = np.pad(coefficients(which, real), ((0, 0), (0, int(real == torch.float64))))
-    table = torch.empty(rows.shape, dtype=real, device=device)  # Aligned, unlike NumPy's memory.
-    return table.copy_(torch.from_numpy(rows))
+    return lasting(rows.shape, real, device).copy_(torch.from_numpy(rows))
 
 
 @triton.jit

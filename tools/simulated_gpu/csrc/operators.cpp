@@ -251,6 +251,8 @@ const std::set<std::string> kHostOnly = {
 // These have one kernel for every device, which launches a GPU's without the dispatcher.
 const std::set<std::string> kComposite = {"copy_", "convolution", "convolution_backward"};
 
+auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
+
 bool returns_a_view(const OperatorHandle& op) {
   const auto& returns = op.schema().returns();
   return !returns.empty() && returns[0].alias_info() && !returns[0].alias_info()->isWrite();
@@ -262,7 +264,6 @@ bool returns_a_view(const OperatorHandle& op) {
 // An operator in the namespace simulated_gpu computes the values for aten's of the same name.
 extern "C" void simulated_register_operators() {
   using namespace simulated;
-  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}  // Each registration replaces a kernel.
   } silence;
@@ -284,4 +285,9 @@ extern "C" void simulated_register_operators() {
         full_name, DispatchKey::CUDA, c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)),
         std::nullopt, nullptr, "the simulated GPU"));
   }
+}
+
+extern "C" void simulated_go_idle() {
+  simulated::registrations.clear();
+  simulated::this_thread().dry_run = true;
 }

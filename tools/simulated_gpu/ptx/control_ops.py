@@ -1,9 +1,11 @@
 """Branches, barriers and the instructions that a warp executes together."""
 
+import ctypes
+
 import numpy as np
 
 from .decoding import elements, opcode, poison
-from .errors import PtxError, SimError, SyncError
+from .errors import DeviceAssertionError, PtxError, SimError, SyncError
 from .execution import EXIT, WARP, Step
 from .integer_ops import BINARY
 from .memory_ops import gather, scatter
@@ -41,6 +43,18 @@ def _return(operands):
 def _trap(operands):
     def run(threads):
         raise SimError("the kernel trapped")
+
+    return run
+
+
+@opcode("assertfail")
+def _assert_fail(operands):
+    """The parser makes this from a call of __assertfail. Its message is a module's variable."""
+    read = operands.reader(*operands.expect(1), "u64")
+
+    def run(threads):
+        address = int(threads.spread(read(threads))[threads.mask][0])
+        raise DeviceAssertionError(f"Assertion `{ctypes.string_at(address).decode()}` failed")
 
     return run
 

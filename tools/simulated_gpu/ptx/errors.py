@@ -23,3 +23,7 @@ class MisalignedError(AccessError):
 
 class SyncError(SimError):
     """Threads wait at a barrier or shuffle for others that never arrive."""
+
+
+class DeviceAssertionError(SimError):
+    """The kernel called __assertfail."""

@@ -146,7 +146,7 @@ def _declare_registers(text: str, scope: Scope) -> None:
 
 def _body(text: str, position: int, entry: Entry) -> int:
     """Fill `entry` from just after its opening brace; return the position after the closing one."""
-    scope, label = Scope(), None
+    scope, label, message = Scope(), None, None
     while scope:
         if not (match := _STATEMENT.match(text, position)):
             raise PtxError(f"the body of {entry.name} is not closed")
@@ -160,6 +160,12 @@ def _body(text: str, position: int, entry: Entry) -> int:
             _declare_registers(statement, scope)
         elif statement.startswith(".branchtargets"):
             scope.jump_tables[label] = re.findall(_NAME, statement)[1:]
+        elif statement.startswith(".param") and scope.parent:
+            pass  # An argument of a call.
+        elif argument := re.fullmatch(r"st\.param\.\w+\s+\[(\w+)[^,]*,\s*(\S+)", statement):
+            message = argument[2] if argument[1] == "param0" else message
+        elif re.match(r"call(\.uni)?\s+__assertfail\b", statement):  # No other call is known.
+            entry.instructions.append(Instruction("assert", None, "assertfail", [message], scope))
         elif statement.startswith("."):
             entry.variables.append(_variable(statement))
         elif parts := _INSTRUCTION.fullmatch(statement):

@@ -1,0 +1,83 @@
+"""Gives each torch.cuda.CUDAGraph its keys (see _keys/captured.py), by wrapping its methods.
+
+torch 2.11 has no hooks for a graph, and later releases swallow what a hook raises.
+"""
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+from torch.cuda import CUDAGraph
+
+from .._keys.captured import Capture
+from .._torch import compilers
+from .._torch.stack import is_called_by_torch
+from .wrappers import replace
+
+_captures: "weakref.WeakKeyDictionary[CUDAGraph, Capture]" = weakref.WeakKeyDictionary()
+_lasting: list[contextlib.ExitStack] = []  # Undoes the wrappers that a graph needs while it lives.
+
+
+def watch(undo: contextlib.ExitStack) -> None:
+    if torch.version.cuda is None:  # Telling captures apart needs NVIDIA's driver.
+        return
+    if not _lasting:
+        _lasting.append(lasting := contextlib.ExitStack())
+        for name, wrapper in _WRAPPERS.items():
+            replace(lasting, CUDAGraph, name, wrapper)
+    undo.callback(_unwrap_if_unused)
+    replace(undo, CUDAGraph, "capture_begin", _begin)
+    undo.callback(setattr, compilers, "graphs_have_keys", False)
+    compilers.graphs_have_keys = True
+
+
+def _unwrap_if_unused() -> None:
+    if not _captures:
+        _lasting.pop().close()
+
+
+def _begin(original: Any, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> None:
+    original(graph, *args, **kwargs)
+    _captures[graph] = Capture()
+
+
+def _end(original: Any, graph: CUDAGraph) -> None:
+    try:
+        original(graph)
+    finally:
+        if (capture := _captures.get(graph)) is not None:
+            capture.end()
+            if not capture.is_needed():
+                del _captures[graph]
+
+
+def _replay(original: Any, graph: CUDAGraph) -> None:
+    if (capture := _captures.get(graph)) is not None:
+        capture.refill()
+    original(graph)
+
+
+def _reset(original: Any, graph: CUDAGraph) -> None:
+    original(graph)
+    if (capture := _captures.pop(graph, None)) is not None:
+        capture.end()
+
+
+def _handle(original: Any, graph: CUDAGraph) -> Any:
+    if (capture := _captures.get(graph)) and capture.has_draws() and not is_called_by_torch():
+        raise RuntimeError(
+            "under fastnoise.install this graph gets its keys from replay(), so a launch through"
+            " CUDA's own handle would repeat the noise; call replay(), or draw with"
+            " generator=fastnoise.Generator(seed)"
+        )
+    return original(graph)
+
+
+_WRAPPERS = {
+    "capture_end": _end,
+    "replay": _replay,
+    "reset": _reset,
+    "raw_cuda_graph": _handle,
+    "raw_cuda_graph_exec": _handle,
+}

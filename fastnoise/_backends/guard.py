@@ -111,8 +111,8 @@ def _probe(
         run(across._replace(shifts=across.spans[0] * traits.input), from_memory)
         # In phase, and several of the largest tiles.
         run(fed(job((5120, 4002, 5500)), 40), by_value)
-    if variant.dtype in _HALVES and not (traits.reads_output or traits.input):
+    if variant.dtype in _HALVES and not traits.reads_output and traits.name != "dropout":
         halfway = 2.0**-30, 1 + torch.finfo(dtype).eps / 2  # This shift puts every result there.
-        ties = job((10752, 4002, 5500))._replace(constants=(*halfway, *constants[2:]))
-        run(ties, by_value, *[Dim(403, 1, 1)] * variant.strided)
+        ties = fed(job((10752, 4002, 5500)), 0)._replace(constants=(*halfway, *constants[2:]))
+        run(ties, by_value, *[Dim(403, 1, 1, shift=int(traits.input))] * variant.strided)
     return out.cpu()

@@ -79,7 +79,7 @@ def _general(
             checks.operand(operand.name, value, tensors)
     for tensor in tensors if keys.by_row else ():
         checks.rows(keys.rows(), tensor)
-    involved, draw = tensors + request.tensors(), (tensors, request, keys, formula, kept)
+    involved, draw = tensors + request.tensors(), (tensors, request, keys, formula, kept, new)
     result = route(involved, _fill_now, _fill_now, traced.fill, *draw)  # `_Draw` knows DTensors.
     if formula is None:
         return target
@@ -152,6 +152,7 @@ def _fill_now(
     keys: Source,
     formula: Formula | None,
     kept: list[Key] | None,
+    new: bool,
 ) -> Tensor | None:
     """Returns the formula's result, if anything was drawn."""
     draw = _Draw(tensors, request, keys)
@@ -163,6 +164,8 @@ def _fill_now(
         kept.append(key)
     if formula is None or unscaled is None:
         draw.write(key)
+        if not new:
+            increment_version(draw.written)
         return None
     unscaled.write(key)
     out = formula(tensors[0])
@@ -200,6 +203,7 @@ class _Draw:
                 self._sharded.append(tensor)
             else:
                 windows.append(window)
+        self.written = [window.tensor for window in windows] + self._sharded
         self._plan = Plan(operation, scalars, windows, keys.by_row)
         if self.count and any(each is not None for each in request.operands_to_validate()):
             request.with_operands(_local).check_values()
@@ -216,4 +220,3 @@ class _Draw:
         for tensor in self._cleared:
             tensor.zero_()  # Tells autograd that the old values no longer matter.
         self._plan.run(key)
-        increment_version(self._sharded)

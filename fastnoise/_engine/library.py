@@ -269,6 +269,8 @@ def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new
         if windows and not any(index):
             request.check_values()
         plan.run(key[index].contiguous())
+    if not new:
+        torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor.numel()])
 
 
 def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:

@@ -53,7 +53,6 @@ class Plan:
                 raise RefusedTypeError(f"a {kind} is not plain memory; fill a plain tensor")
             check_memory(each)
         self._operation, self._scalars, self._by_row = operation, scalars, by_row
-        self._windows = windows
         self._steps: list[Callable[[Key], None]] = []
         self._converted: dict[tuple[Any, ...], Tensor] = {}  # Operands that the jobs point to.
         self._keys: dict[torch.device, Key] = {}
@@ -69,7 +68,6 @@ class Plan:
         self._keys.clear()
         for step in self._steps:
             step(key)
-        torch.autograd.graph.increment_version([window.tensor for window in self._windows])
 
     def _add_jobs(self, windows: Sequence[Window], copy: bool = False) -> bool:
         """False if no kernel can write to one of the windows where it lies."""

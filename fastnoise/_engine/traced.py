@@ -28,6 +28,7 @@ def fill(
     source: Source,
     formula: Callable[[Tensor], Tensor] | None,
     kept: object = None,
+    new: bool = False,
 ) -> Tensor | None:
     """Returns the formula's result, if anything was drawn. It adds no key to `kept`."""
     if not is_dynamo_compiling():

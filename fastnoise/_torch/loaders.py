@@ -141,8 +141,9 @@ def _accelerate(found: Callers, called: str, owner: Any) -> None:
             found.resumes |= loader.next_iter_state is not None
             found.begun = loader._initial_iter_for_state_dict and loader.num_workers > 0
         fetched = 2 + loader.num_workers * (loader.prefetch_factor or 0)
-        with contextlib.suppress(TypeError):  # A batch sampler need not have a size.
-            found.peek = fetched * owner.total_batch_size
+        if "DataLoaderShard" in kinds:  # A dispatcher's total_batch_size raises for most datasets.
+            with contextlib.suppress(TypeError):  # A batch sampler need not have a size.
+                found.peek = fetched * owner.total_batch_size
 
 
 def _stateful_loader(found: Callers, function: str, local: dict[str, Any]) -> None:

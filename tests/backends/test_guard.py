@@ -245,9 +245,12 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         if TRAITS[variant.op].input:
             given = (ctypes.c_char * out.nbytes).from_address(job.shifts)
             x = old if job.shifts == start else torch.frombuffer(given, dtype=dtype)
+        if variant.op == CODES["dropout"]:
             exact = float(torch.tensor(job.constants[1])) * x.double() * (out != 0)
             round_once(out, exact, exact.float().double())
             return
+        if variant.op == CODES["slopes"]:  # They are uniform values, where x is not positive.
+            job = job._replace(op=CODES["uniform"], shifts=0)
 
         def wide(buffer, *constants):
             spans = list(job.spans)
@@ -259,7 +262,7 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         z = wide(torch.zeros_like(old), 1.0, 0.0, -9.0, 9.0, *job.constants[4:])
         shift = old.double() if TRAITS[variant.op].reads_output else job.constants[1]
         exact = float(torch.tensor(job.constants[0])) * z + shift
-        round_once(out, exact, twice)
+        round_once(out, exact.where(x <= 0, 1) if TRAITS[variant.op].input else exact, twice)
 
     with pytest.raises(RuntimeError, match="differ"):
         guard.check(rounding_once, targets.CPU, variant)

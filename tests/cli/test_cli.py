@@ -112,7 +112,8 @@ def test_the_digests_reach_every_kernel(monkeypatch):
         for case, shape in answers.LONG_DRAWS[1] + answers.LONG_DRAWS[2]:
             case.run(shape if case.draw == "multinomial" else (9, 7)[: len(shape)], targets.CPU)
     sort_keys = Variant(CODES["permutation"], DTYPE_CODES[torch.int64], True)  # Short, on a GPU.
-    assert reached | {sort_keys} == set(VARIANTS)
+    slopes = {each for each in VARIANTS if each.op == CODES["slopes"]}  # Only `install` has them.
+    assert reached | {sort_keys} | slopes == set(VARIANTS)
 
 
 def test_info_says_why_a_back_end_was_passed_over(capsys):

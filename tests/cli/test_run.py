@@ -141,7 +141,7 @@ def test_bad_usage(arguments, capsys):
 def test_a_child_that_has_no_fastnoise_runs_and_is_told(tmp_path):
     venv.create(tmp_path / "other")
     (tmp_path / "torch.py").touch()
-    python = next(tmp_path.glob("other/*/python*"))
+    python = tmp_path / "other" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     child = [str(python), "-c", "import torch; print('ran')"]
     program = f"import subprocess; subprocess.run({child}, cwd={str(tmp_path)!r}, check=True)"
     command = [sys.executable, "-m", "fastnoise", "run", "-c", program]

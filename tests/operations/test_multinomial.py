@@ -248,7 +248,7 @@ def test_bad_keys_and_freed_weights():
         multinomial(freed(), 1)
     with pytest.raises(TypeError, match=r"got torch\.uint8"):  # As an exported program might be.
         torch.ops.fastnoise.multinomial(torch.ones(3).byte(), torch.zeros(3).long(), 2, True)
-    with pytest.raises(ValueError, match="one generator and not a list"):
+    with pytest.raises(ValueError, match="one generator or seed, not a list"):
         multinomial(torch.ones(2), 1, generator=[Generator(1), Generator(2)])
     with pytest.raises(ValueError, match="got 1 generators"):
         multinomial(torch.ones(2, 3), 1, generator=[Generator(1)])

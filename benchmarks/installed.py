@@ -175,10 +175,10 @@ def rows(device):
 
 
 @contextlib.contextmanager
-def setting(row, name, device):
+def setting(row, name):
     """Put it round a contender's turn. Installing takes too long to be part of a step."""
     if row.size == SIZE and name != TORCH:
-        fastnoise.install(strict=device == "cpu")  # A GPU's fused attention would be refused.
+        fastnoise.install(strict=True)
     try:
         yield
     finally:

@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from benchmarks import sass
 from fastnoise._backends import triton
 from fastnoise._backends.cuda import nvrtc
-from fastnoise._backends.job import CODES, TRAITS, Variant
+from fastnoise._backends.job import CODES, TRAITS, AttentionVariant, Variant
+from fastnoise._backends.triton import attention
 
 # Instructions for each element: at an offset in phase with the memory, and then at any other.
 BUDGETS = {
@@ -45,6 +46,12 @@ BUDGETS = {
     torch.bool: {"CUDA bernoulli": (13.5,), "Triton bernoulli": (14.5,)},
     torch.int32: {"CUDA integers": (18,), "Triton integers": (27,)},
     torch.int64: {"CUDA integers": (23,), "CUDA choice": (46,)},
+}
+# For each score of bfloat16 attention, in its three kernels. By the head size and the mask.
+ATTENTION_BUDGETS = {
+    (64, "causal"): (30, 30, 40),
+    (128, "causal"): (30, 30, 70),
+    (64, "boolean"): (30, 30, 52),
 }
 TORCHS = {torch.float32: b"Iff", torch.bfloat16: b"IN3c108BFloat16Ef"}  # As in mangled names.
 
@@ -89,6 +96,19 @@ def ours(dtype):
             yield count(f"{name}, odd offset", dtype, code, budgets[1], shuffling)
 
 
+def attention_counts():
+    target = GPUTarget("cuda", 90, 32)
+    for (width, mask), budgets in ATTENTION_BUDGETS.items():
+        masks = mask == "causal", torch.bool if mask == "boolean" else None
+        variant = AttentionVariant(torch.bfloat16, width, width, *masks, True)
+        for kernel, budget in zip(attention.KERNELS, budgets, strict=True):
+            tiles = attention.default_tiles(kernel, variant, target)
+            code = sass.disassemble(attention.compile(kernel, variant, target, tiles).asm["cubin"])
+            each = len(sass.product_loop(code)) * 32 * tiles.warps / (tiles.queries * tiles.keys)
+            name = f"Attention, {kernel}, head size {width}, {mask}"
+            yield Count(name, variant.dtype, each, budget, code.registers, code.spilled_bytes)
+
+
 def torchs():
     """From torch's CUDA library, which takes a minute to unpack."""
     library = Path(torch.__file__).parent / "lib/libtorch_cuda.so"
@@ -116,7 +136,7 @@ def torchs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ours", action="store_true", help="leave out torch's kernels")
-    counts = [each for dtype in BUDGETS for each in ours(dtype)]
+    counts = [each for dtype in BUDGETS for each in ours(dtype)] + [*attention_counts()]
     counts += [] if parser.parse_args().ours else torchs()
     print("| Kernel | dtype | Instructions per element | Budget | Registers | Spilled bytes |")
     print("| --- " * 6 + "|")

@@ -67,6 +67,16 @@ def loops(code):
     return [body for *_, body in found]
 
 
+def product_loop(code):
+    """The instructions of the first loop that multiplies matrices, which is the main one."""
+    for end, line in code.instructions.items():
+        if (begin := branch_target(line)) is not None and begin < end:
+            body = [code.instructions[at] for at in range(begin, end + 16, 16)]
+            if any("MMA" in each for each in body):
+                return body
+    raise ValueError("no loop multiplies matrices")
+
+
 def is_wide(body):
     return set(map(stored_bytes, body)) == {0, 16}
 

@@ -117,7 +117,7 @@ def test_speed(benchmark, device, threads, row, name):
         contender=name,
     )
     backend = "triton" if name == TRITON else "auto"
-    with fastnoise.use_backend(backend), installed.setting(row, name, device):
+    with fastnoise.use_backend(backend), installed.setting(row, name):
         if name not in current:
             current[name] = prepare(row, name, device, current["arguments"])
         batch, count, rounds = current[name]

@@ -11,6 +11,7 @@ from ._backends import use_backend
 from ._checkpoint import checkpoint
 from ._install import install, uninstall
 from ._keys.generator import Generator
+from ._operations.attention import scaled_dot_product_attention
 from ._operations.bernoulli import bernoulli_
 from ._operations.dropout import dropout
 from ._operations.exponential import exponential_
@@ -47,6 +48,7 @@ __all__ = [
     "randn_like",
     "randperm",
     "replay",
+    "scaled_dot_product_attention",
     "trunc_normal_",
     "uniform_",
     "uninstall",

@@ -6,7 +6,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from fastnoise._backends import triton as backend
-from simulated_gpu.ptx import lasting_module
+from simulated_gpu.ptx import lasting_module, rounded
 
 from .simulated_cuda import one_at_a_time
 
@@ -36,8 +36,10 @@ def load(variant, arch, memory, **tuning):
 
 def run(compiled, memory, programs, args, **options):
     """Does what Triton's launcher does, given the arguments that are not constexpr."""
-    metadata = compiled.metadata
-    kernel = lasting_module(compiled.asm["ptx"]).kernels[metadata.name]
+    metadata, ptx = compiled.metadata, compiled.asm["ptx"]
+    kernel = lasting_module(rounded(ptx) if "attention" in metadata.name else ptx).kernels[
+        metadata.name
+    ]
     types = tuple(kind for kind in compiled.src.signature.values() if kind != "constexpr")
     scratch = [bytes(8)] * 2  # Pointers that Triton appends.
     packed = [*_pack(types, args), *scratch]

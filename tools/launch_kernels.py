@@ -7,9 +7,23 @@ import torch
 
 from fastnoise import _backends
 from fastnoise._backends import cpu, guard, sampler, selfcheck
-from fastnoise._backends.job import DTYPES, TRAITS, VARIANTS, Dim, Job, Kernel, Variant
+from fastnoise._backends.job import (
+    DTYPES,
+    TRAITS,
+    VARIANTS,
+    AttentionVariant,
+    Dim,
+    Job,
+    Kernel,
+    Variant,
+)
+from fastnoise._operations.attention import flash
 
 COUNT = 4099  # Whole tiles, and then a part of a vector.
+ATTENTION = [
+    AttentionVariant(torch.bfloat16, 64, 64, True, None, True),
+    AttentionVariant(torch.float16, 128, 72, False, torch.bool, False),
+]
 
 
 def fill_to_the_end(kernel: Kernel, variant: Variant, device: torch.device) -> torch.Tensor:
@@ -40,6 +54,10 @@ def main() -> None:
         print(f"{name}: {len(kernels)} kernels give the CPU's bits", flush=True)
         for dtype in DTYPES[:4] if name in _backends.SAMPLER_LOADERS else ():
             sampler.check(_backends.SAMPLER_LOADERS[name](device, dtype), device, dtype)
+    for variant in ATTENTION:  # Their first-use check runs all three kernels.
+        _backends.attention_for(device, variant, flash.check)
+    if _backends.failures:
+        raise SystemExit(str(_backends.failures))
 
 
 if __name__ == "__main__":

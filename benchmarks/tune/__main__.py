@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from benchmarks.tune import attention
 from benchmarks.tune.candidates import IN_USE, RELEASED, candidates
 from benchmarks.tune.cases import CASES
 from benchmarks.tune.gpu import Gpu
@@ -17,9 +18,8 @@ from fastnoise._backends import cpu, guard
 KEY = 0x0123456789ABCDEF, 7, 2**40, 0
 LIMIT = "fill_"
 WORTHWHILE = 1.02
-PAST_THE_CACHE = (
-    2**28
-)  # Bytes. A replay rotates through this much memory, if its draws are not too many.
+# Bytes. A replay rotates through this much memory, if its draws are not too many.
+PAST_THE_CACHE = 2**28
 
 
 def load_all(gpu, variants):
@@ -63,6 +63,10 @@ def race(gpu, case, kernels, turns):
         for name, kernel in kernels.items()
     }
     timers[LIMIT] = gpu.timer(lambda: [out.fill_(1.5) for out in outs])
+    return in_turns(timers, turns, draws)
+
+
+def in_turns(timers, turns, draws=1):
     times = {name: [] for name in timers}
     for turn in range(turns):
         for name in random.Random(turn).sample(list(timers), len(timers)):
@@ -75,7 +79,7 @@ def gain(times, name):
     return statistics.median(a / b for a, b in zip(times[IN_USE], times[name], strict=True))
 
 
-def main(arguments=None, gpu=None, cases=CASES):
+def main(arguments=None, gpu=None, cases=(*CASES, *attention.CASES)):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the cases whose names contain this")
     parser.add_argument("--turns", type=int, default=15)
@@ -86,18 +90,24 @@ def main(arguments=None, gpu=None, cases=CASES):
     if not (cases := [case for case in cases if options.only in str(case)]):
         return f"no case's name contains {options.only!r}"
     gpu = gpu or Gpu()
-    kernels = load_all(gpu, list(dict.fromkeys(case.variant for case in cases)))
+    noise = [case for case in cases if not isinstance(case, attention.Case)]
+    kernels = load_all(gpu, list(dict.fromkeys(case.variant for case in noise)))
     print(f"{gpu.name}: median microseconds of {options.turns} turns\n")
     print(f"| Case | {IN_USE} | {RELEASED} | {LIMIT} | Winners, by over {WORTHWHILE - 1:.0%} |")
     print("| --- " * 5 + "|")
     details = []
     for case in cases:
-        check(gpu, case, kernels[case.variant])
-        times = race(gpu, case, kernels[case.variant], options.turns)
+        if case in noise:
+            check(gpu, case, kernels[case.variant])
+            times = race(gpu, case, kernels[case.variant], options.turns)
+        else:
+            works = attention.works(gpu.device, case)
+            times = in_turns({name: gpu.timer(work) for name, work in works.items()}, options.turns)
         shown = {name: f"{statistics.median(each):.1f}" for name, each in times.items()}
-        gains = sorted(((gain(times, name), name) for name in kernels[case.variant]), reverse=True)
+        gains = sorted(((gain(times, name), name) for name in times if name != LIMIT), reverse=True)
         winners = [f"{name} ({by:.2f}x)" for by, name in gains[:3] if by > WORTHWHILE]
-        cells = case, shown[IN_USE], shown[RELEASED], shown[LIMIT], "; ".join(winners) or "none"
+        others = (shown.get(name, "") for name in (RELEASED, LIMIT))
+        cells = case, shown[IN_USE], *others, "; ".join(winners) or "none"
         print("|", " | ".join(map(str, cells)), "|", flush=True)
         details += [f"\n{case}", *(f"{shown[name]:>9} {by:.3f}x {name}" for by, name in gains)]
     print(*details * options.all, sep="\n")

@@ -3,6 +3,7 @@
 A back end is a function `load(device, variant)` that returns a Kernel (see job.py) or raises.
 """
 
+import atexit
 import contextlib
 import contextvars
 import functools
@@ -19,7 +20,7 @@ from .._torch.stack import warn
 from . import cpu, cuda, guard, sampler
 from .capture import outside_capture
 from .cuda import sampler as cuda_sampler
-from .job import Kernel, Variant
+from .job import AttentionVariant, Kernel, Variant
 
 NAMES = ("auto", "cuda", "triton", "cpu", "cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-portable")
 
@@ -28,6 +29,12 @@ def _load_triton(device: torch.device, variant: Variant) -> Kernel:
     from . import triton  # Slow to import, and often absent.
 
     return triton.load(device, variant)
+
+
+def _load_attention(device: torch.device, variant: AttentionVariant) -> Any:
+    from .triton import attention
+
+    return attention.load(device, variant)
 
 
 LOADERS = {"cuda": cuda.load, "triton": _load_triton}
@@ -43,7 +50,8 @@ def _valid(name: str, what: str) -> str:
 _DEFAULT = _valid(os.environ.get("FASTNOISE_BACKEND") or "auto", "FASTNOISE_BACKEND")
 forced = contextvars.ContextVar("forced", default=_DEFAULT)
 failures: dict[tuple[str, torch.device], str] = {}
-_kernels: dict[tuple[str, torch.device, Variant | torch.dtype], Any] = {}  # And Samplers.
+_kernels: dict[tuple[str, torch.device, Any], Any] = {}  # By name, device and variant.
+atexit.register(_kernels.clear)  # Any later, Triton could not unload its kernels, and would say so.
 # What `choose` has answered, by the forced name. The shortcut (csrc/python/call.h) runs nothing
 # else. For a GPU these are kernels by their `number`, and for the CPU the index of a path.
 chosen: dict[str, dict[int, Kernel]] = {}
@@ -115,6 +123,21 @@ def sampler_for(device: torch.device, dtype: torch.dtype) -> sampler.Sampler | N
         is_loaded = _loaded(key, SAMPLER_LOADERS["cuda"], sampler.check)
         if not is_loaded and forced.get() == "auto":
             warn(f"{_refusal('cuda', device)}. Falling back; the values stay the same.")
+    return _kernels.get(key)
+
+
+def attention_for(device: torch.device, variant: AttentionVariant, check: Any) -> Any:
+    """Flash attention kernels that have passed `check`, if the device and the back end have any."""
+    if forced.get().startswith("cpu") or ("attention", device) in failures:
+        return None
+    if (key := ("attention", device, variant)) not in _kernels:
+        if torch.cuda.get_device_capability(device) < (8, 0):  # Triton needs this.
+            return None
+        if not _loaded(key, _load_attention, check):
+            warn(
+                f"fastnoise cannot use its flash attention on {device}:"
+                f" {failures['attention', device]}. A slower way takes over, with the same mask."
+            )
     return _kernels.get(key)
 
 

@@ -66,6 +66,17 @@ class Variant(NamedTuple):
     strided: bool
 
 
+class AttentionVariant(NamedTuple):
+    """Names one set of the flash attention kernels."""
+
+    dtype: torch.dtype
+    width: int  # Of a query or a key. This and the next are multiples of 8.
+    value_width: int
+    causal: bool
+    mask: torch.dtype | None
+    whole_blocks: bool  # Whether every row of scores starts a Philox block.
+
+
 VARIANTS = [
     Variant(op, dtype, strided)
     for op, traits in enumerate(TRAITS)

@@ -78,7 +78,7 @@ def _general(
         if value is not None:
             checks.operand(operand.name, value, tensors)
     for tensor in tensors if keys.by_row else ():
-        checks.rows(keys.rows(), tensor)
+        checks.rows(keys.rows(), tensor.shape)
     involved, draw = tensors + request.tensors(), (tensors, request, keys, formula, kept, new)
     result = route(involved, _fill_now, _fill_now, traced.fill, *draw)  # `_Draw` knows DTensors.
     if formula is None:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
 from .. import _C, _checks
@@ -25,7 +24,7 @@ from .._keys.source import TAKEN, Key, Source, rows_of
 from .._keys.tables import from_tensors, key_table
 from .._torch import compilers
 from .._torch.devices import capturing, upload
-from .._torch.tensors import is_tracked, over
+from .._torch.tensors import has_tangent, is_tracked, over
 from .._torch.tracing import below_autograd, traced, transformed, uncompiled
 from .operation import BY_CODE, Request, is_known
 from .plan import Plan, Window, positions
@@ -358,9 +357,7 @@ def _multiplied_autograd(
         with below_autograd():
             noise = multiplied(ones, key, op, scalars, variables)
         return (input * noise).to(input.dtype)
-    # A graph opens a dual level without telling Python, so `is_tracked` may miss a tangent.
-    dual = not input.is_inference() and unpack_dual(input, level=0).tangent is not None
-    if dual or is_tracked(input):
+    if is_tracked(input) or has_tangent(input, in_graph=True):
         return Multiplied.apply(input, key, variables, lambda: (op, scalars))
     with below_autograd():
         return multiplied(input, key, op, scalars, variables)

@@ -90,7 +90,7 @@ def _traced(input: Tensor, draw: Draw) -> Tensor:
     request, keys = operation.request((*scalars, input)), source(*key_arguments)
     checks.listed(input, operation.dtypes)
     if keys.by_row:
-        checks.rows(keys.rows(), input)
+        checks.rows(keys.rows(), input.shape)
     if not is_dynamo_compiling() and keys.taken is None:
         traced.check_now([input], request, keys, inplace)
         if inplace and not in_memory(input):

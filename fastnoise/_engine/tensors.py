@@ -1,6 +1,6 @@
 """Checks of the tensors that a draw writes and reads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -26,18 +26,22 @@ def operand(name: str, value: Tensor, targets: list[Tensor]) -> None:
     for target in targets:
         if value.device != target.device and not (value.is_cpu and value.dim() == 0):
             raise RefusedValueError(f"{name} is on {value.device}; move it to {target.device}")
-        pairs = zip(reversed(value.shape), reversed(target.shape), strict=False)
-        if value.dim() > target.dim() or any(have != 1 and have != want for have, want in pairs):
+        if not broadcasts(value.shape, target.shape):
             raise RefusedValueError(
                 f"{name} has shape {tuple(value.shape)}, which does not broadcast to the tensor's"
                 f" {tuple(target.shape)}"
             )
 
 
-def rows(keys: int, tensor: Tensor) -> None:
-    if tensor.shape[:1] != (keys,):
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and not any(have != 1 and have != want for have, want in pairs)
+
+
+def rows(keys: int, shape: Sequence[int]) -> None:
+    if tuple(shape[:1]) != (keys,):
         raise RefusedValueError(
-            f"got {keys} generators or seeds for a tensor of shape {tuple(tensor.shape)}; give one"
+            f"got {keys} generators or seeds for a tensor of shape {tuple(shape)}; give one"
             " for each row of dimension 0"
         )
 

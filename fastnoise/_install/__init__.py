@@ -10,18 +10,21 @@ import torch
 
 from .._torch import dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
-from . import compiled, cuda_graphs, dropout, kernels, notices, seeding, selective, sharded
+from . import compiled, cuda_graphs, kernels, notices, seeding, selective, sharded
+from .settings import Settings, settings
 from .table import Kind, row_of
+from .wrappers import replace
 
 _lock = threading.Lock()
 _undo: contextlib.ExitStack | None = None
 
 
-def install(strict: bool = False) -> None:
+def install(strict: bool = False, *, attention: str = "fastnoise") -> None:
     """Makes torch's own random operators draw from fastnoise, in the whole process.
 
     `torch.manual_seed` then gives the same random numbers on every device. The few draws that
-    still depend on the device warn, or with `strict` raise. A second call can only add `strict`.
+    still depend on the device warn, or with `strict` raise. With `attention="torch"`, a GPU keeps
+    torch's fused attention, whose dropout is one of those. A second call can only add options.
 
     >>> fastnoise.install()
     >>> _ = torch.manual_seed(0)
@@ -32,12 +35,11 @@ def install(strict: bool = False) -> None:
     True
     """
     global _undo
-    if not isinstance(strict, bool):
-        raise TypeError(f"strict must be True or False; got {strict!r}")
+    (asked := Settings(strict, attention)).check()
     with _lock:
         if _undo is None:
-            undo = contextlib.ExitStack()
-            try:
+            with contextlib.ExitStack() as undo:
+                undo.callback(settings.reset)
                 undo.callback(notices.reset)
                 _register(undo)
                 graphs.keep_apart(undo, compiled.TAG)
@@ -45,11 +47,10 @@ def install(strict: bool = False) -> None:
                 cuda_graphs.watch(undo)
                 sharded.cover_factories(undo)
                 _pass_on(undo)
-            except BaseException:
-                undo.close()
-                raise
-            _undo = undo
-        notices.strict |= strict
+                _undo = undo.pop_all()
+        if attention == "torch" != settings.attention:
+            graphs.keep_apart(_undo, " attention=torch")
+        vars(settings).update(asked.chosen())
 
 
 def uninstall() -> None:
@@ -65,38 +66,42 @@ class _Inherited:
     """Unpickling it installs fastnoise, as it was installed where it was pickled."""
 
     def __reduce__(self) -> Any:
-        return (_inherit, (notices.strict,)) if _undo else (tuple, ())
+        return (_inherit, (settings.chosen(),)) if _undo else (tuple, ())
 
 
-def _inherit(strict: bool) -> _Inherited:
-    install(strict)
+def _inherit(options: dict[str, Any]) -> _Inherited:
+    install(**options)
     return _Inherited()
 
 
 def _pass_on(undo: contextlib.ExitStack) -> None:
-    """A spawned process gets a pickled copy of these settings, and so draws as a forked one."""
-    settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    settings[__name__] = _Inherited()
-    undo.callback(settings.pop, __name__, None)
+    """A spawned process gets a pickled copy of this dictionary, and so draws as a forked one."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    config[__name__] = _Inherited()
+    undo.callback(config.pop, __name__, None)
 
 
 def _register(undo: contextlib.ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
     undo.callback(dispatcher.unregister, library)
     for name, operator in dispatcher.random_operators().items():
-        _take_over(library, operator, name)
+        _take_over(undo, library, operator, name)
 
 
-def _take_over(library: Any, operator: Any, name: str) -> None:
+def _take_over(undo: contextlib.ExitStack, library: Any, operator: Any, name: str) -> None:
     def intercept(key: str, make: Any, with_keys: bool = True) -> None:
         dispatcher.intercept(library, operator, key, functools.partial(make, operator), with_keys)
 
     row = row_of(name)
     kind = row.kind
     if dispatcher.has_kernel(operator, IMPLICIT):  # torch takes it apart before any device.
+        if row.whole:
+            intercept(IMPLICIT, row.whole)
         if kind is Kind.OURS:
-            intercept(IMPLICIT, dropout.kernel)
-            intercept(TRANSFORMS, dropout.kernel)
+            intercept(TRANSFORMS, row.whole)
+    elif row.is_fused_attention:
+        for owner, attribute in dispatcher.ways_from_python(operator):
+            replace(undo, owner, attribute, functools.partial(kernels.warned, operator))
     elif kind is Kind.WARNS:
         intercept(EVERY_DEVICE, kernels.warning)
     elif kind is not Kind.NO_DRAW:

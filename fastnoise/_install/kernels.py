@@ -19,9 +19,7 @@ from . import fallback, notices
 from .table import row_of
 
 _GPU_SEED = (
-    "an unbounded random_ from a GPU's torch.Generator depends on the device; give it bounds. If it"
-    " is cuDNN that seeds the dropout of a recurrent layer in this way, run the layer under"
-    " torch.backends.cudnn.flags(enabled=False)"
+    "an unbounded random_ from a GPU's torch.Generator depends on the device; give it bounds"
 )
 
 
@@ -130,13 +128,24 @@ def _is_idle(given: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
 
 def warning(operator: Any, original_kernel: Kernel) -> Kernel:
     """For a draw that stays torch's."""
-    names, message = dispatcher.parameters(operator), row_of(operator.name()).warning
-    rate = next((names.index(each) for each in ("dropout_p", "dropout") if each in names), None)
 
     def kernel(dispatch_keys: Any, *args: Any, **kwargs: Any) -> Any:
-        has_no_dropout = rate is not None and not any(args[rate : rate + 1])  # The usual case.
-        if not has_no_dropout and draws(*modes.describe(operator, args, kwargs), args):
-            notices.not_reproduced(message)
-        return original_kernel(dispatch_keys, *args, **kwargs)
+        return warned(operator, functools.partial(original_kernel, dispatch_keys), *args, **kwargs)
 
     return kernel
+
+
+def warned(operator: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rate = _place_of_rate(operator)
+    has_no_dropout = rate is not None and not (
+        any(args[rate : rate + 1]) or kwargs.get("dropout_p")
+    )
+    if not has_no_dropout and draws(*modes.describe(operator, args, kwargs), args):
+        notices.not_reproduced(row_of(operator.name()).warning)
+    return original(*args, **kwargs)
+
+
+@functools.cache
+def _place_of_rate(operator: Any) -> int | None:
+    names = dispatcher.parameters(operator)
+    return next((names.index(each) for each in ("dropout_p", "dropout") if each in names), None)

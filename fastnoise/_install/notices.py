@@ -1,14 +1,12 @@
 """What `install` says about a draw that it cannot make the same everywhere."""
 
 from .._torch.stack import warn
+from .settings import settings
 
-strict = False
 _said: set[str] = set()
 
 
 def reset() -> None:
-    global strict
-    strict = False
     _said.clear()
 
 
@@ -20,6 +18,6 @@ def warn_once(message: str) -> None:
 
 def not_reproduced(message: str) -> None:
     """Call it before the draw."""
-    if strict:
+    if settings.strict:
         raise RuntimeError(f"under fastnoise.install(strict=True), {message}")
     warn_once(message)

@@ -14,7 +14,7 @@ from .._operations.integers import INTEGERS
 from .._operations.normal import NORMAL
 from .._operations.permutation import SORT_KEYS
 from .._operations.uniform import UNIFORM
-from . import draws
+from . import attention, draws, dropout, recurrent
 
 
 class Kind(enum.Enum):
@@ -34,6 +34,10 @@ class Row(NamedTuple):
     traced: bool = False  # A compiler traces into `draw`, which is mostly arithmetic to be fused.
     widened: bool = False  # torch has it in half precision on a GPU, but not on the CPU.
     needs_host: bool = False  # It ends in the fallback, which no CUDA graph can capture.
+    # Makes the kernel of an operator that torch would take apart before any device saw it.
+    whole: Callable[..., Any] | None = None
+    # It is watched where Python calls it. In the dispatcher that would slow every attention.
+    is_fused_attention: bool = False
     warning: str = ""
 
 
@@ -60,7 +64,9 @@ _ROWS = {
     "random_.to": _ours(draws.random_to),
     "randperm.generator_out": Row(Kind.OURS, draws.randperm, partial(randperm_kernel, SORT_KEYS)),
     "multinomial multinomial.out": _ours(draws.choose),
-    "dropout dropout_": Row(Kind.OURS),  # See dropout.py.
+    "dropout dropout_": Row(Kind.OURS, whole=dropout.kernel),
+    "scaled_dot_product_attention": Row(Kind.OURS, whole=attention.kernel),
+    "gru.* lstm.* rnn_relu.* rnn_tanh.*": Row(Kind.COMPOSITE, whole=recurrent.kernel),
     "native_dropout": _ours(draws.native_dropout, traced=True),
     "rrelu_with_noise rrelu_with_noise.out": Row(Kind.OURS, draws.rrelu, traced=True),
     "rrelu_with_noise_": Row(Kind.OURS, draws.rrelu_, traced=True),
@@ -71,10 +77,10 @@ _ROWS = {
     """: Row(Kind.COMPOSITE, needs_host=True),
     """
     _scaled_dot_product_attention_math.* alpha_dropout.* alpha_dropout_.* bernoulli.* exponential.*
-    feature_alpha_dropout.* feature_alpha_dropout_.* feature_dropout.* feature_dropout_.* gru.*
-    lstm.* native_dropout.* normal.* normal_functional.* rand.* rand_like.* randint.* randint_like.*
-    randn.* randn_like.* random.* randperm.* rnn_relu.* rnn_tanh.* rrelu.* rrelu_.*
-    rrelu_with_noise_functional.* scaled_dot_product_attention.* uniform.*
+    feature_alpha_dropout.* feature_alpha_dropout_.* feature_dropout.* feature_dropout_.*
+    native_dropout.* normal.* normal_functional.* rand.* rand_like.* randint.* randint_like.*
+    randn.* randn_like.* random.* randperm.* rrelu.* rrelu_.*
+    rrelu_with_noise_functional.* uniform.*
     """: Row(Kind.COMPOSITE),
     # Some refuse dropout, and some repeat in backward what a forward kernel drew.
     """
@@ -83,15 +89,17 @@ _ROWS = {
     _nested_tensor_softmax_with_shape.* _scaled_dot_product_cudnn_attention_backward.*
     _scaled_dot_product_efficient_attention_backward.* _scaled_dot_product_flash_attention_for_cpu.*
     """: Row(Kind.NO_DRAW),
+    """
+    _cudnn_attention_forward _efficient_attention_forward _flash_attention_forward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_flash_attention
+    """: Row(Kind.WARNS, is_fused_attention=True),
 }
 _WAYS_OUT = {
-    "attention": (
-        "dropout inside a fused attention kernel depends on the device; run it under"
-        " torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or set the attention's dropout to 0"
-    ),
+    "attention": attention.FUSED,
     "rnn": (
-        "dropout inside a fused recurrent kernel depends on the device; run it under"
-        " torch.backends.cudnn.flags(enabled=False), or put nn.Dropout between single layers"
+        "dropout inside a fused recurrent kernel depends on the device; use torch.nn's LSTM, GRU or"
+        " RNN, which then run a layer at a time"
     ),
 }
 

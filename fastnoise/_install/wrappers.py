@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
 
-    if not isinstance(owner, type):
+    if inspect.ismodule(owner):
         wrapper.__module__ = owner.__name__  # Where pickle will look for it.
     setattr(owner, name, wrapper)
     undo.callback(restore)

@@ -137,7 +137,7 @@ def _check_arguments(input: Any, samples: int, replacement: Any, key: tuple[Any,
             raise RefusedValueError(
                 "input is one row, so it takes one generator or seed, not a list"
             )
-        tensors.rows(rows, input)
+        tensors.rows(rows, input.shape)
 
 
 def _check_tensor(input: Tensor) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from .names import needs, private
 from .tracing import uncompiled
@@ -108,6 +109,14 @@ def unregister(library: Any) -> None:
         _registered.clear()
 
 
+@needs(_FEATURE, "torch:ops.aten.randn.default._op", "torch:ops.aten.randn._op")
+def ways_from_python(operator: Any) -> list[tuple[Any, str]]:
+    """The attributes through which Python code calls an operator, each after its owner."""
+    packet = operator.overloadpacket
+    builtin = [(torch, packet.__name__)] * hasattr(torch, packet.__name__)
+    return [(operator, "_op"), (packet, "_op"), *builtin]
+
+
 def kernel_of(operator: Any, key: str) -> Kernel:
     kernel: Any = torch.library.get_kernel(operator, key)
     return kernel.call_boxed  # type: ignore[no-any-return]
@@ -168,3 +177,15 @@ def call(function: Callable[..., Any], operator: Any, given: dict[str, Any]) -> 
     """Undoes `by_name`. No keyword may be `self`, and our functions lack some of torch's names."""
     rest = given.copy()
     return function(*[rest.pop(name) for name in _positional(operator) if name in rest], **rest)
+
+
+@needs("torch's fused attention under install", "torch:ops.aten._fused_sdp_choice")
+def fuses_attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Whether torch gives this call of its attention to a GPU's fused kernel.
+
+    It asks the device's own kernel, which also answers rightly for a fake tensor.
+    """
+    if (key := query.device.type.upper()) not in ("CUDA", "XPU"):
+        return False
+    choose, keys = kernel_of(torch.ops.aten._fused_sdp_choice.default, key), keys_of(query)
+    return bool(choose(keys, query, *args, **kwargs) != SDPBackend.MATH.value)

@@ -64,12 +64,15 @@ def is_read_only(view: Tensor) -> bool:
     return bool(torch._C._autograd._get_creation_meta(view).name != "DEFAULT")
 
 
-@needs("every draw", "torch.autograd.forward_ad:_current_level", _EXCLUDED)
 def is_tracked(tensor: Tensor) -> bool:
     """Whether autograd follows it, in either direction."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    if forward_ad._current_level < 0:
+    return (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor)
+
+
+@needs("every draw", "torch.autograd.forward_ad:_current_level", _EXCLUDED)
+def has_tangent(tensor: Tensor, in_graph: bool = False) -> bool:
+    """A graph opens a dual level without telling Python, so its operators ask with `in_graph`."""
+    if forward_ad._current_level < 0 and not in_graph:
         return False
     # Inside an operator's kernel, or for an inference tensor, asking fails an assertion of torch's.
     if not torch.compiler.is_dynamo_compiling() and (
@@ -77,7 +80,7 @@ def is_tracked(tensor: Tensor) -> bool:
         or torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradFunctionality)
     ):
         return False
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
 @needs("Generators and the default key", "torch._C:DisableTorchFunction", "torch._C:_InferenceMode")

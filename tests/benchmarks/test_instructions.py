@@ -19,6 +19,12 @@ def test_budgets(dtype):
         assert count.per_element > (11 if any(name in count.kernel for name in cheap) else 15)
 
 
+def test_attentions_budgets():
+    counts = list(instructions.attention_counts())
+    assert [count for count in counts if not (count.within_budget and count.per_element > 15)] == []
+    assert len(counts) == 9
+
+
 def test_the_counter_follows_the_path_that_stores():
     lines = [
         "MOV R0, RZ",

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 from benchmarks.tune import __main__ as tune
 from benchmarks.tune import candidates
 from benchmarks.tune.cases import CASES, Case
@@ -57,6 +59,16 @@ def test_it_takes_an_input_and_bytes(monkeypatch, capsys):
     cases = [Case("dropout", torch.bfloat16, 12), Case("bernoulli", torch.uint8, 12)]
     assert tune.main(["--turns=1"], SimulatedGpu(), cases) == 0
     assert capsys.readouterr().out.count("| 256.0 | 256.0 | 1.0 | none |") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+def test_it_compares_attentions_tiles(monkeypatch, capsys):
+    other = tune.attention.Tiles(64, 32, 4, 2)
+    monkeypatch.setattr(tune.attention.works, "__defaults__", ([other],))
+    case = tune.attention.Case("forward", 64, (1, 1, 64))
+    assert tune.main(["--turns=1", "--all"], None, [case]) == 0
+    assert f"x {other}" in capsys.readouterr().out
 
 
 def in_use(variant, arch):

@@ -6,10 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastnoise
 from fastnoise._install import table
@@ -69,9 +67,13 @@ def test_the_others_are_caught_before_any_devices_kernel_until_uninstall():
     during = tables()
     assert during["aten::add.Tensor"] == before["aten::add.Tensor"]
     for name in TAGGED:
-        if row_of(name).kind in (Kind.OURS, Kind.FALLBACK, Kind.WARNS):
-            dropout = name in ("aten::dropout", "aten::dropout_")
-            for key in ("AutogradCUDA", "CUDA", "CPU") if dropout else ("BackendSelect",):
+        row = row_of(name)
+        if (
+            row.is_fused_attention
+        ):  # It is watched from Python, so that plain attention stays quick.
+            assert during[name] == before[name]
+        elif row.whole or row.kind in (Kind.OURS, Kind.FALLBACK, Kind.WARNS):
+            for key in ("AutogradCUDA", "CUDA", "CPU") if row.whole else ("BackendSelect",):
                 assert re.search(rf"^{key}: registered at \S*_install", during[name], re.M), name
     fastnoise.uninstall()
     assert tables() == before
@@ -135,55 +137,8 @@ def test_the_fallback_uses_its_whole_key(installed):
     assert many.var() == pytest.approx(9, abs=0.4)
 
 
-def layers(device):
-    x = torch.linspace(-1, 1, 2 * 2 * 4 * 8, device=device).view(2, 2, 4, 8)
-    yield lambda: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
-    for kind in (nn.LSTM, nn.GRU, nn.RNN):
-        yield lambda net=kind(8, 8, 2, dropout=0.5, device=device): net(x[0])[0]  # noqa: B008
-
-
-def test_layers_that_are_not_fused_use_our_dropout(installed, device):
-    def outputs(device):
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-            return [seeded(layer) for layer in layers(device)]
-
-    got, want = seeded(outputs, device)[0], seeded(outputs, "cpu")[0]
-    torch.testing.assert_close(got, want, check_device=False, rtol=1e-3, atol=1e-3)
-    assert all(torch.equal(state, after_keys(1)) for _, state in got)
-
-
 @pytest.mark.gpu
-def test_fused_attention_says_so():
-    fastnoise.install()
-    attention, *_ = layers("cuda")
-    with pytest.warns(RuntimeWarning, match="sdpa_kernel"):
-        assert attention().isfinite().all()
-    fastnoise.install(strict=True)
-    with pytest.raises(RuntimeError, match="depends on the device"):
-        attention()
-    x = torch.randn(2, 2, 16, 64, device="cuda", dtype=torch.float16, requires_grad=True)
-    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
-        with sdpa_kernel(backend):
-            functional.scaled_dot_product_attention(x, x, x).sum().backward()
-
-
-@pytest.mark.gpu
-@pytest.mark.hardware("has no cuDNN")
-def test_fused_recurrent_layers_say_so():
-    fastnoise.install()
-    _, lstm, *others = layers("cuda")
-    with pytest.warns(RuntimeWarning, match="cudnn.flags"):
-        assert lstm().isfinite().all()
-    lstm().sum().backward()
-    fastnoise.install(strict=True)
-    for layer in (lstm, *others):
-        with pytest.raises(RuntimeError, match="depends on the device"):
-            layer()
-    nn.LSTM(8, 8, 2, dropout=0.5, device="cuda").eval()(torch.ones(2, 2, 8, device="cuda"))
-
-
-@pytest.mark.gpu
-def test_so_does_a_seed_from_a_gpus_generator(installed):
+def test_a_seed_from_a_gpus_generator_is_refused(installed):
     with pytest.raises(RuntimeError, match="give it bounds"):
         torch.empty(2, dtype=torch.int64, device="cuda").random_(generator=torch.Generator("cuda"))
 
@@ -201,7 +156,9 @@ def test_a_fused_kernel_says_so_before_it_runs():
         lambda p: aten._scaled_dot_product_flash_attention(x, x, x, p): "sdpa_kernel",
         lambda p: aten._scaled_dot_product_efficient_attention(x, x, x, None, True, p): "MATH",
         lambda p: aten._scaled_dot_product_cudnn_attention(x, x, x, None, True, p): "MATH",
-        rnn: "cudnn.flags",
+        lambda p: torch._scaled_dot_product_flash_attention(x, x, x, dropout_p=p): "MATH",
+        lambda p: aten._scaled_dot_product_cudnn_attention.default(x, x, x, None, True, p): "MATH",
+        rnn: "a layer at a time",
     }
     for fused, way_out in calls.items():
         fastnoise.install()

@@ -10,7 +10,7 @@ import torch
 
 from . import native, shim
 from .driver import Context, Device, Result, StandInDriver, require
-from .ptx import Module, lasting_module
+from .ptx import Module, lasting_module, rounded
 from .ptx.memory import Region
 
 
@@ -58,13 +58,9 @@ class _Driver(StandInDriver):
 
 
 def _decode(ptx: str) -> Module:
-    """The interpreter refuses approximate instructions, which no kernel of fastnoise's may use.
-
-    Other kernels, such as Inductor's, get the correctly rounded results in their place.
-    """
-    if ".entry fastnoise_" not in ptx:
-        ptx = re.sub(r"\.(approx|full)\b", ".rn", ptx.replace(".ftz", ""))
-    return lasting_module(ptx)
+    """No kernel for noise may use approximate instructions. Attention and Inductor's may."""
+    is_noise = re.search(r"\.entry fastnoise_(?!attention)", ptx)
+    return lasting_module(ptx if is_noise else rounded(ptx))
 
 
 def _reachable(device: int, deferred: bool) -> list[tuple[int, int]]:

@@ -29,6 +29,7 @@ def attach(backends: Any) -> None:
         load = functools.partial(_load_cpu_kernel, backends)
         backends.LOADERS.update(cuda=load, triton=load)
         backends.SAMPLER_LOADERS.update(cuda=lambda device, _: _CpuSampler(backends, device))
+        backends.attention_for = lambda *_: None  # The chunked way takes its place.
 
 
 def _on_host(device: torch.device, address: int) -> int:

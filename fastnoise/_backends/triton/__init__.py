@@ -1,14 +1,9 @@
-"""The Triton back end: compiles a kernel at its first use, and packs jobs into its arguments.
-
-It goes round Triton's `kernel[grid](...)`, which is slower, needs tensors, and compiles again
-whenever an integer's size or factors change.
-"""
+"""The Triton back end: compiles a kernel at its first use, and packs jobs into its arguments."""
 
 import array
 import functools
 import math
 import struct
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from ... import _C
-from ..._torch.devices import device_switch
 from ..job import DTYPES, MAX_DIMS, TRAITS, Dim, Job, Kernel, Variant
 from ..tables import real_type
 from .kernels import LINE, fastnoise_dense, fastnoise_strided
+from .launch import Launch, launcher, target_of
 from .ops import STEPS
 from .stream import new_table
 
@@ -34,9 +29,6 @@ MAX_SPANS = 32  # In one launch. Each is four arguments, which every dense launc
 _CONSTANTS, _INTEGERS = 9, 2
 _STORED = [getattr(tl, str(dtype).removeprefix("torch.")) for dtype in DTYPES]
 _NO_SPANS = (0, 0, 0, 2**31 - 1) * MAX_SPANS  # No program reaches them.
-
-# (programs, the kernel's run-time arguments)
-Launch = Callable[[int, tuple[Any, ...]], None]
 
 
 class Tuning(NamedTuple):
@@ -78,27 +70,7 @@ def table(device: torch.device, variant: Variant) -> torch.Tensor:
 
 
 def load(device: torch.device, variant: Variant) -> Kernel:
-    if device.type not in ("cuda", "xpu"):
-        raise RuntimeError(f"{device} is not a GPU that Triton serves")
-    gpu, driver, index = getattr(torch, device.type), triton.runtime.driver.active, device.index
-    with gpu.device(index):
-        if (served := driver.get_active_torch_device()) != device:
-            raise RuntimeError(f"the installed Triton serves {served.type}, not {device.type}")
-        compiled = compile(variant)
-        run = compiled.run  # Loads the code on the current device.
-    enter, leave = device_switch(device.type)
-    current_stream = driver.get_current_stream
-    constexprs = (None,) * len(compiled.src.constants)  # Triton's launcher counts them.
-
-    def launch(programs: int, args: tuple[Any, ...]) -> None:
-        previous = enter(index)
-        try:
-            # Naming `compiled` here keeps it alive; Triton unloads the code when it is collected.
-            where = current_stream(index), compiled.function, compiled.packed_metadata
-            run(programs, 1, 1, *where, None, None, None, *args, *constexprs)  # No hooks.
-        finally:
-            leave(previous)
-
+    launch = launcher(device, compile(variant, target_of(device)))
     return bind(variant, table(device, variant).data_ptr(), launch)
 
 

@@ -8,13 +8,14 @@ from __future__ import annotations  # A child process may run an older Python.
 
 import importlib
 import importlib.util
+import json
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-VARIABLE = "FASTNOISE_RUN"  # "strict", or anything else.
+VARIABLE = "FASTNOISE_RUN"  # The arguments of `install`, as JSON.
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -56,9 +57,13 @@ def after_import(names: Sequence[str], action: Callable[[], None]) -> Callable[[
     return cancel
 
 
+def options() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(VARIABLE, "{}")))
+
+
 def _install() -> None:
     if importlib.util.find_spec("fastnoise"):
-        importlib.import_module("fastnoise").install(os.environ.get(VARIABLE) == "strict")
+        importlib.import_module("fastnoise").install(**options())
     else:  # The program has started the Python of another environment.
         message = f"{sys.executable} has no fastnoise, so this process keeps torch's own noise"
         warnings.warn(message, RuntimeWarning, stacklevel=3)

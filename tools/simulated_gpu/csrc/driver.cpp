@@ -156,6 +156,8 @@ CUresult cuFuncGetAttribute(int* out, CUfunction_attribute which, CUfunction) {
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+  // Triton tries a newer attribute first, and expects an older driver to refuse it.
+  if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
   return cuKernelSetAttribute(which, value, CUkernel(function), current_device());
 }
 

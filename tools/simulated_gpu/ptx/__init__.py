@@ -3,7 +3,7 @@
 from .audit import audit_amdgcn, audit_ptx
 from .errors import AccessError, LaunchError, MisalignedError, PtxError, SimError, SyncError
 from .memory import Memory
-from .module import Kernel, Module, lasting_module
+from .module import Kernel, Module, lasting_module, rounded
 
 __all__ = [
     "AccessError",
@@ -18,4 +18,5 @@ __all__ = [
     "audit_amdgcn",
     "audit_ptx",
     "lasting_module",
+    "rounded",
 ]

@@ -46,7 +46,7 @@ def _arithmetic(operands, name, kind):
     return _in_double(operands, function, kind, 2)
 
 
-# PTX has only approximate forms of all but the first two. kernels.py asks for these in their place.
+# PTX has only approximate forms of all but the first two. `rounded` puts these in their place.
 _UNARY = {"sqrt": np.sqrt, "rcp": np.reciprocal, "rsqrt": lambda a: 1 / np.sqrt(a)}
 _UNARY |= {"ex2": np.exp2, "lg2": np.log2, "sin": np.sin, "cos": np.cos, "tanh": np.tanh}
 

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import gc
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from . import control_ops, float_ops, integer_ops, memory_ops  # noqa: F401 (they register opcodes)
+# These register the opcodes.
+from . import control_ops, float_ops, integer_ops, matrix_ops, memory_ops  # noqa: F401
 from .decoding import decode
 from .errors import LaunchError
 from .execution import Scheduler, Threads
@@ -54,6 +56,11 @@ def lasting_module(ptx_text: str) -> Module:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def rounded(ptx_text: str) -> str:
+    """With correctly rounded instructions in place of approximate ones, which are refused."""
+    return re.sub(r"\.(approx|full)\b", ".rn", ptx_text.replace(".ftz", ""))
 
 
 class _Global(Region):

@@ -1,0 +1,316 @@
+"""Flash attention that draws fastnoise's dropout mask inside. Backward takes two kernels.
+
+A tensor of heads is (pointer, batch stride, head stride, row stride), and so is a mask. Strides
+count groups of 16 bytes, which tells the compiler that rows are aligned.
+`sizes` is (query heads, query heads for each key head, L, S). `numbers` is (scale, the scale of a
+kept score, the last word that keeps). `key` is (seed, stream, offset, table, 1 if by row).
+C holds what is fixed when a kernel is compiled: see attention.py.
+
+Every kernel holds its scores as [queries, keys], because only then can four share a Philox block.
+"""
+
+# Triton reads the annotations of a jitted function, so they cannot be Python's types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
+import triton
+import triton.language as tl
+
+from .stream import philox
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def fastnoise_attention(q, k, v, mask, out, sums, sizes, numbers, key, C: tl.constexpr):
+    """A program takes a tile of one head's queries through all the keys."""
+    batch, head, first = _query_tile(sizes, C)
+    queries = _load_queries(_head(q, batch, head), first, sizes, C.width, C)
+    place = _head(k, batch, head // sizes[1]), _head(v, batch, head // sizes[1])
+    tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
+    top = tl.full([C.queries], -INFINITY, tl.float32)
+    state = top, tl.zeros_like(top), tl.zeros([C.queries, _padded(C.value_width)], tl.float32)
+    whole, end = _key_range(first, sizes, C)
+    for start in range(0, whole, C.keys):
+        state = _attend(state, queries, place, tile, first, start, False, C)
+    for start in tl.range(whole, end, C.keys, num_stages=1):
+        state = _attend(state, queries, place, tile, first, start, True, C)
+
+    top, total, mixed = state
+    mixed *= tl.where(total == 0, 0.0, numbers[1] / total)[:, None]
+    _store(_head(out, batch, head), first, tl.arange(0, C.queries), sizes[2], mixed, C.value_width)
+    # An additive mask may be so large that it would swallow the logarithm, so then both are kept.
+    top, log = _finite(top), tl.where(total == 0, INFINITY, tl.log2(total))
+    at, inside = _row_index(batch, head, first, sizes, C)
+    if C.additive:
+        tl.store(sums + 2 * at, log, inside)
+        tl.store(sums + 2 * at + 1, top, inside)
+    else:
+        tl.store(sums + at, log + top * (numbers[0] * LOG2_E), inside)
+
+
+@triton.jit
+def _attend(state, queries, place, tile, first, start, EDGE: tl.constexpr, C: tl.constexpr):
+    """Adds a tile of keys to the running softmax. At an EDGE some of them do not count."""
+    top, total, mixed = state
+    _, _, sizes, numbers = tile
+    keys = _load_keys(place[0], start, sizes, C.width, EDGE, C)
+    scores = _scores(queries, keys, tile, first, start, EDGE, C)
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    base = _finite(new_top)
+    if C.additive:
+        weights = tl.exp2((scores - base[:, None]) * LOG2_E)
+        shrink = tl.exp2((top - base) * LOG2_E)
+    else:
+        factor = numbers[0] * LOG2_E
+        weights = tl.exp2(scores * factor - (base * factor)[:, None])
+        shrink = tl.exp2((top - base) * factor)
+    total = total * shrink + tl.sum(weights, 1)
+    weights = tl.where(_kept(tile, first, start, C), weights, 0.0)
+    values = _load_keys(place[1], start, sizes, C.value_width, EDGE, C)
+    return new_top, total, tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None])
+
+
+@triton.jit
+def fastnoise_attention_queries(
+    q, k, v, mask, out, grad, dq, sums, deltas, sizes, numbers, key, C: tl.constexpr
+):
+    """As forward. It also leaves each row's product of the output and its gradient in `deltas`."""
+    batch, head, first = _query_tile(sizes, C)
+    queries = _load_queries(_head(q, batch, head), first, sizes, C.width, C)
+    grads = _load_queries(_head(grad, batch, head), first, sizes, C.value_width, C)
+    outputs = _load_queries(_head(out, batch, head), first, sizes, C.value_width, C)
+    delta = tl.sum(grads.to(tl.float32) * outputs.to(tl.float32), 1)
+    at, inside = _row_index(batch, head, first, sizes, C)
+    tl.store(deltas + at, delta, inside)
+    rows = queries, grads, _load_sums(sums, at, inside, C), delta
+    place = _head(k, batch, head // sizes[1]), _head(v, batch, head // sizes[1])
+    tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
+    total = tl.zeros(queries.shape, tl.float32)
+    whole, end = _key_range(first, sizes, C)
+    for start in range(0, whole, C.keys):
+        total = _add_query_gradient(total, rows, place, tile, first, start, False, C)
+    for start in tl.range(whole, end, C.keys, num_stages=1):
+        total = _add_query_gradient(total, rows, place, tile, first, start, True, C)
+    total *= numbers[0]
+    _store(_head(dq, batch, head), first, tl.arange(0, C.queries), sizes[2], total, C.width)
+
+
+@triton.jit
+def _add_query_gradient(
+    total, rows, place, tile, first, start, EDGE: tl.constexpr, C: tl.constexpr
+):
+    keys = _load_keys(place[0], start, tile[2], C.width, EDGE, C)
+    values = _load_keys(place[1], start, tile[2], C.value_width, EDGE, C)
+    _, of_scores = _tile_gradients(rows, keys, values, tile, first, start, EDGE, C)
+    return tl.dot(of_scores, keys, total)
+
+
+@triton.jit
+def fastnoise_attention_keys(
+    q, k, v, mask, grad, dk, dv, sums, deltas, sizes, numbers, key, C: tl.constexpr
+):
+    """A program takes a tile of one head's keys through all the queries that see them."""
+    heads, group, length, key_length = sizes
+    tiles, key_heads = tl.cdiv(key_length, C.keys), heads // group
+    index, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * C.keys
+    batch, key_head = index // key_heads, index % key_heads
+    keys = _load_keys(_head(k, batch, key_head), start, sizes, C.width, True, C)
+    values = _load_keys(_head(v, batch, key_head), start, sizes, C.value_width, True, C)
+    of_keys, of_values = tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32)
+    for head in range(key_head * group, (key_head + 1) * group):
+        tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
+        for first in range(start if C.causal else 0, length, C.queries):
+            queries = _load_queries(_head(q, batch, head), first, sizes, C.width, C)
+            grads = _load_queries(_head(grad, batch, head), first, sizes, C.value_width, C)
+            at, inside = _row_index(batch, head, first, sizes, C)
+            delta = tl.load(deltas + at, inside, 0.0)
+            rows = queries, grads, _load_sums(sums, at, inside, C), delta
+            # Keys past the end need no care here: they spoil only their own gradients.
+            kept, of_scores = _tile_gradients(rows, keys, values, tile, first, start, C.causal, C)
+            of_keys = tl.dot(of_scores.T, queries, of_keys)
+            of_values = tl.dot(kept.T, grads, of_values)
+    of_keys, of_values = of_keys * numbers[0], of_values * numbers[1]
+    _store(_head(dk, batch, key_head), start, _columns(C), key_length, of_keys, C.width)
+    _store(_head(dv, batch, key_head), start, _columns(C), key_length, of_values, C.value_width)
+
+
+@triton.jit
+def _tile_gradients(rows, keys, values, tile, first, start, EDGE: tl.constexpr, C: tl.constexpr):
+    """The probabilities that were kept, unscaled, and the gradients of the scaled scores."""
+    (queries, grads, sums, delta), numbers = rows, tile[3]
+    scores = _scores(queries, keys, tile, first, start, EDGE, C)
+    if C.additive:
+        weights = tl.exp2((scores - sums[1][:, None]) * LOG2_E - sums[0][:, None])
+    else:
+        weights = tl.exp2(scores * (numbers[0] * LOG2_E) - sums[0][:, None])
+    kept = tl.where(_kept(tile, first, start, C), weights, 0.0)
+    of_scores = kept * (tl.dot(grads, values.T) * numbers[1]) - weights * delta[:, None]
+    return kept.to(keys.dtype), of_scores.to(keys.dtype)
+
+
+@triton.jit
+def _scores(queries, keys, tile, first, start, EDGE: tl.constexpr, C: tl.constexpr):
+    """They are scaled only if there is an additive mask."""
+    mask, _, sizes, numbers = tile
+    scores = tl.dot(queries, keys.T)
+    if C.additive:
+        scores = scores * numbers[0] + _load_mask(mask, first, start, sizes, C).to(tl.float32)
+    elif C.masked:
+        scores = tl.where(_load_mask(mask, first, start, sizes, C) != 0, scores, -INFINITY)
+    if EDGE:
+        last = sizes[3] - 1
+        if C.causal:
+            last = tl.minimum(first + tl.arange(0, C.queries), last)[:, None]
+        scores = tl.where(_columns(C)[None, :] <= last - start, scores, -INFINITY)
+    return scores
+
+
+@triton.jit
+def _blocks(C: tl.constexpr):
+    """For each column of a tile, its key's Philox block and its place in that.
+
+    On NVIDIA a thread holds columns 2c, 2c + 1, 2c + 8 and 2c + 9 of a product. With keys 4c to
+    4c + 3 there, the four have one block, which the compiler then computes only once.
+    """
+    columns = tl.arange(0, C.keys)
+    if C.permutes:
+        return columns >> 4 << 2 | columns >> 1 & 3, columns >> 2 & 2 | columns & 1
+    else:
+        return columns >> 2, columns & 3
+
+
+@triton.jit
+def _columns(C: tl.constexpr):
+    """The key of each column of a tile."""
+    block, within = _blocks(C)
+    return 4 * block + within
+
+
+@triton.jit
+def _noise(key, sizes, batch, head, C: tl.constexpr):
+    """The seed, the stream, and the position of a head's first score."""
+    seed, stream, offset, table, by_row = key
+    stored = table.to(tl.pointer_type(tl.int64)) + 3 * by_row * batch.to(tl.int64)
+    seed = tl.load(stored, table != 0, seed.to(tl.int64)).to(tl.uint64)
+    stream = tl.load(stored + 1, table != 0, stream.to(tl.int64)).to(tl.uint64) ^ C.salt
+    offset = tl.load(stored + 2, table != 0, offset.to(tl.int64))
+    heads_before = (batch * (1 - by_row)).to(tl.int64) * sizes[0] + head
+    return seed, stream, offset + heads_before * sizes[2] * sizes[3]
+
+
+@triton.jit
+def _kept(tile, first, start, C: tl.constexpr):
+    _, (seed, stream, origin), sizes, numbers = tile
+    position = origin + (first + tl.arange(0, C.queries)).to(tl.int64) * sizes[3] + start
+    block, within = _blocks(C)
+    block, within = (position >> 2)[:, None] + block[None, :], within[None, :]
+    words = philox(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream)
+    if C.whole_blocks:
+        odd = within & 1 != 0
+        low, high = tl.where(odd, words[1], words[0]), tl.where(odd, words[3], words[2])
+        return tl.where(within < 2, low, high) <= numbers[2]
+    else:  # A row starts anywhere in a block, so four neighbours may lie in two.
+        after = philox((block + 1).to(tl.uint32), (block + 1 >> 32).to(tl.uint32), seed, stream)
+        both = _keeps(words, numbers[2]) | _keeps(after, numbers[2]) << 4
+        return both >> (position & 3).to(tl.int32)[:, None] & 1 << within != 0
+
+
+@triton.jit
+def _keeps(words, last):
+    """A bit for each of a block's words."""
+    low = tl.where(words[0] <= last, 1, 0) | tl.where(words[1] <= last, 2, 0)
+    return low | tl.where(words[2] <= last, 4, 0) | tl.where(words[3] <= last, 8, 0)
+
+
+@triton.jit
+def _query_tile(sizes, C: tl.constexpr):
+    """This program's batch, head and first query. Under a causal mask the longest come first."""
+    tiles = tl.cdiv(sizes[2], C.queries)
+    index = tl.program_id(0) // tiles
+    return index // sizes[0], index % sizes[0], (tiles - 1 - tl.program_id(0) % tiles) * C.queries
+
+
+@triton.jit
+def _key_range(first, sizes, C: tl.constexpr):
+    """Where the tiles end that all of these queries see whole, and where all their keys end."""
+    if C.causal:
+        whole, end = tl.minimum(first + 1, sizes[3]), tl.minimum(first + C.queries, sizes[3])
+    else:
+        whole, end = sizes[3], sizes[3]
+    return whole // C.keys * C.keys, end
+
+
+@triton.jit
+def _finite(top):
+    """A row whose keys are all masked has no greatest score."""
+    return tl.where(top == -INFINITY, 0.0, top)
+
+
+@triton.jit
+def _row_index(batch, head, first, sizes, C: tl.constexpr):
+    """A tile's places in an array with an element for each query, and which of them exist."""
+    rows = first + tl.arange(0, C.queries)
+    return (batch.to(tl.int64) * sizes[0] + head) * sizes[2] + rows, rows < sizes[2]
+
+
+@triton.jit
+def _load_sums(sums, at, inside, C: tl.constexpr):
+    """Those of a row past the end make its probabilities 0."""
+    if C.additive:
+        return tl.load(sums + 2 * at, inside, INFINITY), tl.load(sums + 2 * at + 1, inside, 0.0)
+    else:
+        return (tl.load(sums + at, inside, INFINITY),)
+
+
+@triton.constexpr_function
+def _padded(width):
+    return max(triton.next_power_of_2(width), 16)
+
+
+@triton.jit
+def _head(tensor, batch, head):
+    """Its first row, and its row stride in elements."""
+    GROUP: tl.constexpr = 128 // tensor[0].dtype.element_ty.primitive_bitwidth
+    first = tensor[0] + (batch * tensor[1] + head * tensor[2]) * GROUP
+    return first, tensor[3].to(tl.int32) * GROUP
+
+
+@triton.jit
+def _pointers(head, first, rows, across):
+    """Within a tile 32 bits suffice, which saves registers."""
+    return head[0] + tl.cast(first, tl.int64) * head[1] + (rows[:, None] * head[1] + across)
+
+
+@triton.jit
+def _load_queries(head, first, sizes, WIDTH: tl.constexpr, C: tl.constexpr):
+    rows, across = tl.arange(0, C.queries), tl.arange(0, _padded(WIDTH))[None, :]
+    inside = (rows < sizes[2] - first)[:, None] & (across < WIDTH)
+    return tl.load(_pointers(head, first, rows, across), inside, 0.0)
+
+
+@triton.jit
+def _load_keys(head, start, sizes, WIDTH: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
+    rows, across = _columns(C), tl.arange(0, _padded(WIDTH))[None, :]
+    inside = across < WIDTH
+    if EDGE:
+        inside &= (rows < sizes[3] - start)[:, None]
+    return tl.load(_pointers(head, start, rows, across), inside, 0.0)
+
+
+@triton.jit
+def _load_mask(mask, first, start, sizes, C: tl.constexpr):
+    """Its rows are padded to a multiple of 16 elements."""
+    rows, across = tl.arange(0, C.queries), tl.arange(0, C.keys)[None, :]
+    inside = (rows < sizes[2] - first)[:, None] & (across < tl.cdiv(sizes[3] - start, 16) * 16)
+    given = tl.load(_pointers((mask[0] + start, mask[1]), first, rows, across), inside, 0)
+    if C.permutes:  # Into the order of `_columns`.
+        given = given.reshape(C.queries, C.keys // 16, 4, 2, 2).permute(0, 1, 3, 2, 4)
+    return given.reshape(C.queries, C.keys)
+
+
+@triton.jit
+def _store(head, first, rows, count, values, WIDTH: tl.constexpr):
+    across = tl.arange(0, values.shape[1])[None, :]
+    at = _pointers(head, first, rows, across)
+    tl.store(at, values.to(at.dtype.element_ty), (rows < count - first)[:, None] & (across < WIDTH))

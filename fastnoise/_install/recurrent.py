@@ -1,0 +1,49 @@
+"""torch's recurrent layers under `install`. cuDNN would drop out between them by itself."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import dispatcher
+from .._torch.dispatcher import Kernel
+
+
+def kernel(operator: Any, original: Kernel) -> Kernel:
+    names = dispatcher.parameters(operator)
+    rate, train = names.index("dropout"), names.index("train")
+
+    def kernel(dispatch_keys: Any, *args: Any) -> Any:
+        # On the CPU, torch goes a layer at a time already.
+        if args[0].is_cpu or not (args[train] and args[rate]):
+            return original(dispatch_keys, *args)
+        return by_layer(operator, dict(zip(names, args, strict=True)))
+
+    return kernel
+
+
+def by_layer(operator: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
+    """The masks are the CPU's: over (time, batch, features), or over a packed sequence's data."""
+    layers, is_lstm = given["num_layers"], not isinstance(given["hx"], Tensor)
+    count, directions = len(given["params"]) // layers, 1 + given["bidirectional"]
+    if layers == 1:
+        return operator(*(given | {"dropout": 0.0}).values())  # type: ignore[no-any-return]
+    name, batch_first = next(iter(given)), given.get("batch_first", False)
+    x, finals = given[name].transpose(0, 1) if batch_first else given[name], []
+    for layer in range(layers):
+        rows = slice(layer * directions, (layer + 1) * directions)
+        one = given | {
+            name: torch.dropout(x, given["dropout"], True) if layer else x,
+            "hx": [each[rows] for each in given["hx"]] if is_lstm else given["hx"][rows],
+            "params": given["params"][layer * count : (layer + 1) * count],
+            "num_layers": 1,
+            "dropout": 0.0,
+        }
+        if batch_first:
+            one["batch_first"] = False
+        with warnings.catch_warnings():  # cuDNN copies a layer's weights, which cannot be helped.
+            warnings.filterwarnings("ignore", "RNN module weights are not part of")
+            x, *final = getattr(torch, operator.overloadpacket.__name__)(*one.values())
+        finals.append(final)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))

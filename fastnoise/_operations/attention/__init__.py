@@ -1,0 +1,220 @@
+"""Attention whose dropout has the same mask on every device.
+
+plain.py defines it. chunks.py and flash.py compute it in memory that is linear in the length, and
+operator.py joins those two to autograd and to torch's compilers.
+"""
+
+import math
+from typing import Any, SupportsIndex
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ... import _checks
+from ..._engine import tensors
+from ..._engine.route import route
+from ..._errors import RefusedTypeError, RefusedValueError
+from ..._keys.source import Generators, Source, source
+from ..._torch import tracing
+from ..._torch.tensors import has_tangent
+from ..arguments import Seed
+from ..dropout import dropout
+from . import operator, plain
+from .plain import Drop, Inputs, Options
+
+SMALL = 2**23  # On the CPU, it is quicker to keep fewer scores than to compute them again.
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    generator: Generators = None,
+    seed: Seed = None,
+    offset: SupportsIndex = 0,
+) -> Tensor:
+    """torch's function of the same name, with `fastnoise.dropout` on the probabilities.
+
+    `query` has the shape (..., heads, L, E), `key` (..., heads, S, E) and `value`
+    (..., heads, S, Ev). `attn_mask` broadcasts to (..., heads, L, S), and is added to the scores,
+    or if it is bool says which of them count. With `is_causal`, query `i` sees keys 0 to `i`.
+    `scale` multiplies the scores, and is `1 / sqrt(E)` by default. With `enable_gqa`, several query
+    heads may share a head of keys and values.
+
+    Each probability takes a position, and `generator`, `seed` and `offset` are as in `normal_`.
+    With `dropout_p=0` this is torch's own kernel, and no key is taken.
+
+    >>> x = torch.ones(1, 2, 1)
+    >>> fastnoise.scaled_dot_product_attention(x, x, x, dropout_p=0.5, seed=12345).flatten()
+    tensor([2., 0.])
+    """
+    p = _checks.bounded("dropout_p", dropout_p, 1)
+    keys = source(generator, seed, offset)
+    if p == 0:
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if not all(isinstance(each, Tensor) for each in (query, key, value)) or not (
+        attn_mask is None or isinstance(attn_mask, Tensor)
+    ):
+        raise RefusedTypeError("query, key, value and attn_mask must be tensors")
+    inputs = Inputs(*(_autocast(each) for each in (query, key, value, attn_mask)))
+    scale = None if scale is None else _checks.number("scale", scale)
+
+    def drop(weights: Tensor) -> Tensor:
+        return dropout(weights, p, generator=generator, seed=seed, offset=offset)
+
+    return attend(inputs, Options(p, bool(is_causal), scale), enable_gqa, keys, drop)
+
+
+def _autocast(tensor: Tensor | None) -> Any:
+    """What autocast does to the arguments of torch's function."""
+    if tensor is None or tensor.is_meta or tensor.dtype not in _checks.REAL[:3]:
+        return tensor
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
+def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: Drop) -> Tensor:
+    """The mask comes from `keys`, or if the plain formula has to be used, from `drop`."""
+    _check_types(inputs)
+    if grouped:
+        inputs = _with_equal_groups(inputs)
+    batch, groups = _batch_of(inputs, grouped)
+    query, _, value, _ = inputs
+    if keys.by_row:
+        tensors.rows(keys.rows(), (*batch, query.shape[-2], value.shape[-2]))
+
+    def plainly(*_: object) -> Tensor:
+        return plain.attend(inputs, options, groups, drop)
+
+    key_batch = (*batch[:-1], batch[-1] // groups) if batch else ()
+    if (
+        _needs_plain(inputs, math.prod(batch))
+        or not tensors.broadcasts(
+            value.shape[:-2], key_batch
+        )  # Several values share each probability.
+        or (keys.by_row and not batch)
+    ):
+        return plainly()
+    # As torch's kernels lay it out, on which a program's views may depend.
+    like_query = query.dtype.itemsize == 2 and inputs.mask is None and query.is_contiguous()
+    heads_last = query.is_cuda and len(batch) == 2 and query.dtype.itemsize < 8 and not like_query
+    four = _in_four_dimensions(inputs, batch, key_batch)
+    call = four, options._replace(heads_last=heads_last), keys
+    out = route(four.tensors(), operator.eager, plainly, operator.traced, *call)
+    return out if len(batch) == 2 else out.reshape(*batch, query.shape[-2], value.shape[-1])
+
+
+def _needs_plain(inputs: Inputs, heads: int) -> bool:
+    query, key, _, _ = inputs
+    if tracing.transformed() or query.is_meta:
+        return True
+    for each in inputs.tensors():
+        if each.numel() == 0 or has_tangent(each) or not operator.takes(each):
+            return True
+    return query.is_cpu and is_small(heads * query.shape[-2] * key.shape[-2])
+
+
+def is_small(scores: Any) -> bool:
+    """A symbolic count is not, since asking would tie the graph to the answer."""
+    return type(scores) is int and scores < SMALL
+
+
+def _check_types(inputs: Inputs) -> None:
+    query, key, value, mask = inputs
+    if not (query.dtype == key.dtype == value.dtype and query.dtype in _checks.REAL):
+        raise RefusedTypeError(
+            "query, key and value must all be float16, bfloat16, float32 or float64; got"
+            f" {query.dtype}, {key.dtype} and {value.dtype}"
+        )
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise RefusedTypeError(
+            f"attn_mask must be bool, float32 or {query.dtype}, as query is; got {mask.dtype}"
+        )
+    for each in inputs.tensors():
+        if not tensors.is_dense(each):
+            raise RefusedTypeError("attention takes dense tensors; pad a nested one, with a mask")
+        if each.device != query.device:
+            raise RefusedValueError(
+                f"query is on {query.device}, but got a tensor on {each.device}"
+            )
+
+
+def _with_equal_groups(inputs: Inputs) -> Inputs:
+    """The kernels need keys and values to have the same heads, in a dimension after the first."""
+    query, key, value, mask = inputs
+    for each in (key, value):
+        if (
+            min(query.dim(), each.dim()) < 3
+            or not each.shape[-3]
+            or query.shape[-3] % each.shape[-3]
+        ):
+            raise RefusedValueError(
+                "with enable_gqa, the heads of key and of value must divide those of query; got the"
+                f" shapes {tuple(each.shape)} and {tuple(query.shape)}"
+            )
+    if key.shape[-3] == value.shape[-3] and query.dim() > 3:
+        return inputs
+    key, value = (plain.repeated(each, query.shape[-3] // each.shape[-3]) for each in (key, value))
+    return Inputs(query, key, value, mask)
+
+
+def _batch_of(inputs: Inputs, grouped: bool) -> tuple[tuple[int, ...], int]:
+    """The shape of the scores before L and S, and how many query heads share a head of keys."""
+    query, key, value = inputs.query.shape, inputs.key.shape, inputs.value.shape
+    if min(len(query), len(key), len(value)) < 2 or query[-1] != key[-1] or key[-2] != value[-2]:
+        raise _mismatch(inputs)
+    batch, groups = tuple(query[:-2]), query[-3] // key[-3] if grouped else 1
+    of_key, of_value = ((*s[:-3], query[-3]) if grouped else tuple(s[:-2]) for s in (key, value))
+    if not batch == of_key == of_value:
+        try:
+            torch.broadcast_shapes(batch, of_key, of_value)
+        except RuntimeError:
+            raise _mismatch(inputs) from None
+        batch = tuple(torch.broadcast_shapes(batch, of_key))
+    scores = (*batch, query[-2], key[-2])
+    if inputs.mask is not None and not tensors.broadcasts(inputs.mask.shape, scores):
+        raise RefusedValueError(
+            f"attn_mask has shape {tuple(inputs.mask.shape)}, which does not broadcast to the"
+            f" scores' {scores}"
+        )
+    return batch, groups or 1
+
+
+def _mismatch(inputs: Inputs) -> ValueError:
+    return RefusedValueError(
+        "query, key and value must have shapes (..., L, E), (..., S, E) and (..., S, Ev) that"
+        f" broadcast; got {[tuple(each.shape) for each in inputs[:3] if each is not None]}"
+    )
+
+
+def _in_four_dimensions(
+    inputs: Inputs, batch: tuple[int, ...], key_batch: tuple[int, ...]
+) -> Inputs:
+    """As (batch, heads, rows, columns). The batch is dimension 0, so that it may choose the key."""
+
+    def reshaped(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
+        if len(leading) == 2 and tensor.shape[:-2] == leading:
+            return tensor
+        last = tensor.shape[-2:]
+        return tensor.expand(*leading, *last).reshape(leading[0] if leading else 1, -1, *last)
+
+    query, key, value, mask = inputs
+    if mask is not None:  # It stays as small as it can.
+        if mask.dim() < len(batch) + 2:
+            mask = mask[(None,) * (len(batch) + 2 - mask.dim())]
+        own = tuple(mask.shape[:-2])
+        mask = reshaped(
+            mask, own if len(own) < 3 or math.prod(own[1:]) == 1 else own[:1] + batch[1:]
+        )
+    return Inputs(
+        reshaped(query, batch), reshaped(key, key_batch), reshaped(value, key_batch), mask
+    )

@@ -1,0 +1,216 @@
+"""Attention in linear memory, for autograd and for torch's compilers.
+
+Tensors have four dimensions. In a graph each direction is one operator, which is handed a key.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ... import _backends
+from ..._backends.job import DTYPE_CODES, Variant, working_type
+from ..._engine import library, tensors
+from ..._engine import traced as traced_draws
+from ..._engine.multiply import again
+from ..._engine.operation import Request
+from ..._errors import RefusedValueError
+from ..._keys.source import Key, Source
+from ..._keys.tables import key_table
+from ..._torch import tracing
+from ..._torch.tensors import has_tangent, in_memory, is_stand_in, is_tracked, is_virtual
+from ..dropout import DROPOUT
+from . import chunks, flash, plain
+from .plain import Inputs, Options
+
+
+def takes(tensor: Tensor) -> bool:
+    """A subclass that wraps other tensors would not know our operators."""
+    if is_dynamo_compiling():
+        return type(tensor) in (Tensor, torch.nn.Parameter)
+    return in_memory(tensor) or is_stand_in(tensor)
+
+
+def eager(inputs: Inputs, options: Options, keys: Source) -> Tensor:
+    query = inputs.query
+    for each in inputs.tensors():
+        tensors.check_memory(each)
+    # A back end that was forced, and cannot run, must raise before the key is taken.
+    real = DTYPE_CODES[working_type(query.dtype)]
+    _backends.choose(query.device, Variant(DROPOUT.code, real, True))
+    key = keys.take(_positions(inputs, keys), {query.device})
+    options = options._replace(starts_block=_starts_block(keys))
+    if any(map(is_tracked, inputs.tensors())):
+        return _Attention.apply(*inputs, key, options)[0]  # type: ignore[no-any-return]
+    return _forward(inputs, options, key)[0]
+
+
+def traced(inputs: Inputs, options: Options, keys: Source) -> Tensor:
+    if not is_dynamo_compiling():
+        traced_draws.check_now([], Request(DROPOUT, (options.p,), (None,)), keys)
+    key = traced_draws.take_key(keys, _positions(inputs, keys), inputs.query.device, None)
+    options = options._replace(starts_block=_starts_block(keys))
+    return _operator(*inputs, key, *options)[0]  # type: ignore[no-any-return]
+
+
+def _positions(inputs: Inputs, keys: Source) -> int:
+    return math.prod(inputs.query.shape[int(keys.by_row) : 3]) * inputs.key.shape[2]
+
+
+def _starts_block(keys: Source) -> bool:
+    """A default key's offset is 0. That of a Generator is not known until the draw is run."""
+    return len(keys.generators) == 0 and isinstance(keys.offset, int) and keys.offset == 0
+
+
+def _new(like: Tensor, width: int, options: Options) -> Tensor:
+    batch, heads, rows, _ = like.shape
+    if not options.heads_last:
+        return like.new_empty(batch, heads, rows, width)
+    strides = rows * heads * width, width, heads * width, 1
+    return like.new_empty_strided((batch, heads, rows, width), strides)
+
+
+def _outputs(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """Room for the output, and for the numbers that the flash kernels keep for each query."""
+    query = inputs.query
+    sums = query.new_empty(*query.shape[:3], flash.sums_width(inputs, options), dtype=torch.float32)
+    return _new(query, inputs.value.shape[3], options), sums
+
+
+def _gradients(inputs: Inputs, options: Options, for_mask: bool) -> tuple[Tensor, ...]:
+    query, key, value, mask = inputs
+    of_mask = mask.new_empty(mask.shape) if for_mask and mask is not None else query.new_empty(0)
+    return *(_new(each, each.shape[3], options) for each in (query, key, value)), of_mask
+
+
+def _forward(inputs: Inputs, options: Options, key: Key) -> tuple[Tensor, Tensor]:
+    out, sums = _outputs(inputs, options)
+    if kernels := flash.kernels_for(inputs, options, key):
+        flash.forward(kernels, inputs, options, key, out, sums)
+    else:
+        chunks.forward(inputs, options, key, out, sums)
+    return out, sums
+
+
+def _backward(
+    inputs: Inputs, options: Options, key: Key, saved: Any, grad: Tensor, for_mask: bool
+) -> tuple[Tensor, ...]:
+    results = _gradients(inputs, options, for_mask)
+    if not for_mask and (kernels := flash.kernels_for(inputs, options, key)):
+        flash.backward(kernels, inputs, options, key, saved, grad, results[:3])
+    else:
+        chunks.backward(inputs, options, key, grad, results)
+    return results
+
+
+def _plainly(inputs: Inputs, options: Options, key: Key) -> Tensor:
+    def drop(weights: Tensor) -> Tensor:
+        return again(weights, DROPOUT, (options.p,), False, [key])
+
+    return plain.attend(inputs, options, inputs.query.shape[1] // inputs.key.shape[1], drop)
+
+
+class _Attention(torch.autograd.Function):
+    """It is handed the four Inputs, a key and the Options."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> tuple[Tensor, Tensor]:
+        inputs, (key, options) = Inputs(*given[:4]), given[4:]
+        if is_eager := tracing.eager() and in_memory(inputs.query):
+            out, sums = _forward(inputs, options, key)
+        else:
+            with tracing.below_autograd():
+                out, sums = _operator(*inputs, key, *options)
+        # A checkpoint must save the same tensors whether or not a mode watches its second pass.
+        ctx.options, ctx.key = options, key if is_eager or not tracing.traced() else None
+        saved = (out, sums) if sums.shape[3] else (None, None)  # Only the flash kernels need them.
+        ctx.save_for_backward(*inputs, *saved, key if ctx.key is None else None)
+        ctx.mark_non_differentiable(sums)
+        ctx.set_materialize_grads(False)
+        return out, sums
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 6
+        *given, out, sums, saved_key = ctx.saved_tensors
+        inputs, options, wanted = Inputs(*given), ctx.options, ctx.needs_input_grad[:4]
+        key = ctx.key if saved_key is None else saved_key
+        results: Sequence[Tensor | None]
+        if torch.is_grad_enabled() or is_virtual(grad) or has_tangent(grad) or not takes(grad):
+            results = _differentiable_backward(inputs, options, key, grad, wanted)
+        elif tracing.eager() and in_memory(grad):
+            results = _backward(inputs, options, key, (out, sums), grad, wanted[3])
+        else:
+            table = key_table([key]).view(3).to(grad.device) if isinstance(key, tuple) else key
+            results = _backward_operator(*inputs, table, *options, out, sums, grad, wanted[3])
+        return (
+            *(each if want else None for each, want in zip(results, wanted, strict=True)),
+            None,
+            None,
+        )
+
+
+def _differentiable_backward(
+    inputs: Inputs, options: Options, key: Key, grad: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """For second derivatives and batched gradients. It holds all the scores."""
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, since one tensor may be the query, the key and the value.
+        views: list[Any] = [each if each is None else each.view_as(each) for each in inputs]
+        out = _plainly(Inputs(*views), options, key)
+    leaves = [view for view, want in zip(views, wanted, strict=True) if want]
+    found = iter(torch.autograd.grad(out, leaves, grad, create_graph=is_recorded))
+    return [next(found) if want else None for want in wanted]
+
+
+def _unpacked(given: Sequence[Any]) -> tuple[Inputs, Options, Tensor]:
+    return Inputs(*given[:4]), Options(*given[5:10]), given[4]
+
+
+def _run(*given: Any) -> tuple[Tensor, Tensor]:
+    inputs, options, key = _unpacked(given)
+    if key.dtype != torch.int64 or key.shape not in ((3,), (len(inputs.query), 3)):
+        raise RefusedValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
+    for each in inputs.tensors():
+        tensors.check_memory(each)
+    with torch.no_grad():
+        return _forward(inputs, options, key.contiguous())
+
+
+@torch.no_grad()
+def _run_backward(*given: Any) -> tuple[Tensor, ...]:
+    inputs, options, key = _unpacked(given)
+    return _backward(inputs, options, key.contiguous(), given[10:12], *given[12:])
+
+
+def _with_autograd(*given: Any) -> Any:
+    inputs, options, key = _unpacked(given)
+    if tracing.transformed() or any(has_tangent(each, in_graph=True) for each in inputs.tensors()):
+        return _plainly(inputs, options, key), _outputs(inputs, options)[1]
+    if any(map(is_tracked, inputs.tensors())):
+        return _Attention.apply(*inputs, key, options)
+    with tracing.below_autograd():
+        return _operator(*given)
+
+
+_ARGUMENTS = (
+    "Tensor query, Tensor keys, Tensor values, Tensor? mask, Tensor key, float p, bool causal,"
+    " float? scale, bool heads_last, bool starts_block"
+)
+_operator = library.define(
+    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
+    _run,
+    lambda *given: _outputs(*_unpacked(given)[:2]),
+)
+library.LIBRARY.impl("attention", tracing.uncompiled(_with_autograd), "Autograd")
+_backward_operator = library.define(
+    f"attention_backward({_ARGUMENTS}, Tensor? out, Tensor? sums, Tensor grad, bool for_mask)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_backward,
+    lambda *given: _gradients(*_unpacked(given)[:2], given[13]),
+)

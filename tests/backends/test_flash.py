@@ -1,0 +1,120 @@
+"""The flash attention kernels, without a GPU."""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import fastnoise
+from benchmarks import sass
+from fastnoise._backends.job import AttentionVariant
+from fastnoise._backends.triton import attention
+from fastnoise._operations.attention import flash
+from fastnoise._operations.attention.plain import Inputs, Options
+from simulated_gpu.ptx import Memory
+from tests import simulated_triton
+
+CAUSAL = AttentionVariant(torch.bfloat16, 64, 64, True, None, True)
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024, "gfx942": 64 * 1024}  # sm_86 has 99.
+
+
+def compiled(kernel, variant, arch):
+    target = simulated_triton.target(arch)
+    tiles = attention.default_tiles(kernel, variant, target)
+    return attention.compile(kernel, variant, target, tiles), tiles
+
+
+def matrix():
+    masks = (True, None), (False, None), (False, torch.bool), (False, "same"), (True, torch.float32)
+    for arch, width, (causal, mask), whole in itertools.product(
+        SHARED_BYTES, (64, 128), masks, (True, False)
+    ):
+        dtype = torch.bfloat16 if whole else torch.float16
+        variant = AttentionVariant(
+            dtype, width, width, causal, dtype if mask == "same" else mask, whole
+        )
+        marks = [] if variant == CAUSAL else [pytest.mark.matrix]
+        yield pytest.param(arch, variant, id=f"{arch}-{width}-{causal}-{mask}-{whole}", marks=marks)
+
+
+@pytest.mark.parametrize(("arch", "variant"), list(matrix()))
+def test_every_variant_fits_its_gpu_and_spills_nothing(arch, variant):
+    for kernel in attention.KERNELS:
+        program, _ = compiled(kernel, variant, arch)
+        if isinstance(arch, int):
+            spilled = sass.disassemble(program.asm["cubin"]).spilled_bytes
+        else:
+            spilled = int(
+                re.search(r"private_segment_fixed_size:\s+(\d+)", program.asm["amdgcn"])[1]
+            )
+        assert (kernel, spilled) == (kernel, 0)
+        assert program.metadata.shared <= SHARED_BYTES[arch], kernel
+
+
+def test_they_agree_with_the_chunks_in_tritons_interpreter():
+    command = [sys.executable, "-m", "tests.backends.in_tritons_interpreter"]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout == "agrees\n" * 4, done.stderr
+
+
+def interpreted(variant, arch, last_only=False):
+    """On the CPU's memory, any of which they may touch."""
+
+    def launcher(kernel):
+        program, tiles = compiled(kernel, variant, arch)
+
+        def launch(programs, arguments):
+            memory, blocks = Memory(), [programs - 1] if last_only else None
+            memory.map(4096, 2**47)
+            simulated_triton.run(program, memory, programs, arguments, only_blocks=blocks)
+
+        return launch, tiles
+
+    return attention.Flash({kernel: launcher(kernel) for kernel in attention.KERNELS})
+
+
+def test_sm_80s_code_passes_the_first_use_check_and_a_wrong_mask_or_gradient_does_not():
+    kernels = interpreted(CAUSAL, 80)
+    flash.check(kernels, torch.device("cpu"), CAUSAL)
+    forward, backward = kernels.forward, kernels.backward
+
+    def spoiled(*args):
+        backward(*args)
+        args[-1][2][0, 0, 70] *= 1.2
+
+    kernels.backward = spoiled
+    with pytest.raises(RuntimeError, match="gradient of value differs"):
+        flash.check(kernels, torch.device("cpu"), CAUSAL)
+    # The threshold is wrong for one score in a hundred.
+    kernels.forward = lambda given, n, *rest: forward(given, (*n[:2], n[2] + 2**32 // 100), *rest)
+    with pytest.raises(RuntimeError, match="output differs"):
+        flash.check(kernels, torch.device("cpu"), CAUSAL)
+
+
+def test_the_last_of_more_than_2_to_the_34_scores():
+    """Every head lies in the same memory, and only the last program runs."""
+    heads, length = (2**10, 2**10 + 1), 128
+    q, k, v, grad = fastnoise.randn(4, 1, 1, length, 64, dtype=torch.bfloat16, seed=1)
+    got = torch.zeros(4, *q.shape, dtype=q.dtype)
+    inputs = Inputs(*(each.expand(*heads, -1, -1) for each in (q, k, v)), None)
+    out, *results = (each.expand(inputs.query.shape) for each in got)
+    kernels, options = interpreted(CAUSAL, 90, last_only=True), Options(0.5, True, None)
+    sums = torch.empty(*heads, length, 1)
+    flash.forward(kernels, inputs, options, (7, 0, 0), out, sums)
+    flash.backward(
+        kernels, inputs, options, (7, 0, 0), (out, sums), grad.expand(out.shape), results
+    )
+
+    leaves = [each.requires_grad_() for each in (q.float(), k.float(), v.float())]
+    offset = (heads[0] * heads[1] - 1) * length**2
+    want = fastnoise.scaled_dot_product_attention(*leaves, None, 0.5, True, seed=7, offset=offset)
+    wanted = torch.stack([want, *torch.autograd.grad(want, leaves, grad.float())])
+    wanted[2:, ..., :-32, :] = 0  # The last program has 32 of the keys.
+    torch.testing.assert_close(got.float(), wanted, atol=0.05, rtol=0.02)

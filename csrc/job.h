@@ -2,18 +2,19 @@
 // NVRTC compiles this file too, so it includes no system header.
 #pragma once
 
-// Internal linkage matters on the CPU: this code is compiled once for each instruction set, and
-// the linker must not pick the AVX-512 copy for everyone.
 #if defined(__CUDACC__)
-#define FASTNOISE_INLINE static __device__ __forceinline__
+#define FASTNOISE_METHOD __device__ __forceinline__
 #define FASTNOISE_UNROLL _Pragma("unroll")
 #elif defined(_MSC_VER)
-#define FASTNOISE_INLINE static __forceinline
+#define FASTNOISE_METHOD __forceinline
 #define FASTNOISE_UNROLL
 #else
-#define FASTNOISE_INLINE static inline __attribute__((always_inline))
+#define FASTNOISE_METHOD inline __attribute__((always_inline))
 #define FASTNOISE_UNROLL _Pragma("GCC unroll 16")
 #endif
+// Internal linkage matters on the CPU: this code is compiled once for each instruction set, and
+// the linker must not pick the AVX-512 copy for everyone.
+#define FASTNOISE_INLINE static FASTNOISE_METHOD
 
 namespace fastnoise {
 

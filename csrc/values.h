@@ -55,6 +55,14 @@ FASTNOISE_INLINE double quotient(double a, double b) {
 #endif
 }
 
+FASTNOISE_INLINE float quotient(float a, float b) {
+#if defined(__CUDACC__)
+  return __fdiv_rn(a, b);
+#else
+  return a / b;
+#endif
+}
+
 // The upper half of a 128-bit product.
 FASTNOISE_INLINE u64 high_product(u64 a, u64 b) {
 #if defined(__CUDACC__)
@@ -91,7 +99,11 @@ FASTNOISE_INLINE float signed_uniform(u32 w, u32 extra, float) {
 }
 
 FASTNOISE_INLINE double signed_uniform(u32 w, u32 extra, double) {
+#if defined(__CUDACC__)
   return scaled_sum(double(extra) + 0.5, 0x1p-32, double(i32(w)));
+#else  // The same, from signed words, which are all that AVX2 can convert.
+  return scaled_sum(double(i32(extra ^ 0x80000000u)), 0x1p-32, 0.5 + 0x1p-33) + double(i32(w));
+#endif
 }
 
 template <class Real>

@@ -13,12 +13,15 @@ from ._install import install, uninstall
 from ._keys.generator import Generator
 from ._operations.attention import scaled_dot_product_attention
 from ._operations.bernoulli import bernoulli_
+from ._operations.counts import binomial, poisson
 from ._operations.dropout import dropout
 from ._operations.exponential import exponential_
+from ._operations.gamma import beta, dirichlet, gamma
 from ._operations.integers import randint, randint_like
 from ._operations.multinomial import multinomial
 from ._operations.normal import add_normal_, normal_, randn, randn_like
 from ._operations.permutation import randperm
+from ._operations.rounding import add_stochastic_, copy_stochastic_
 from ._operations.truncated import trunc_normal_
 from ._operations.uniform import rand, rand_like, uniform_
 from ._patch import patch
@@ -29,17 +32,24 @@ __all__ = [
     "Generator",
     "Normal",
     "add_normal_",
+    "add_stochastic_",
     "bernoulli_",
+    "beta",
+    "binomial",
     "checkpoint",
+    "copy_stochastic_",
     "data",
+    "dirichlet",
     "distributions",
     "dropout",
     "exponential_",
+    "gamma",
     "install",
     "multinomial",
     "nn",
     "normal_",
     "patch",
+    "poisson",
     "rand",
     "rand_like",
     "randint",

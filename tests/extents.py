@@ -13,7 +13,7 @@ def extents(job, keys):
     found = [(at, n * dtype.itemsize) for at, n in zip(job.spans[::3], counts, strict=True)]
     traits = TRAITS[job.op]
     scale, shift = (
-        DTYPES[each[job.dtype]].itemsize for each in (traits.working, traits.shift_type)
+        DTYPES[each[job.dtype]].itemsize for each in (traits.scale_type, traits.shift_type)
     )
     optional = [
         (job.scales, reach("scale") * scale),

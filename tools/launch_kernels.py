@@ -30,11 +30,16 @@ def fill_to_the_end(kernel: Kernel, variant: Variant, device: torch.device) -> t
     """The output and the input are whole allocations, so an access past either end shows."""
     traits = TRAITS[variant.op]
     out = torch.ones(COUNT, dtype=DTYPES[variant.dtype], device=device)
-    input = torch.ones(COUNT, dtype=DTYPES[traits.shift_type[variant.dtype]], device=device)
-    constants = *selfcheck.EXACT.get(traits.name, [()])[0], *selfcheck.CONSTANTS
-    dims = (Dim(COUNT, 1, 1, shift=int(traits.input)),) * variant.strided
-    job = Job(variant.op, variant.dtype, constants, (out.data_ptr(), 0, COUNT), dims)
-    kernel(job._replace(shifts=input.data_ptr() * traits.input), 1, 2, 3, 0)
+    scales, shifts = (
+        torch.ones(COUNT, dtype=DTYPES[types[variant.dtype]], device=device)
+        for types in (traits.scale_type, traits.shift_type)
+    )
+    constants = *selfcheck.exact_constants(*variant[:2])[0], *selfcheck.CONSTANTS
+    constants = selfcheck.VARIATE_CONSTANTS if traits.attempts else constants
+    steps = traits.input * traits.scales, int(traits.input)
+    dims = (Dim(COUNT, 1, 1, 0, *steps),) * variant.strided
+    inputs = scales.data_ptr() * steps[0], shifts.data_ptr() * steps[1]
+    kernel(Job(*variant[:2], constants, (out.data_ptr(), 0, COUNT), dims, 0, *inputs), 1, 2, 3, 0)
     return out.cpu().view(torch.uint8)
 
 

@@ -79,11 +79,32 @@ struct Avx2 : Lanes, X86 {
     two(pick<0xDE>(x[0], x[1]), pick<0xDE>(x[2], x[3]), out + 16);
   }
 
+  static Word load_lanes(const u32* in) {
+    return _mm256_load_si256(reinterpret_cast<const Word*>(in));
+  }
+  static void store_lanes(Word x, int k, u32* out) {
+    _mm256_store_si256(reinterpret_cast<Word*>(out), k % 2 ? _mm256_shuffle_epi32(x, 0xD8) : x);
+  }
+
   static void swap_pairs(const u32* in, u32* out) {
     for (int i = 0; i < 16; i += 8) {
       const Word words = _mm256_load_si256(reinterpret_cast<const Word*>(in + i));
       _mm256_store_si256(reinterpret_cast<Word*>(out + i), _mm256_shuffle_epi32(words, 0xB1));
     }
+  }
+
+  using X86::quantiles;
+  template <Table table>
+  static void quantiles(const float* t, float* z, int n) {
+    alignas(32) u16 halves[2 * kBatch];
+    for (int i = 0; i < n; i += 8) store_rows(t + i, halves + 2 * i);
+    for (int i = 0; i < n; i += 8) _mm256_store_ps(z + i, cubics<table>(t + i, halves + 2 * i));
+  }
+
+  // For eight values of t, what `cubics` takes as `halves`.
+  FASTNOISE_INLINE void store_rows(const float* t, u16* halves) {
+    const Word bits = _mm256_castps_si256(_mm256_load_ps(t));
+    _mm256_store_si256(reinterpret_cast<Word*>(halves), _mm256_and_si256(bits, splat(0xFFF00000)));
   }
 
   // From n words to z, or if `finished` to the results of a Normal. Writing each as it comes lets
@@ -95,11 +116,7 @@ struct Avx2 : Lanes, X86 {
     alignas(32) u16 halves[2 * kBatch];
     for (int i = 0; i < n; i += 16) {
       from_sixteen<Avx2, Op>(w + i, constants, t + i);
-      for (int j = i; j < i + 16; j += 8) {
-        const Word bits = _mm256_castps_si256(_mm256_load_ps(t + j));
-        _mm256_store_si256(reinterpret_cast<Word*>(halves + 2 * j),
-                           _mm256_and_si256(bits, splat(0xFFF00000)));
-      }
+      for (int j = i; j < i + 16; j += 8) store_rows(t + j, halves + 2 * j);
     }
     const __m256 scale = _mm256_set1_ps(constants[kScale]);
     const __m256 shift = _mm256_set1_ps(constants[kShift]);

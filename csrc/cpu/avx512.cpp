@@ -40,6 +40,17 @@ struct Avx512 : Lanes, X86 {
     _mm512_store_si512(out + 16, _mm512_unpackhi_epi64(front, back));
   }
 
+  static Word load_lanes(const u32* in) {
+    const __m256i eight = _mm256_load_si256(reinterpret_cast<const __m256i*>(in));
+    const Word places = _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
+    return _mm512_permutexvar_epi32(places, _mm512_castsi256_si512(eight));
+  }
+  static void store_lanes(Word x, int, u32* out) {
+    const Word places = _mm512_castsi256_si512(_mm256_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14));
+    const Word packed = _mm512_permutexvar_epi32(places, x);
+    _mm256_store_si256(reinterpret_cast<__m256i*>(out), _mm512_castsi512_si256(packed));
+  }
+
   // A word under the right exponent is a double already, so a plain t needs no conversion.
   template <class Isa, class Op>
   FASTNOISE_INLINE void from_blocks(const Word (&x)[2][4], const double* constants, double* t) {
@@ -80,6 +91,7 @@ struct Avx512 : Lanes, X86 {
     _mm512_store_ps(out, _mm512_cvtph_ps(_mm256_load_si256(reinterpret_cast<const __m256i*>(in))));
   }
 
+  using X86::quantiles;
   template <Table table>
   static void quantiles(const float* t, float* z, int n) {
     if constexpr (table == kNormalTable) normals(t, z, n);

@@ -80,34 +80,64 @@ int exponent(double x) {
   return e;
 }
 
-// A weight's share: floor(weight * 2^power), where the power may be beyond a double's range.
+// A weight's share: floor(weight * 2^power), where the power may be beyond the type's range.
+template <class Real>
 struct Share {
   Share() = default;
   explicit Share(int power)
-      : first(std::ldexp(1.0, power / 2)), second(std::ldexp(1.0, power - power / 2)) {}
-  i64 operator()(double weight) const { return i64(weight * first * second); }
-  double first, second;
+      : first(std::ldexp(Real(1), power / 2)), second(std::ldexp(Real(1), power - power / 2)) {}
+  i64 operator()(Real weight) const { return i64(weight * first * second); }
+
+  // Only the conversion cannot be done in vectors, so it has a loop of its own.
+  i64 sum(u64 row, u64 begin, u64 end) const {
+    constexpr u64 kAtOnce = 64;
+    i64 total = 0;
+    for (; begin + kAtOnce <= end; begin += kAtOnce) {
+      Real scaled[kAtOnce];
+      for (u64 k = 0; k < kAtOnce; ++k) scaled[k] = read<Real>(row, begin + k) * first * second;
+      FASTNOISE_UNROLL
+      for (u64 k = 0; k < kAtOnce; ++k) total += i64(scaled[k]);
+    }
+    for (; begin < end; ++begin) total += (*this)(read<Real>(row, begin));
+    return total;
+  }
+
+  Real first, second;
 };
 
-template <class Real, class Bits>
-Share share_in_row(u64 row, u64 n) {
-  Bits largest = 0;  // As integers, which vectorise. The bits of -0.0 are negative.
-  for (u64 k = 0; k < n; ++k) largest = std::max(largest, read<Bits>(row, k));
-  const int a = 62 - bit_length(n - 1) - exponent(bit_cast<Real>(largest));
-  const Share rough(a);
-  i64 bound = i64(n);
-  for (u64 k = 0; k < n; ++k) bound += rough(read<Real>(row, k));
-  return Share(a + 63 - exponent(double(bound)));
+// Only the exponent of the stream's `bound` matters, and a rough sum almost always settles that.
+template <class Real>
+Share<Real> share_in_row(u64 row, u64 n) {
+  constexpr u64 kLanes = 16;
+  Real largests[kLanes] = {};
+  double sums[kLanes] = {};
+  const auto add = [&](u64 lane, Real weight) {
+    largests[lane] = largests[lane] > weight ? largests[lane] : weight;
+    sums[lane] += weight;
+  };
+  u64 k = 0;
+  for (; k + kLanes <= n; k += kLanes) {
+    for (u64 lane = 0; lane < kLanes; ++lane) add(lane, read<Real>(row, k + lane));
+  }
+  for (; k < n; ++k) add(k % kLanes, read<Real>(row, k));
+  const int a = 62 - bit_length(n - 1) - exponent(*std::max_element(largests, largests + kLanes));
+  const double sum = std::ldexp(std::accumulate(sums, sums + kLanes, 0.0), a);
+  const double slack = sum * double(n / kLanes + 2 * kLanes) * 0x1p-52;
+  double bound = sum + slack + double(n);
+  if (!std::isfinite(bound) || exponent(bound) != exponent(sum - slack)) {
+    bound = double(i64(n) + Share<Real>(a).sum(row, 0, n));
+  }
+  return Share<Real>(a + 63 - exponent(bound));
 }
 
 // Finds the samples of some rows. Each row is cut into blocks of weights, a few blocks for each
 // sample, and only the running sum at the end of each block is kept. A guide counts the sums below
 // each value of their top bits, so that a point has few blocks left to search.
-template <class Real, class Bits>
+template <class Real>
 class Search {
  public:
   explicit Search(const Rows& job)
-      : n_(job.n), count_(job.count), length_(std::max<u64>(n_ / (8 * count_), 1)),
+      : n_(job.n), count_(job.count), length_(std::max<u64>(n_ / (kBlocks * count_), 1)),
         blocks_((n_ + length_ - 1) / length_), bits_(bit_length(std::min(n_, count_))),
         width_((1ull << bits_) + 1),
         room_(std::min(job.rows, std::max<u64>(kScratch / (blocks_ + width_), u64(job.threads)))),
@@ -128,19 +158,19 @@ class Search {
   }
 
  private:
+  static constexpr u64 kBlocks = 16;        // For each sample.
   static constexpr u64 kScratch = 1 << 18;  // In words, unless each thread's row needs more.
   static constexpr u64 kBatch = 256;        // A loop without branches overlaps its cache misses.
 
   u64 top(i64 sum) const { return u64(sum) << 1 >> (64 - bits_); }
 
   void sum_row(u64 r, u64 weights) {
-    const Share share = shares_[r] = share_in_row<Real, Bits>(weights, n_);
+    const Share<Real> share = shares_[r] = share_in_row<Real>(weights, n_);
     i64 *const sums = &sums_[r * blocks_], sum = 0;
     const u64 n = n_, length = length_;
     for (u64 k = 0; length == 1 && k < n; ++k) sums[k] = sum += share(read<Real>(weights, k));
-    for (u64 k = 0, block = 0; length > 1 && k < n; sums[block++] = sum) {
-      const u64 end = std::min(n, k + length);
-      for (; k < end; ++k) sum += share(read<Real>(weights, k));
+    for (u64 k = 0, block = 0; length > 1 && k < n; k += length) {
+      sums[block++] = sum += share.sum(weights, k, std::min(n, k + length));
     }
     u64* const guide = &guides_[r * width_];
     std::fill(guide, guide + width_, 0);
@@ -177,12 +207,12 @@ class Search {
   const u64 width_, room_;
   const std::unique_ptr<i64[]> sums_;
   const std::unique_ptr<u64[]> guides_;
-  std::vector<Share> shares_;
+  std::vector<Share<Real>> shares_;
 };
 
-template <class Real, class Bits>
+template <class Real>
 void choose_in_groups(Rows job) {
-  Search<Real, Bits> search(job);
+  Search<Real> search(job);
   for (u64 left = job.rows; left; left -= job.rows) {
     job.rows = std::min(left, search.room());
     search.run(job);
@@ -211,7 +241,7 @@ void winners(const Rows& job) {
 }
 
 void choose(const Rows& job) {
-  (job.size == 4 ? choose_in_groups<float, i32> : choose_in_groups<double, i64>)(job);
+  (job.size == 4 ? choose_in_groups<float> : choose_in_groups<double>)(job);
 }
 
 }  // namespace fastnoise

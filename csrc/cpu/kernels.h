@@ -4,9 +4,10 @@
 // an operation, which the compiler vectorises. An `Isa` supplies those that it cannot:
 //   Word, multiply, mix     lanes for philox(); kLanes of them, kGroup vectors at a time
 //   splat, count, store     make counters, and write blocks in order
+//   load_lanes, store_lanes    read any counters' word 0, and write word k of their blocks
 //   quantiles<table>(t, z, n)    the tables; n is a multiple of 16
 //   swap_pairs, to_float16, from_float16    16 values at a time
-//   kWholeBatch, batch      optionally, in place of float's quantiles: see avx2.cpp
+//   kWholeBatch, batch      optionally, words to floats in one step: see avx2.cpp
 //   kWholeWideBatch, wide_batch    optionally, in place of double's: see x86.h
 #pragma once
 
@@ -298,7 +299,7 @@ class Writer {
         i += held_ - skip;
       }
     }
-    if constexpr (Op::kInput && dtype != kFloat16) {  // A whole row needs no set-up.
+    if constexpr (Op::kInput && !Op::kReadsOutput && dtype != kFloat16) {  // With no set-up.
       const Real scale = c_[kScale];
       FASTNOISE_IN_ORDER
       for (u64 i = 0; width == kTileWidth && i < count; ++i) {
@@ -478,10 +479,31 @@ class Writer {
       }
       scale *= load<Real>(scales, 0);
     }
-    if constexpr (Op::kInput) {
+    if constexpr (Op::kInput && Op::kReadsOutput) {
+      alignas(64) float sums[kBatch], old[kBatch];
+      const u64 input = contiguous(shift_buffer, shifts, step.shift, n);
+      widen<Shift>(input, n, sums), widen<Stored>(out, n, old);
+      for (int i = 0; i < n; ++i) sums[i] = fused(scale, sums[i], old[i]);
+      write_each(z, n, out, same(scale), [&sums](u64 i) { return sums[i]; });
+    } else if constexpr (Op::kInput) {
       with_shifts(same(scale), each(contiguous(shift_buffer, shifts, step.shift, n)));
     } else {
       with_shifts(same(scale), same(Op::kShifts ? load<Real>(shifts, 0) : c_[kShift]));
+    }
+  }
+
+  // From floats, or from 16-bit ones of the output's dtype.
+  template <class T>
+  static void widen(u64 address, int n, float* __restrict to) {
+    if constexpr (sizeof(T) == 4) {
+      for (int i = 0; i < n; ++i) to[i] = load<T>(address, i);
+    } else if constexpr (dtype == kBfloat16) {
+      for (int i = 0; i < n; ++i) to[i] = from_bfloat16(load<T>(address, i));
+    } else {
+      alignas(64) u16 half[kBatch];
+      memset(half + ((n - 1) & ~15), 0, 16 * sizeof *half);
+      for (int i = 0; i < n; ++i) half[i] = load<T>(address, i);
+      for (int i = 0; i < n; i += 16) Isa::from_float16(half + i, to + i);
     }
   }
 
@@ -513,7 +535,8 @@ class Writer {
         else return Op::finish(z[i], scale(i), shift(i), c);
       };
       const auto rounded = [&](int i) {
-        if constexpr (dtype == kBfloat16) return to_bfloat16(result(i));
+        if constexpr (std::is_base_of_v<Round, Op>) return u16(bit_cast<u32>(result(i)) >> 16);
+        else if constexpr (dtype == kBfloat16) return to_bfloat16(result(i));
         else return Stored(result(i));
       };
       int i = 0;
@@ -534,78 +557,6 @@ class Writer {
   Key key_;
   RoundKeys keys_;
 };
-
-template <class Isa, class Op, Dtype dtype>
-void fill_span(const Draw& draw, const Span& span) {
-  View view;
-  view.address = span.address;
-  view.start = span.start;
-  view.scales = 0;
-  view.shifts = Op::kInput ? span.address + draw.to_input : 0;
-  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, 0, Op::kInput}, span.count, 0);
-}
-
-template <class Isa, class Op, Dtype dtype>
-void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
-  const View& view = pieces.view;
-  Writer<Isa, Op, dtype> writer(draw);
-  u64 index[kMaxDims], rest = begin;
-  Steps at{};
-  for (int d = 0; d < view.ndim; rest /= view.dims[d++].size) {
-    advance(at, view.dims[d].steps, index[d] = rest % view.dims[d].size);
-  }
-  for (u64 piece = begin; piece < end; ++piece) {
-    const u64 done = view.run < 0 ? 0 : index[view.run] * pieces.length;
-    Steps first = at;
-    advance(first, pieces.run.steps, done);
-    const u64 count = least(pieces.run.size - done, pieces.length);
-    if (const u64 size = pieces.across.size) {
-      writer.tile(pieces, first, least(size - index[0] * kTileWidth, kTileWidth), count);
-    } else if (pieces.read_ahead) {
-      const Dim& down = view.dims[0];
-      const u64 rows = least(down.size - index[0], end - piece);
-      const u64 more = writer.short_runs(pieces, at, down.steps, rows) - 1;
-      advance(at, down.steps, more);
-      index[0] += more;
-      piece += more;
-    } else {
-      writer.run(view, first, pieces.run.steps, count, 0);
-    }
-    for (int d = 0; d < view.ndim; ++d) {
-      advance(at, view.dims[d].steps, 1);
-      if (++index[d] < view.dims[d].size) break;
-      advance(at, view.dims[d].steps, 0 - index[d]);
-      index[d] = 0;
-    }
-  }
-}
-
-template <class Isa, class Op, Dtype dtype>
-constexpr Kernels kernels_of() {
-  if constexpr (!(Op::kDtypes >> dtype & 1)) return {};
-  else if constexpr (!Op::kDense) return {nullptr, fill_pieces<Isa, Op, dtype>};
-  else return {fill_span<Isa, Op, dtype>, fill_pieces<Isa, Op, dtype>};
-}
-
-template <class Isa, class Op, int... dtypes>
-Kernels by_dtype(Dtype dtype, std::integer_sequence<int, dtypes...>) {
-  static constexpr Kernels all[] = {kernels_of<Isa, Op, Dtype(dtypes)>()...};
-  return all[dtype];
-}
-
-template <class Isa, class... Ops>
-Kernels by_operation(u32 op, Dtype dtype, List<Ops...>) {
-  constexpr std::make_integer_sequence<int, kDtypeCount> dtypes;
-  Kernels found{};
-  u32 code = 0;
-  (void)((op == code++ && (found = by_dtype<Isa, Ops>(dtype, dtypes), true)) || ...);
-  return found;
-}
-
-template <class Isa>
-Kernels kernels(u32 op, Dtype dtype) {
-  return by_operation<Isa>(op, dtype, Operations());
-}
 
 // The float32 table as cubics in t itself.
 template <Table table>

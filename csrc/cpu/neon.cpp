@@ -3,7 +3,7 @@
 #if FASTNOISE_ARM
 #include <arm_neon.h>
 
-#include "kernels.h"
+#include "path.h"
 
 namespace fastnoise {
 namespace {
@@ -28,6 +28,9 @@ struct Neon {
     const uint32x4x4_t words = {{x[0], x[1], x[2], x[3]}};
     vst4q_u32(out, words);
   }
+
+  static Word load_lanes(const u32* in) { return vld1q_u32(in); }
+  static void store_lanes(Word x, int, u32* out) { vst1q_u32(out, x); }
 
   static void swap_pairs(const u32* in, u32* out) {
     for (int i = 0; i < 16; i += 4) vst1q_u32(out + i, vrev64q_u32(vld1q_u32(in + i)));

@@ -1,6 +1,6 @@
 // For any CPU: standard C++ alone.
-#include "kernels.h"
 #include "lanes.h"
+#include "path.h"
 
 namespace fastnoise {
 namespace {
@@ -10,6 +10,9 @@ struct Portable : Lanes {
 
   static u32 count(u32 first) { return first; }
   static void store(const u32 (&x)[4], u32* out) { memcpy(out, x, sizeof x); }
+
+  static u32 load_lanes(const u32* in) { return *in; }
+  static void store_lanes(u32 x, int, u32* out) { *out = x; }
 
   static void swap_pairs(const u32* in, u32* out) {
     for (int i = 0; i < 16; ++i) out[i] = in[i ^ 1];

@@ -1,8 +1,8 @@
 // What the AVX2 and AVX-512 paths share.
 #pragma once
 
-#include "kernels.h"
 #include "lanes.h"
+#include "path.h"
 
 namespace fastnoise {
 namespace {
@@ -32,12 +32,11 @@ struct X86 {
     static_assert(Isa::kLanes == 8);
     constexpr u64 kLag = 64, kRing = 128;
     alignas(64) double t[kRing];
-    alignas(64) u32 rows[kRing];
     const __m256d scale = _mm256_set1_pd(constants[kScale]);
     const __m256d shift = _mm256_set1_pd(constants[kShift]);
     const auto four = [&](u64 place, u64 i) {
       double* const out = reinterpret_cast<double*>(address + i * sizeof(double));
-      __m256d z = four_quantiles<Op::kTable>(t + place, rows + place);
+      __m256d z = four_quantiles<Op::kTable>(t + place);
       if (finished) z = _mm256_fmadd_pd(scale, z, Op::kReadsOutput ? _mm256_loadu_pd(out) : shift);
       _mm256_storeu_pd(out, z);
     };
@@ -50,17 +49,7 @@ struct X86 {
         philox_round<Isa>(x, keys.k[round]);
         if (round >= 2) meanwhile(4 * (round - 2));
       }
-      double* const fresh = t + i % kRing;
-      Isa::template from_blocks<Isa, Op>(x, constants, fresh);
-      u32* const fresh_rows = rows + i % kRing;
-#if defined(__clang__)
-#pragma clang loop vectorize_width(8) interleave_count(1)
-#endif
-      for (int j = 0; j < 32; ++j) {
-        const double x = fresh[j];
-        const u32 row = Op::kTable == kNormalTable ? table_row(x) : exponential_row(x);
-        fresh_rows[j] = row * u32(sizeof *tables.f64);
-      }
+      Isa::template from_blocks<Isa, Op>(x, constants, t + i % kRing);
     };
     u64 i = 0;
     for (; i < n && i < kLag; i += 32) thirty_two(i, [](u64) {});
@@ -80,15 +69,24 @@ struct X86 {
     for (int j = 0; j < 32; ++j) t[j] = Op::from_words(w[j], v[j], constants);
   }
 
-  // Row loads and transposes: gather instructions are slower on most chips. `rows` are in bytes.
   template <Table table>
-  FASTNOISE_INLINE __m256d four_quantiles(const double* t, const u32* rows) {
+  static void quantiles(const double* t, double* z, int n) {
+    for (int i = 0; i < n; i += 4) _mm256_store_pd(z + i, four_quantiles<table>(t + i));
+  }
+
+  // Row loads and transposes: gather instructions are slower on most chips.
+  template <Table table>
+  FASTNOISE_INLINE __m256d four_quantiles(const double* t) {
     static_assert(table == kNormalTable || table == kExponentialTable);
     const auto* const first = table == kNormalTable ? tables.f64 : tables.exponential64;
     const __m256d mantissa = _mm256_castsi256_pd(_mm256_set1_epi64x((1ll << 49) - 1));
     const double* row[4];
     for (int j = 0; j < 4; ++j) {
-      row[j] = reinterpret_cast<const double*>(reinterpret_cast<const char*>(first) + rows[j]);
+      // In scalar registers, which are idle. Twice the row is in t's top 16 bits.
+      const u64 top = load<u16>(reinterpret_cast<u64>(t + j), 3);
+      const u64 skipped = table == kExponentialTable ? (top >> 15) * 2 * kRows64 : 0;
+      const u64 origin = reinterpret_cast<u64>(first) - kFirstRow64 * sizeof *first;
+      row[j] = reinterpret_cast<const double*>(origin + ((top & 0x7FFE) + skipped) * (sizeof *first / 2));
     }
     const auto pair = [&](int j, int k) {
       const __m256d low = _mm256_castpd128_pd256(_mm_loadu_pd(row[j] + k));

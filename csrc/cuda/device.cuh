@@ -244,11 +244,11 @@ struct Elements {
 };
 
 // `shift_of(k)` gives element k's shift.
-template <int N, class Shifts>
+template <int N, class Shifts, class O = Op>
 FASTNOISE_INLINE Elements<N> finished(const Value* z, Real scale, Shifts shift_of, Constants c) {
-  decltype(Op::finish(*z, scale, Wide(), c.all)) y[N];
+  decltype(O::finish(*z, scale, Wide(), c.all)) y[N];
   FASTNOISE_UNROLL
-  for (int k = 0; k < N; ++k) y[k] = Op::finish(z[k], scale, shift_of(k), c.all);
+  for (int k = 0; k < N; ++k) y[k] = O::finish(z[k], scale, shift_of(k), c.all);
   Elements<N> result;
   result.set(y);
   return result;

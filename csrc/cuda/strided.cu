@@ -1,5 +1,6 @@
 // Views. launch.cpp chooses between the two kernels.
 #include "shared_table.cuh"
+#include "view.cuh"
 
 namespace fastnoise {
 
@@ -16,21 +17,10 @@ FASTNOISE_INLINE Vector<Shift, 4> gather(const Shift* first, u64 step) {
   return {{first[0], first[step], first[2 * step], first[3 * step]}};
 }
 
-// Moves `at` to the start of an item's run, and returns the item's first block along it. An item
-// covers `width` runs, side by side in dimension 0.
-FASTNOISE_INLINE u32 locate(const StridedParams& p, u32 item, u32 width, Steps& at) {
-  u32 along = 0;
-  FASTNOISE_UNROLL
-  for (int d = 0; d < kMaxDims; ++d) {
-    if (d == p.view.ndim) break;
-    const Divisor divisor = p.divisors[d];
-    const u32 quotient = (__umulhi(item, divisor.multiplier) + item) >> divisor.shift;
-    const u32 index = item - quotient * divisor.value;
-    item = quotient;
-    if (d == p.view.run) along = index;
-    else advance(at, p.view.dims[d].steps, d ? index : index * width);
-  }
-  return along;
+// An element's shift, from its old value and what the job gives it.
+FASTNOISE_INLINE Wide shift_from(Wide old, Wide given, Real scale) {
+  if constexpr (Op::kReadsOutput && Op::kInput) return fused(scale, Real(given), Real(old));
+  return Op::kReadsOutput ? old : given;
 }
 
 // Any view, per-element parameters and a key for each row. Small tensors too: it starts at once,
@@ -72,12 +62,14 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
       if (step.out == 1 && u64(out) % alignof(Elements<4>) == 0) {
         Elements<4>& vector = *reinterpret_cast<Elements<4>*>(out);
         const Elements<4> old = Op::kReadsOutput ? vector : Elements<4>();
-        const auto shift_of = [&](int k) { return Op::kReadsOutput ? old.get(k) : given(k); };
+        const auto shift_of = [&](int k) { return shift_from(old.get(k), given(k), scale); };
         vector = finished<4>(z, scale, shift_of, c);
       } else {
         Wide old[4];
         FASTNOISE_UNROLL
-        for (int k = 0; k < 4; ++k) old[k] = Op::kReadsOutput ? widen(out[k * step.out]) : given(k);
+        for (int k = 0; k < 4; ++k) {
+          old[k] = shift_from(Op::kReadsOutput ? widen(out[k * step.out]) : 0, given(k), scale);
+        }
         FASTNOISE_UNROLL
         for (int k = 0; k < 4; ++k) {
           out[k * step.out] = narrow(Op::finish(z[k], scale, old[k], c.all));
@@ -92,7 +84,8 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
       const Real a = has_scales ? product(c.scale(), __ldg(scales + j * step.scale)) : scale;
       const Wide b = has_shifts ? read(shifts + j * step.shift) : shift;
       Stored& element = out[k * step.out];
-      element = narrow(Op::finish(z[k], a, Op::kReadsOutput ? widen(element) : b, c.all));
+      const Wide old = Op::kReadsOutput ? widen(element) : 0;
+      element = narrow(Op::finish(z[k], a, shift_from(old, b, a), c.all));
     }
   }
 }

@@ -6,6 +6,7 @@
 //   kDense         whether it has kernels for spans. All have kernels for views.
 //   working        the dtype of its constants and its table, given the output's
 //   kIntegers      how many exact constants it has
+//   kAttempts      0, except for the operations of variate.h, which explains their steps
 //
 // An element takes two steps, from words to a value and from that to the result.
 //   kWords         0: from_words(w, extra, c) gives a value in the working type. `extra` is
@@ -18,19 +19,24 @@
 //                  `scale` and `shift` are the rounded constants kScale and kShift.
 //   kScales        whether a view may have a factor of the scale for each element
 //   kShifts        whether a view may have a shift for each element
-//   shift_type     the dtype of those shifts, given the output's. 16-bit ones are widened to float.
+//   scale_type, shift_type    their dtypes, given the output's. 16-bit ones are widened to float.
 //   kInput         whether every job has such shifts, which are then the operation's input. It is
 //                  either apart from the output, or the very same elements. For a span, see Draw.
-//   kReadsOutput   whether the shift is the element's old value
+//   kReadsOutput   whether the shift is the element's old value. With kInput too, it is
+//                  fma(scale, input, old value).
 #pragma once
 
 #include "bernoulli.h"
+#include "counts.h"
+#include "derived.h"
 #include "dropout.h"
 #include "exponential.h"
+#include "gamma.h"
 #include "integers.h"
 #include "multinomial.h"
 #include "normal.h"
 #include "permutation.h"
+#include "rounding.h"
 #include "slopes.h"
 #include "truncated.h"
 #include "uniform.h"
@@ -42,7 +48,9 @@ struct List {};
 
 // An operation's code is its place here. Exported graphs hold the codes, so add only at the end.
 using Operations = List<Normal, Add, Uniform, Truncated, Permutation, Bernoulli, Bernoulli32,
-                        Bernoulli64, Dropout, Integers, Exponential, Race, Choice, Slopes>;
+                        Bernoulli64, Dropout, Integers, Exponential, Race, Choice, Slopes, Gamma,
+                        Beta, LogGamma32, LogGamma64, Weights, Normalise, Poisson, Binomial,
+                        LogNormal, Cauchy, Geometric, Round, AddRound32, AddRound16>;
 
 template <u32 code, class Op, class... Rest>
 FASTNOISE_INLINE auto operation_at(List<Op, Rest...>) {

@@ -9,7 +9,7 @@ namespace {
 
 struct Operation {
   static constexpr u64 kSalt = 0;
-  static constexpr u32 kKind = 0, kWords = 0, kIntegers = 0;
+  static constexpr u32 kKind = 0, kWords = 0, kIntegers = 0, kBlocks = 0, kAttempts = 0;
   static constexpr Table kTable = kNoTable;
   static constexpr bool kScales = false, kShifts = false, kReadsOutput = false, kInput = false;
   static constexpr bool kDense = true;
@@ -17,6 +17,7 @@ struct Operation {
   FASTNOISE_INLINE constexpr Dtype working(Dtype dtype) {
     return dtype == kFloat64 || dtype == kInt64 ? kFloat64 : kFloat32;
   }
+  FASTNOISE_INLINE constexpr Dtype scale_type(Dtype dtype) { return working(dtype); }
   FASTNOISE_INLINE constexpr Dtype shift_type(Dtype dtype) { return working(dtype); }
 };
 

@@ -23,15 +23,16 @@ struct Traits {
   const char* name;
   u32 kind, dtypes, table;
   bool scales, shifts, reads_output, input, dense;
-  u32 words, integers;
+  u32 words, integers, blocks, attempts;
   u64 salt;
   Dtype (*working)(Dtype);
+  Dtype (*scale_type)(Dtype);
   Dtype (*shift_type)(Dtype);
 
   // The scales and then the shifts, as far as it takes them.
   int operand_count() const { return scales + shifts; }
   Operand operand(int index) const {
-    if (index == 0 && scales) return {&View::scales, &Steps::scale, working};
+    if (index == 0 && scales) return {&View::scales, &Steps::scale, scale_type};
     return {&View::shifts, &Steps::shift, shift_type};
   }
 
@@ -51,8 +52,8 @@ template <class... Ops>
 constexpr std::array<Traits, sizeof...(Ops)> traits_of(List<Ops...>) {
   static_assert(((Ops::kIntegers <= kMostIntegers) && ...));
   return {{{Ops::kName, Ops::kKind, Ops::kDtypes, Ops::kTable, Ops::kScales, Ops::kShifts,
-            Ops::kReadsOutput, Ops::kInput, Ops::kDense, Ops::kWords, Ops::kIntegers, Ops::kSalt,
-            Ops::working, Ops::shift_type}...}};
+            Ops::kReadsOutput, Ops::kInput, Ops::kDense, Ops::kWords, Ops::kIntegers, Ops::kBlocks,
+            Ops::kAttempts, Ops::kSalt, Ops::working, Ops::scale_type, Ops::shift_type}...}};
 }
 
 constexpr auto kTraits = traits_of(Operations());

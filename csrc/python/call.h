@@ -27,11 +27,28 @@ bool bits_are_at_most(const Layout& tensor, Real highest) {
   return !bad;
 }
 
-// Whether a float32 or float64 tensor on the CPU is quickly seen to be finite, from 0 to `highest`.
-bool is_within(const Layout& tensor, double highest) {
+template <class Real>
+bool are_whole(const Layout& tensor) {
+  constexpr Real kLeastWhole = Real(1ull << Format<Real>::kMantissa);  // Adding it rounds.
+  int bad = 0;
+  for (u64 i = 0; i < tensor.reach; ++i) {
+    Real x;
+    memcpy(&x, reinterpret_cast<const Real*>(tensor.address) + i, sizeof x);
+    bad |= (x < kLeastWhole) & ((x + kLeastWhole) - kLeastWhole != x);
+  }
+  return !bad;
+}
+
+// Whether a tensor on the CPU is quickly seen to be finite, from 0 to `highest`, and maybe `whole`.
+bool is_within(const Layout& tensor, double highest, bool whole) {
   if (tensor.reach > 2 * tensor.count) return false;
-  if (tensor.type == kFloat64) return bits_are_at_most<u64>(tensor, std::min(highest, DBL_MAX));
-  return bits_are_at_most<u32>(tensor, float(std::min<double>(highest, FLT_MAX)));
+  if (tensor.type == kFloat64) {
+    return bits_are_at_most<u64>(tensor, std::min(highest, DBL_MAX)) &&
+           (!whole || are_whole<double>(tensor));
+  }
+  return tensor.type == kFloat32 &&
+         bits_are_at_most<u32>(tensor, float(std::min<double>(highest, FLT_MAX))) &&
+         (!whole || are_whole<float>(tensor));
 }
 
 // A plan, and a kernel for each of its jobs.
@@ -156,16 +173,33 @@ class Call {
     for (int k = 0; k < traits.operand_count(); ++k) {
       PyObject* value = PyTuple_GetItem(arguments_, first + k);
       if (!traits.input && (PyFloat_CheckExact(value) || PyLong_CheckExact(value))) continue;
-      if (!read_operand(k, value)) return false;
+      if (!(PyList_CheckExact(value) ? read_listed(k, value)
+                                     : read_operand(k, value, operands_[k], windows_.begin(),
+                                                    windows_.end()))) {
+        return false;
+      }
     }
     return true;
   }
 
-  bool read_operand(int k, PyObject* object) {
+  // An input for each target.
+  bool read_listed(int k, PyObject* list) {
+    PyObject* const inputs = held_.hold(PySequence_Tuple(list));
+    if (!(inputs && kTraits[prepared_[0].op].input)) return false;
+    if (size_t(PyTuple_Size(inputs)) != windows_.size()) return false;
+    listed_.reserve(windows_.size());
+    for (Window& window : windows_) {
+      PyObject* const input = PyTuple_GetItem(inputs, &window - windows_.begin());
+      if (!read_operand(k, input, listed_.add(), &window, &window + 1)) return false;
+    }
+    return true;
+  }
+
+  // For the windows from `first` to `end`.
+  bool read_operand(int k, PyObject* object, Layout& operand, Window* first, Window* end) {
     static Attribute to_float{"float"};
     const Prepared& prepared = prepared_[0];
     const Traits& traits = kTraits[prepared.op];
-    Layout& operand = operands_[k];
     Tensor tensor;
     if (!tensor.read(object, operand)) return false;
     if (!prepared.trusted && !tensor.is_untracked()) return false;
@@ -174,13 +208,13 @@ class Call {
       if (!(widened && describe(widened, operand))) return false;
     }
     // Values are checked only on the CPU, since looking at a GPU's would make the host wait.
-    const bool is_readable = operand.device == kCpu && operand.type <= kFloat64;
     if (prepared.highest[k] >= 0 && operand.device == kCpu &&
-        !(is_readable && is_within(operand, prepared.highest[k]))) {
+        !is_within(operand, prepared.highest[k], k == 0 && prepared.whole)) {
       return false;
     }
+    const bool is_readable = operand.device == kCpu && operand.type <= kFloat64;
     if (traits.is_normal() && is_readable && operand.reach == 1) return fold(k, operand);
-    for (Window& window : windows_) window.operands[k] = &operand;
+    for (; first < end; ++first) first->operands[k] = &operand;
     return true;
   }
 
@@ -241,6 +275,7 @@ class Call {
   Few<Tensor> tensors_;
   Few<Prepared> prepared_;  // One for each dtype among the targets.
   Layout operands_[kMostOperands];
+  Few<Layout> listed_;  // Only one operand may be a list.
   u64 count_ = 0;  // The positions that it takes from each key.
   u64 elements_ = 0, threads_ = 1;
   Launches launches_;

@@ -20,15 +20,14 @@ PyObject* py_operations(PyObject* const*) {
   const Ref all(PyList_New(kTraits.size()));
   for (size_t code = 0; all && code < kTraits.size(); ++code) {
     const Traits& t = kTraits[code];
-    char working[kDtypeCount], shift_type[kDtypeCount];
-    for (int d = 0; d < kDtypeCount; ++d) {
-      working[d] = char(t.working(Dtype(d))), shift_type[d] = char(t.shift_type(Dtype(d)));
-    }
+    const auto table = [](Dtype (*type)(Dtype)) {
+      return make_tuple(kDtypeCount, [=](size_t d) { return PyLong_FromLong(type(Dtype(d))); });
+    };
     PyList_SetItem(all, Py_ssize_t(code),
-                   Py_BuildValue("sIIIiiiiiIIKy#y#", t.name, t.kind, t.dtypes, t.table, t.scales,
+                   Py_BuildValue("sIIIiiiiiIIIIKNNN", t.name, t.kind, t.dtypes, t.table, t.scales,
                                  t.shifts, t.reads_output, t.input, t.dense, t.words, t.integers,
-                                 t.salt, working, Py_ssize_t(kDtypeCount), shift_type,
-                                 Py_ssize_t(kDtypeCount)));
+                                 t.blocks, t.attempts, t.salt, table(t.working),
+                                 table(t.scale_type), table(t.shift_type)));
   }
   check_python();
   return Py_NewRef(all);

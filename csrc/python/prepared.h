@@ -15,6 +15,7 @@ class Prepared {
   u32 op;
   int type;  // A place in kTypes.
   int trusted;
+  int whole;  // Whether the first operand must hold whole numbers.
   double highest[kMostOperands];  // Of each operand's values, or negative if they are not checked.
   Draw draw;
 
@@ -38,7 +39,7 @@ class Prepared {
         const IeeeMode mode;
         question.kinds += 2, question.values[k] = u64(integer);
         const_cast<volatile double&>(numbers[k]) = double(integer);
-      } else if (!is_exact_tensor(value)) {
+      } else if (!is_exact_tensor(value) && !PyList_CheckExact(value)) {
         return false;
       }
     }
@@ -52,8 +53,8 @@ class Prepared {
     const Ref answer(PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments,
                                                 PyTuple_GetItem(types, wanted_type), nullptr));
     type = wanted_type, draw = {};
-    if (!(answer && PyArg_ParseTuple(answer, "IpO|dd", &op, &trusted, &constants, highest,
-                                     highest + 1) &&
+    if (!(answer && PyArg_ParseTuple(answer, "IpOp|dd", &op, &trusted, &constants, &whole,
+                                     highest, highest + 1) &&
           read_constants(constants, op, dtype(), draw))) {
       return false;
     }

@@ -4,7 +4,7 @@ import torch
 
 from . import cpu
 from .job import DTYPE_CODES, DTYPES, TRAITS, Dim, Job, Kernel, Variant, view
-from .selfcheck import CONSTANTS, EXACT
+from .selfcheck import CONSTANTS, VARIATE_CONSTANTS, exact_constants
 from .tables import EXPONENTIAL, real_type
 
 _ELEMENTS = 16384
@@ -18,11 +18,10 @@ KEYS = [
 
 def check(kernel: Kernel, device: torch.device, variant: Variant) -> None:
     """Raises on a mismatch. It uses fixed keys, so no generator moves."""
-    old, traits = _old_values(variant), TRAITS[variant.op]
-    cases = EXACT[traits.name] if traits.integers else [()]
-    for exact in cases[: 2 if old.itemsize == 8 else 1]:
+    old, probe = _old_values(variant), _probe_variates if TRAITS[variant.op].attempts else _probe
+    for exact in exact_constants(*variant[:2])[: 2 if old.itemsize == 8 else 1]:
         expected, got = (
-            _probe(each, old.to(where, copy=True), variant, exact).view(torch.uint8)
+            probe(each, old.to(where, copy=True), variant, exact).view(torch.uint8)
             for each, where in ((cpu.load(), old.device), (kernel, device))
         )
         if wrong := int((got != expected).view(_ELEMENTS, -1).any(1).sum()):
@@ -39,7 +38,7 @@ def _old_values(variant: Variant) -> torch.Tensor:
     """A 16-bit result is rounded twice. That differs from rounding once only where the float32
     result lies halfway between two 16-bit values, so a third of the sums are steered there."""
     dtype, old = DTYPES[variant.dtype], _ramp()
-    if dtype.itemsize == 2 and TRAITS[variant.op].reads_output:
+    if dtype.itemsize == 2 and TRAITS[variant.op].name == "add":
         wide = variant._replace(dtype=DTYPE_CODES[torch.float32])
         added = _probe(cpu.load(), torch.zeros_like(old), wide, ())
         half = int(torch.finfo(dtype).eps * 2**22)  # Of a step, in float32's last place.
@@ -60,6 +59,8 @@ def _inputs(variant: Variant) -> torch.Tensor:
         return scrambled * (2**47 - 12345) + 1
     values = scrambled.double() / 60000
     values[::5] *= torch.finfo(dtype).tiny
+    if "round" in traits.name:  # Around float16's least normal value.
+        values[1::5] *= 2**-13
     if traits.name != "race":  # A weight is never negative.
         values[::7] *= -1
     return values.to(dtype)
@@ -111,8 +112,39 @@ def _probe(
         run(across._replace(shifts=across.spans[0] * traits.input), from_memory)
         # In phase, and several of the largest tiles.
         run(fed(job((5120, 4002, 5500)), 40), by_value)
-    if variant.dtype in _HALVES and not traits.reads_output and traits.name != "dropout":
+    if variant.dtype in _HALVES and not (traits.reads_output or traits.words):
         halfway = 2.0**-30, 1 + torch.finfo(dtype).eps / 2  # This shift puts every result there.
         ties = fed(job((10752, 4002, 5500)), 0)._replace(constants=(*halfway, *constants[2:]))
         run(ties, by_value, *[Dim(403, 1, 1, shift=int(traits.input))] * variant.strided)
+    return out.cpu()
+
+
+def parameters(variant: Variant, count: int) -> list[torch.Tensor]:
+    """Valid scales and shifts for a variate, which reach each of its methods."""
+    traits, steps = TRAITS[variant.op], torch.arange(count, device="cpu")
+    fractions = (steps * 40503 % 65521 / 65520).double()
+    sizes = (2 ** (steps * 7 % 30) + steps % 5).double() / 2**14  # From 2^-14 to 2^15.
+    both = {
+        "binomial": (sizes.floor(), fractions),
+        "weights": (-sizes, fractions),
+        "normalise": (sizes, steps * 12345 + 1),
+    }.get(traits.name, (sizes.flip(0) * fractions, sizes))
+    types = traits.scale_type[variant.dtype], traits.shift_type[variant.dtype]
+    return [each.to(DTYPES[code]) for each, code in zip(both, types, strict=True)]
+
+
+def _probe_variates(
+    kernel: Kernel, out: torch.Tensor, variant: Variant, _: tuple[int, ...]
+) -> torch.Tensor:
+    traits, keys = TRAITS[variant.op], torch.tensor(KEYS, device="cpu").to(out.device)
+    scales, shifts = (each.to(out.device) for each in parameters(variant, 512))
+    inputs = scales.data_ptr() * traits.scales, shifts.data_ptr() * traits.shifts
+
+    def job(first: int, start: int, *dims: Dim) -> Job:
+        spans = out[first:].data_ptr(), start
+        return view(Job(*variant[:2], VARIATE_CONSTANTS, spans, (), 0, *inputs), dims)
+
+    kernel(job(0, 3802, Dim(403, 1, 1, 0, 1, 1)), KEYS[0][0] % 2**64, *KEYS[0][1:], 0)
+    dims = Dim(2, 300, 0, 1, 7, 0), Dim(3, 1, 37, 0, 0, 100), Dim(37, 8, 1, 0, 3, 2)
+    kernel(job(501, 5, *dims), 0, 0, 0, keys.data_ptr())
     return out.cpu()

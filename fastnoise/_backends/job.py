@@ -38,14 +38,17 @@ class Traits(NamedTuple):
     dense: bool
     words: int
     integers: int
+    blocks: int
+    attempts: int
     salt: int
-    working: bytes  # These two hold a dtype's code for each code of the output's.
-    shift_type: bytes
+    working: tuple[int, ...]  # These three hold a dtype's code for each code of the output's.
+    scale_type: tuple[int, ...]
+    shift_type: tuple[int, ...]
 
     def operand_types(self, dtype: torch.dtype) -> list[torch.dtype]:
         """The dtype in which a kernel that writes `dtype` reads each of its operands."""
         code = self.dtype_code(dtype.to_real())
-        tables = [self.working] * self.scales + [self.shift_type] * self.shifts
+        tables = [self.scale_type] * self.scales + [self.shift_type] * self.shifts
         return [DTYPES[table[code]] for table in tables]
 
     def dtype_code(self, dtype: torch.dtype) -> int:
@@ -111,7 +114,7 @@ class Job(NamedTuple):
     spans: tuple[int, ...]
     dims: tuple[Dim, ...] = ()  # In order of memory stride, smallest first.
     run: int = 0  # The dimension along which positions are consecutive and the key is fixed.
-    scales: int = 0  # Address of per-element factors of the scale, in the working type, or 0.
+    scales: int = 0  # Address of per-element factors of the scale, of its `scale_type`, or 0.
     # Address of per-element shifts, of the operation's `shift_type`, or 0. Without `dims` it may
     # only be an input: that of the job's one span, contiguous, and a multiple of 16 bytes from it.
     shifts: int = 0

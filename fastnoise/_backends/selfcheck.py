@@ -21,13 +21,15 @@ CONSTANTS = (1.3, 0.25, -1.0, 2.5, 0.8186, 6.814e8, 4.197e9, 3.6135e9, 9.771e7)
 _ONE, _THRESHOLD = 0x8877665544332211, 0xB3333333  # Every byte of a 1 shows.
 # The exact constants of each operation that has any. The ranges are such that the last word is
 # needed for some blocks and not for others. Only an 8-byte dtype takes the second.
-EXACT: dict[str, list[tuple[int, ...]]] = {
+_EXACT: dict[str, list[tuple[int, ...]]] = {
     "bernoulli": [(_ONE, _THRESHOLD)],
     "bernoulli32": [(_ONE, 0)],
     "bernoulli64": [(_ONE, 0)],
     "dropout": [(_THRESHOLD,)],
     "integers": [(_ONE, 0x23456789), (_ONE, 0x23456789ABCDEF01)],
 }
+# For the operations of csrc/ops/variate.h: a sigma or a p, a shift, and bounds that seldom matter.
+VARIATE_CONSTANTS = (0.3, 0.25, 2.0**-14, 60000.0)
 _LONG, _WIDE, _SHORT = 602, 8, 65  # A run of more than a batch, and the sides of a tile.
 
 # What `checksums` gives wherever the code follows docs/stream.md.
@@ -46,6 +48,20 @@ _CHECKSUMS = {
     "race": 0x148F958F,
     "choice": 0xC477B6B6,
     "slopes": 0xF83EA3F6,
+    "gamma": 0xB0A23AB2,
+    "beta": 0xFC58F297,
+    "log_gamma32": 0xC992E706,
+    "log_gamma64": 0x10275174,
+    "weights": 0xAD88180E,
+    "normalise": 0xF939D275,
+    "poisson": 0x331FD989,
+    "binomial": 0xBC305679,
+    "log_normal": 0xFBA73B63,
+    "cauchy": 0x6E19A30B,
+    "geometric": 0x5623EB36,
+    "round": 0x21CFD59D,
+    "add_round32": 0x4BD31BC2,
+    "add_round16": 0x4BD31BC2,
     "randperm": 0x8F9147CE,
     "multinomial": 0x977D70AC,
 }
@@ -56,6 +72,12 @@ _REPLAYED = (
 )
 
 
+def exact_constants(op: int, dtype: int) -> list[tuple[int, ...]]:
+    if "round" in (name := TRAITS[op].name):
+        return [(int(dtype == 0),)]  # Whether it is float16.
+    return _EXACT.get(name, [()])
+
+
 def wrong_operations(kernel: Kernel) -> list[str]:
     return [name for name, checksum in checksums(kernel) if checksum != _CHECKSUMS[name]]
 
@@ -63,22 +85,17 @@ def wrong_operations(kernel: Kernel) -> list[str]:
 def checksums(kernel: Kernel) -> Iterator[tuple[str, int]]:
     """For each operation, that of its results in every dtype, and likewise for the other steps."""
     scrambled = np.arange(_LONG + _WIDE * _SHORT + 8, dtype=np.int64) * 40503 % 251
-    fractions = scrambled.astype(np.float32) / 256  # Every real dtype holds them.
     keys = (scrambled - 125) * (2**56 + 12345)
-    samples: list[NDArray[Any]] = [  # By the dtype's code.
-        fractions.astype(np.float16),
-        (fractions.view(np.uint32) >> 16).astype(np.uint16),
-        fractions,
-        fractions.astype(np.float64),
-        abs(keys),
-        *(scrambled.astype(each) for each in (np.uint32, np.uint16, np.uint8)),
-    ]
-    addresses = [each.ctypes.data for each in samples]
+    integers = abs(keys), *(scrambled.astype(each) for each in (np.uint32, np.uint16, np.uint8))
+    # By the dtype's code. Every real dtype holds these numbers.
+    fractions, wholes = ([*_reals(x), *integers] for x in (scrambled / 256, scrambled))
     for op, traits in enumerate(TRAITS):
         results = []
         for dtype in (code for code in range(len(DTYPES)) if traits.dtypes >> code & 1):
-            results.append(out := samples[dtype].copy())
-            for job in _jobs(op, dtype, out, addresses[traits.shift_type[dtype]] * traits.input):
+            results.append(out := fractions[dtype].copy())
+            shifts = wholes if traits.attempts and not traits.scales else fractions
+            inputs = wholes[traits.scale_type[dtype]], shifts[traits.shift_type[dtype]]
+            for job in _jobs(op, dtype, out, *(each.ctypes.data * traits.input for each in inputs)):
                 kernel(job, *_KEY)
         yield traits.name, _checksum(*results)
 
@@ -86,21 +103,29 @@ def checksums(kernel: Kernel) -> Iterator[tuple[str, int]]:
     _C.argsort(order.ctypes.data, len(order), 1)
     yield "randperm", _checksum(order)
     best, points = np.empty(40, np.int64), keys.copy()
-    _C.winners(addresses[3], 2, 500, 8, best.ctypes.data, 20, 1)
-    _C.choose(addresses[2], 2, 500, 4, points.ctypes.data, 200, 1)
+    _C.winners(fractions[3].ctypes.data, 2, 500, 8, best.ctypes.data, 20, 1)
+    _C.choose(fractions[2].ctypes.data, 2, 500, 4, points.ctypes.data, 200, 1)
     yield "multinomial", _checksum(best, points)
 
 
-def _jobs(op: int, dtype: int, out: NDArray[Any], input: int) -> Iterator[Job]:
-    traits, address = TRAITS[op], out.ctypes.data
-    exact, step = EXACT[traits.name] if traits.integers else [()], int(traits.input)
-    whole = () if traits.dense else (Dim(_LONG, 1, 1, 0, 0, step),)
-    yield Job(op, dtype, exact[0] + CONSTANTS, (address, 0, _LONG), whole, 0, 0, input)
-    # Many of these products lie halfway between two values, so only a true fma sees the shift.
-    constants = exact[-(out.itemsize == 8)] + (1.5, 1e-36) + CONSTANTS[2:]
-    tile = Dim(_WIDE, 1, _SHORT, 0, 0, step), Dim(_SHORT, _WIDE, 1, 0, 0, _WIDE * step)
+def _reals(values: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    single = values.astype(np.float32)
+    bfloat16 = (single.view(np.uint32) >> 16).astype(np.uint16)
+    return single.astype(np.float16), bfloat16, single, single.astype(np.float64)
+
+
+def _jobs(op: int, dtype: int, out: NDArray[Any], scales: int, shifts: int) -> Iterator[Job]:
+    traits, address, exact = TRAITS[op], out.ctypes.data, exact_constants(op, dtype)
+    inputs, steps = (scales * traits.scales, shifts), (traits.input * traits.scales, traits.input)
+    whole = () if traits.dense else (Dim(_LONG, 1, 1, 0, *steps),)
+    constants = VARIATE_CONSTANTS if traits.attempts else exact[0] + CONSTANTS
+    yield Job(op, dtype, constants, (address, 0, _LONG), whole, 0, *inputs)
+    if not traits.attempts:
+        # Many of these products lie halfway between two values, so only a true fma sees the shift.
+        constants = exact[-(out.itemsize == 8)] + (1.5, 1e-36) + CONSTANTS[2:]
+    tile = Dim(_WIDE, 1, _SHORT, 0, *steps), Dim(_SHORT, _WIDE, 1, 0, *(_WIDE * s for s in steps))
     span = address + _LONG * out.itemsize, 301, _WIDE * _SHORT
-    yield Job(op, dtype, constants, span, tile, 1, 0, input)
+    yield Job(op, dtype, constants, span, tile, 1, *inputs)
 
 
 def _checksum(*arrays: NDArray[Any]) -> int:

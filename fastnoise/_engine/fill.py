@@ -74,9 +74,12 @@ def _general(
     keys = source(*key_arguments)
     if operation.trusted:
         request = request.with_operands(lambda operand: operand.detach())
-    for operand, value in zip(operation.operands, request.operands, strict=True):
-        if value is not None:
-            checks.operand(operand.name, value, tensors)
+    for index, targets in enumerate([[t] for t in tensors] if request.is_listed() else [tensors]):
+        for operand, value in zip(
+            operation.operands, request.of_target(index).operands, strict=True
+        ):
+            if value is not None:
+                checks.operand(operand.name, value, targets)
     for tensor in tensors if keys.by_row else ():
         checks.rows(keys.rows(), tensor.shape)
     involved, draw = tensors + request.tensors(), (tensors, request, keys, formula, kept, new)
@@ -181,19 +184,19 @@ class _Draw:
     """A draw into real memory. Whatever can fail does so while this is made."""
 
     def __init__(self, tensors: Sequence[Tensor], request: Request, keys: Source) -> None:
-        operation, scalars, operands = request
+        operation, scalars, _ = request
         self._keys, self.count = keys, 0
         self._devices: set[torch.device] = set()
         self._sharded: list[Tensor] = []
         self._cleared = [t for t in tensors if not operation.reads_output and is_tracked(t)]
         rows = keys.rows()
         windows: list[Window] = []
-        for tensor in tensors:
+        for index, tensor in enumerate(tensors):
             checks.writable(tensor)
             if tensor.is_meta or not tensor.numel():
                 operation.constants(scalars, tensor.dtype)  # Bad arguments are bad at any size.
                 continue
-            window = Window(tensor, self.count, operands)
+            window = Window(tensor, self.count, request.of_target(index).operands)
             self.count += positions(tensor) // rows
             self._devices.add(tensor.device)
             if is_dtensor(tensor):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _C, _checks
 from .._backends.job import CODES, TRAITS
-from .._errors import RefusedTypeError
+from .._errors import RefusedTypeError, RefusedValueError
 from .._torch.tracing import uncompiled
 
 Scalars = tuple[float, ...]
@@ -29,12 +29,20 @@ class Operand(NamedTuple):
     name: str
     highest: float | None = None  # If it is given, values must be finite, and from 0 to this.
     asserts: bool = False  # Whether a GPU's kernel stops the device at any other.
+    whole: bool = False  # Whether they must also be whole numbers. Only a first operand may ask.
+
+    def check_number(self, value: Any) -> None:
+        number = _checks.bounded(self.name, value, self.highest or 0)
+        if self.whole and number % 1 != 0:
+            raise RefusedValueError(f"{self.name} must be a whole number; got {value}")
 
     def check_values(self, tensor: Tensor) -> None:
         """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""
         if self.highest is not None and tensor.is_cpu and tensor.numel():
-            for extreme in tensor.detach().aminmax():
-                _checks.bounded(self.name, extreme.item(), self.highest)
+            values = tensor.detach()
+            doubtful = [*values.aminmax(), *(values[values % 1 != 0][:1] if self.whole else ())]
+            for each in doubtful:
+                self.check_number(each.item())
 
 
 class Operation:
@@ -86,7 +94,13 @@ class Operation:
             raise RefusedTypeError(dtype)
         constants = self.constants(self.request(arguments).scalars, dtype)
         highest = (-1 if each.highest is None else each.highest for each in self.operands)
-        return self.code, self.trusted, constants, *highest
+        return (
+            self.code,
+            self.trusted,
+            constants,
+            any(each.whole for each in self.operands),
+            *highest,
+        )
 
 
 class Request(NamedTuple):
@@ -94,14 +108,26 @@ class Request(NamedTuple):
 
     operation: Operation
     scalars: Scalars
-    operands: Operands = ()
+    operands: tuple[Any, ...] = ()  # Operands, or else one list that has an input for each target.
+
+    def is_listed(self) -> bool:
+        return len(self.operands) == 1 and isinstance(self.operands[0], list)
+
+    def of_target(self, index: int) -> "Request":
+        if not self.is_listed():
+            return self
+        return Request(self.operation, self.scalars, (self.operands[0][index],))
 
     def tensors(self) -> list[Tensor]:
-        return [each for each in self.operands if each is not None]
+        given = self.operands[0] if self.is_listed() else self.operands
+        return [each for each in given if each is not None]
 
     def with_operands(self, change: Callable[[Tensor], Tensor | None]) -> "Request":
-        operands = tuple(each if each is None else change(each) for each in self.operands)
-        return Request(self.operation, self.scalars, operands)
+        given = self.operands[0] if self.is_listed() else self.operands
+        changed = [each if each is None else change(each) for each in given]
+        return Request(
+            self.operation, self.scalars, (changed,) if self.is_listed() else (*changed,)
+        )
 
     def operands_to_validate(self) -> Operands:
         """Its operands, with None for each whose values have no rule."""
@@ -109,7 +135,9 @@ class Request(NamedTuple):
         return tuple(None if rules[k].highest is None else t for k, t in enumerate(self.operands))
 
     def check_values(self) -> None:
-        for operand, tensor in zip(self.operation.operands, self.operands, strict=True):
+        for operand, tensor in zip(
+            self.operation.operands, self.operands_to_validate(), strict=True
+        ):
             if tensor is not None:
                 operand.check_values(tensor)
 

@@ -33,7 +33,8 @@ def fill(
     """Returns the formula's result, if anything was drawn. It adds no key to `kept`."""
     if not is_dynamo_compiling():
         check_now(tensors, request, source)
-    tensors = [tensor for tensor in tensors if not tensor.is_meta]
+    places = [index for index, tensor in enumerate(tensors) if not tensor.is_meta]
+    tensors = [tensors[index] for index in places]
     rows = source.rows()
     if not tensors or not rows:
         return None
@@ -58,19 +59,25 @@ def fill(
         return out
     if cleared or (len(tensors) > 1 and not direct):  # An operand may be one of the tensors.
         request = request.with_operands(lambda operand: operand.clone())
-    encoded = library.encoded(request)
-    if direct:
-        for tensor in cleared:
-            tensor.zero_()  # Tells autograd that the old values no longer matter.
-        targets = [tensor.detach() if is_tracked(tensor) else tensor for tensor in tensors]
-        library.fill_(targets, key, 0, *encoded)
+    for tensor in cleared:
+        tensor.zero_()  # Tells autograd that the old values no longer matter.
+    if direct and not request.is_listed():
+        library.fill_([_untracked(each) for each in tensors], key, 0, *library.encoded(request))
         return None
     start = 0
-    for tensor, count in zip(tensors, counts, strict=True):
-        values = library.filled(tensor.detach(), key, start, *encoded)
-        (tensor.detach() if adds else tensor).copy_(values)
+    for tensor, index, count in zip(tensors, places, counts, strict=True):
+        encoded = library.encoded(request.of_target(index))
+        if direct:
+            library.fill_([_untracked(tensor)], key, start, *encoded)
+        else:
+            values = library.filled(tensor.detach(), key, start, *encoded)
+            (tensor.detach() if adds else tensor).copy_(values)
         start += count
     return None
+
+
+def _untracked(tensor: Tensor) -> Tensor:
+    return tensor.detach() if is_tracked(tensor) else tensor
 
 
 def batched_empty(device: torch.device) -> Tensor:
@@ -186,10 +193,10 @@ _rehearsed: set[frozenset[type]] = set()
 
 def _rehearse(tensors: list[Tensor], request: Request) -> None:
     """Raises if a wrapper subclass refuses operators that it does not know."""
-    encoded = library.encoded(request.with_operands(lambda operand: operand.detach()))
+    request = request.with_operands(lambda operand: operand.detach())
     key = torch.zeros(3, dtype=torch.int64, device="cpu")
-    for tensor in tensors:
-        library.filled(tensor.detach(), key, 0, *encoded)
+    for index, tensor in enumerate(tensors):
+        library.filled(tensor.detach(), key, 0, *library.encoded(request.of_target(index)))
 
 
 def _check_batched(tensor: Tensor) -> None:

@@ -4,6 +4,8 @@ Each takes the provider of its key, and then the operator's arguments but its ge
 leaves the call to the fallback, which has torch's own errors. NotImplemented leaves it to torch.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,15 +16,17 @@ from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.multiply import again
 from .._engine.operation import Operation
-from .._engine.tensors import check_memory, unshared
+from .._engine.tensors import check_memory, listed, unshared
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import Key
-from .._operations import bernoulli, multinomial, permutation
+from .._operations import bernoulli, derived, gamma, multinomial, permutation
 from .._operations.as_torch import check_std, resized
+from .._operations.counts import BINOMIAL, POISSON
 from .._operations.dropout import DROPOUT
 from .._operations.exponential import EXPONENTIAL
 from .._operations.integers import integers
 from .._operations.normal import NORMAL, SAMPLE
+from .._operations.parameters import empty_for, whole
 from .._operations.uniform import SLOPES, UNIFORM
 from .._torch.tensors import in_memory
 
@@ -133,6 +137,60 @@ def choose(
     else:
         chosen = multinomial.multinomial(_untracked(weights), samples, replacement, generator=keys)
     return chosen if out is None else out.copy_(chosen)
+
+
+def _checking(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch's CPU kernels take some parameters that are not valid, and return nonsense."""
+
+    def checked(keys: Keys, *given: Tensor) -> Tensor:
+        if given[0].dtype not in _checks.REAL or given[0].dtype != given[-1].dtype:
+            raise RefusedTypeError("torch refuses this")
+        try:
+            return draw(keys, *map(whole, given))
+        except RefusedValueError as error:
+            raise RuntimeError(f"under fastnoise.install, {error}") from None
+
+    return checked
+
+
+def _new(operation: Operation, keys: Keys, *given: Tensor) -> Tensor:
+    return fill(empty_for(given), operation, given, keys, None, 0, True)
+
+
+standard_gamma = _checking(functools.partial(_new, gamma.GAMMA))
+poisson = _checking(functools.partial(_new, POISSON))
+
+
+@_checking
+def binomial(keys: Keys, count: Tensor, prob: Tensor) -> Tensor:
+    return _new(BINOMIAL, keys, count.floor(), prob)  # torch takes a count that is not whole.
+
+
+@_checking
+def dirichlet(keys: Keys, concentration: Tensor) -> Tensor:
+    return gamma.on_simplex(concentration, keys)
+
+
+def _converted(keys: Keys, tensor: Tensor, operation: Operation, *arguments: Any) -> Tensor:
+    """Draws in the working type if the operation has it, and otherwise in float64."""
+    if tensor.dtype in operation.dtypes:
+        return _fill(keys, tensor, operation, *arguments)
+    unshared(tensor)
+    wide = torch.empty_like(tensor, dtype=operation.dtypes[0])
+    return tensor.copy_(_fill(keys, wide, operation, *arguments))
+
+
+def log_normal_(keys: Keys, tensor: Tensor, mean: float = 1.0, std: float = 2.0) -> Tensor:
+    return _converted(keys, listed(tensor, _checks.REAL)[0], derived.LOG_NORMAL, std, mean)
+
+
+def cauchy_(keys: Keys, tensor: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
+    return _converted(keys, listed(tensor, _checks.REAL)[0], derived.CAUCHY, sigma, median)
+
+
+def geometric_(keys: Keys, tensor: Tensor, p: float) -> Tensor:
+    listed(tensor, (*_checks.REAL, *_checks.INTEGRAL[:5]))
+    return _converted(keys, tensor, derived.GEOMETRIC, p, derived.greatest(tensor.dtype))
 
 
 def native_dropout(keys: Keys, input: Tensor, p: float, train: bool | None) -> Any:

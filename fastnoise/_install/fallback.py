@@ -1,4 +1,7 @@
-"""A draw that fastnoise has no kernel for: torch's CPU kernel, seeded from one key."""
+"""A call that fastnoise refuses goes to torch's CPU kernel, seeded from one key.
+
+Almost always that raises torch's own error. It draws only for odd arguments that torch allows.
+"""
 
 from typing import Any
 
@@ -10,7 +13,6 @@ from .._keys.torch_generator import peek, twister_state
 from .._operations.as_torch import resized
 from .._torch import dispatcher
 from .._torch.devices import upload
-from .table import row_of
 
 _ANY_STATE = torch.Generator("cpu").get_state()
 
@@ -19,25 +21,22 @@ def draw(keys: TorchKeys, operator: Any, given: dict[str, Any]) -> Any:
     """`given` holds the arguments by name. Neither their device nor their strides matter."""
     written = dispatcher.written(operator)
     first = next(each for each in given.values() if isinstance(each, Tensor))
-    widen = not first.is_cpu and first.dtype.itemsize == 2 and row_of(operator.name()).widened
     # torch's kernel may refuse the call, which must then move no generator. Rewinding one would
     # make other threads repeat their noise, so the key is taken only once the kernel has run.
     expected = peek(keys)
-    result, copies = _on_cpu(operator, given, widen, expected)
+    result, copies = _on_cpu(operator, given, expected)
     targets = {name: resized(given[name], copies[name].shape) for name in written}
     if (key := keys.take()) != expected:
-        result, copies = _on_cpu(operator, given, widen, key)
+        result, copies = _on_cpu(operator, given, key)
     for name, target in targets.items():
         upload(target, copies[name])
     for name, target in targets.items():
         if copies[name] is result:
             return target
-    if widen and operator.name() != "aten::binomial":  # Their logarithms are finite.
-        result = result.clamp_min(torch.finfo(first.dtype).tiny)
-    return result.to(first.device, first.dtype if widen else result.dtype)
+    return result.to(first.device)
 
 
-def _on_cpu(operator: Any, given: dict[str, Any], widen: bool, key: Any) -> tuple[Any, Any]:
+def _on_cpu(operator: Any, given: dict[str, Any], key: Any) -> tuple[Any, Any]:
     """Runs torch's kernel on copies of the arguments. Returns its result, and the copies."""
     written = dispatcher.written(operator)
     is_fill = written == ["self"] and "noise" not in given
@@ -48,6 +47,5 @@ def _on_cpu(operator: Any, given: dict[str, Any], widen: bool, key: Any) -> tupl
         if is_fill and name == "self":  # Reading its old values would make the host wait.
             copies[name] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
         elif isinstance(value, Tensor):
-            dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
-            copies[name] = value.detach().to("cpu", dtype, copy=name in written).contiguous()
+            copies[name] = value.detach().to("cpu", copy=name in written).contiguous()
     return dispatcher.call(dispatcher.on_cpu(operator), operator, copies), copies

@@ -19,7 +19,6 @@ from . import attention, draws, dropout, recurrent
 
 class Kind(enum.Enum):
     OURS = enum.auto()
-    FALLBACK = enum.auto()  # torch's CPU kernel, seeded from one key.
     COMPOSITE = enum.auto()  # It draws only by calling others.
     NO_DRAW = enum.auto()
     WARNS = enum.auto()  # It stays torch's.
@@ -32,8 +31,6 @@ class Row(NamedTuple):
     native: Callable[..., Any] | None = None
     sharded: bool = False  # `draw` gives a DTensor's shards the values of the whole tensor.
     traced: bool = False  # A compiler traces into `draw`, which is mostly arithmetic to be fused.
-    widened: bool = False  # torch has it in half precision on a GPU, but not on the CPU.
-    needs_host: bool = False  # It ends in the fallback, which no CUDA graph can capture.
     # Makes the kernel of an operator that torch would take apart before any device saw it.
     whole: Callable[..., Any] | None = None
     # It is watched where Python calls it. In the dispatcher that would slow every attention.
@@ -70,12 +67,15 @@ _ROWS = {
     "native_dropout": _ours(draws.native_dropout, traced=True),
     "rrelu_with_noise rrelu_with_noise.out": Row(Kind.OURS, draws.rrelu, traced=True),
     "rrelu_with_noise_": Row(Kind.OURS, draws.rrelu_, traced=True),
-    "_sample_dirichlet _standard_gamma binomial": Row(Kind.FALLBACK, widened=True, needs_host=True),
-    "cauchy_ geometric_ log_normal_ poisson": Row(Kind.FALLBACK, needs_host=True),
+    "_standard_gamma": _ours(draws.standard_gamma),
+    "_sample_dirichlet": _ours(draws.dirichlet),
+    "poisson": _ours(draws.poisson),
+    "binomial": _ours(draws.binomial),
+    "cauchy_": _ours(draws.cauchy_),
+    "geometric_": _ours(draws.geometric_),
+    "log_normal_": _ours(draws.log_normal_),
     """
     _sample_dirichlet.* _standard_gamma.* binomial.* cauchy.* geometric.* log_normal.* poisson.*
-    """: Row(Kind.COMPOSITE, needs_host=True),
-    """
     _scaled_dot_product_attention_math.* alpha_dropout.* alpha_dropout_.* bernoulli.* exponential.*
     feature_alpha_dropout.* feature_alpha_dropout_.* feature_dropout.* feature_dropout_.*
     native_dropout.* normal.* normal_functional.* rand.* rand_like.* randint.* randint_like.*

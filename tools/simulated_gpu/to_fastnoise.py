@@ -12,6 +12,14 @@ from . import MODE, native
 from .kernels import driver
 from .ptx.floats import ieee_environment
 
+# What the real kernels assert of each operand, besides that it is not negative.
+_RULES = {
+    **dict.fromkeys(("bernoulli32", "bernoulli64"), (lambda p: p <= 1,)),
+    **dict.fromkeys(("gamma", "log_gamma32", "log_gamma64", "poisson"), (torch.isfinite,)),
+    "beta": (torch.isfinite, torch.isfinite),
+    "binomial": (lambda n: n % 1 == 0, lambda p: p <= 1),
+}
+
 
 def attach(backends: Any) -> None:
     compiler = backends.cuda.nvrtc.Nvrtc
@@ -58,13 +66,22 @@ def _array(address: int, dtype: Any, sizes: Sequence[int], strides: Sequence[int
 
 def _load_cpu_kernel(backends: Any, device: torch.device, variant: Any) -> Any:
     """It takes a GPU's jobs, and does each on that GPU's current stream, as one launch."""
-    on_host, name = functools.partial(_on_host, device), backends.job.TRAITS[variant.op].name
+    on_host, traits = functools.partial(_on_host, device), backends.job.TRAITS[variant.op]
+    rules = _RULES.get(traits.name, ())
+
+    def check(job: Any) -> None:
+        sizes, *_, scale_steps, shift_steps = zip(*job.dims, strict=True)
+        shifts = job.shifts, traits.shift_type, shift_steps
+        for rule, (address, types, steps) in zip(
+            rules[::-1], [shifts, (job.scales, traits.scale_type, scale_steps)], strict=False
+        ):
+            dtype = backends.job.DTYPES[types[job.dtype]]
+            x = torch.from_numpy(_array(address, f"i{dtype.itemsize}", sizes, steps)).view(dtype)
+            _require(((x >= 0) & rule(x)).all(), f"fastnoise: a bad parameter of {traits.name}")
 
     def run(job: Any, *key: int) -> None:
-        if name in ("bernoulli32", "bernoulli64") and job.constants[1]:  # It is asked to check.
-            sizes, *_, strides = zip(*job.dims, strict=True)
-            p = _array(job.shifts, f"float{name[-2:]}", sizes, strides)
-            _require(((p >= 0) & (p <= 1)).all(), "fastnoise: bernoulli needs 0 <= p <= 1")
+        if rules and (traits.attempts or job.constants[1]):  # Bernoulli checks only if it is asked.
+            check(job)
         backends.cpu.load()(job, *key)
 
     def kernel(job: Any, seed: int, stream: int, offset: int, keys: int) -> None:

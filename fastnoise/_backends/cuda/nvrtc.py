@@ -46,7 +46,8 @@ def source(variant: Variant, tuning: Tuning | None = None, file: str = "", **mor
     tuning = tuning or default_tuning(variant, 90)
     macros = {"op": variant.op, "dtype": variant.dtype, "table": rows, **tuning.compiled(), **more}
     prelude = "".join(f"#define FASTNOISE_{name.upper()} {text}\n" for name, text in macros.items())
-    return prelude + f'#include "{file or ("strided" if variant.strided else "dense")}.cu"\n'
+    usual = "variates" if TRAITS[variant.op].attempts else "strided" if variant.strided else "dense"
+    return prelude + f'#include "{file or usual}.cu"\n'
 
 
 class Nvrtc:

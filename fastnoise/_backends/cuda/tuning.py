@@ -39,8 +39,8 @@ def most_shared_bytes(arch: int) -> int:
 
 def default_tuning(variant: Variant, arch: int) -> Tuning:
     traits = TRAITS[variant.op]
-    # The transposing kernel takes no input.
-    tuning = Tuning(chunk=0 if traits.input else 8) if variant.strided else Tuning()
+    transposes = not (traits.input or traits.attempts)
+    tuning = Tuning(chunk=8 * transposes) if variant.strided else Tuning()
     if not (variant.strided or traits.table):
         # With no table to copy, short-lived blocks cost little. Triton's kernel has them too.
         tuning = tuning._replace(threads=256, resident=2, team=8, chunk=16)

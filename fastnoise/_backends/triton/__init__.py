@@ -15,17 +15,19 @@ from triton.compiler import ASTSource, CompiledKernel
 from ... import _C
 from ..job import DTYPES, MAX_DIMS, TRAITS, Dim, Job, Kernel, Variant
 from ..tables import real_type
-from .kernels import LINE, fastnoise_dense, fastnoise_strided
+from . import ops, variates
+from .kernels import LINE, fastnoise_dense, fastnoise_strided, fastnoise_variates
 from .launch import Launch, launcher, target_of
-from .ops import STEPS
 from .stream import new_table
 
 DENSE_BLOCK, DENSE_WARPS = 2048, 4  # The elements in a tile, and the warps that share them.
 DENSE_TILES = 8  # The most for one program. Its set-up is then a few per cent of its work.
 DENSE_PROGRAMS = 2048  # A program gets more than one tile only while this many programs remain.
 STRIDED_BLOCK, STRIDED_WARPS = 512, 4
+VARIATES_BLOCK = 64  # For one warp, which repeats an attempt until all of them are accepted.
 MAX_SPANS = 32  # In one launch. Each is four arguments, which every dense launch pays for.
 
+STEPS: dict[str, Any] = ops.STEPS | variates.STEPS
 _CONSTANTS, _INTEGERS = 9, 2
 _STORED = [getattr(tl, str(dtype).removeprefix("torch.")) for dtype in DTYPES]
 _NO_SPANS = (0, 0, 0, 2**31 - 1) * MAX_SPANS  # No program reaches them.
@@ -55,6 +57,8 @@ class _Operation:
 
 
 def default_tuning(variant: Variant) -> Tuning:
+    if TRAITS[variant.op].attempts:
+        return Tuning(VARIATES_BLOCK, 1, 1, 1)
     if variant.strided:
         return Tuning(STRIDED_BLOCK, STRIDED_WARPS, 1, 1)
     # Where an element costs more, a shorter tile hides the loop as well, and compiles sooner.
@@ -84,10 +88,13 @@ def compile(
     types: list[Any] = [f"*fp{bits}", ("u64",) * 4, (f"u{bits}",) * _CONSTANTS]
     types.append(("u64",) * _INTEGERS)
     constants: dict[str, Any] = {}
+    function, traits = fastnoise_strided if variant.strided else fastnoise_dense, TRAITS[variant.op]
+    if traits.attempts:
+        function, constants["SCALE"] = fastnoise_variates, _STORED[traits.scale_type[variant.dtype]]
     if variant.strided:
         dims = (("u32",) * 3 + ("i64",) * 5,) * MAX_DIMS
         types += ("u64", "i64", "u64", "u64"), ("i32",) * 4 + ("i64",) * 3 + (dims,)
-        constants["SHIFT"] = _STORED[TRAITS[variant.op].shift_type[variant.dtype]]
+        constants["SHIFT"] = _STORED[traits.shift_type[variant.dtype]]
     else:
         types += "u64", "i32", ("u64", "i64", "i64", "i32") * MAX_SPANS
     constants |= {
@@ -96,11 +103,10 @@ def compile(
         "BLOCK": block,
         "THREADS": warps * target.warp_size,
     }
-    function = fastnoise_strided if variant.strided else fastnoise_dense
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     source = ASTSource(function, signature, constants, {(0,): [["tt.divisibility", 16]]})
     options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
-    options["debug"] = STEPS[TRAITS[variant.op].name].check is not None  # It keeps assertions.
+    options["debug"] = STEPS[traits.name].check is not None  # It keeps assertions.
     return triton.compile(source, target=target, options=options)
 
 

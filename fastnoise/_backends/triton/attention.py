@@ -42,7 +42,8 @@ _KEYS = {
 def default_tiles(kernel: str, variant: AttentionVariant, target: GPUTarget) -> Tiles:
     wide = max(variant.width, variant.value_width) > 64
     if kernel == "keys":
-        return Tiles(32, 64, 8, 2) if wide else Tiles(64, 32, 4, 2)
+        stages = 2 if variant.whole_blocks and variant.mask != torch.float32 else 1
+        return Tiles(32, 64, 8, stages) if wide and target.backend == "cuda" else Tiles(64, 32, 4, stages)
     extras = (variant.mask is not None) + (
         variant.mask == torch.float32 or not variant.whole_blocks
     )

@@ -1,4 +1,4 @@
-"""The two Triton kernels. __init__.py gives their arguments' types and values.
+"""The Triton kernels for noise. __init__.py gives their arguments' types and values.
 
 Triton deals the elements of a flat tensor out to threads in turn. The kernels order their work to
 suit that, so that a reshape is free and a warp writes neighbouring elements. That is for speed
@@ -103,24 +103,10 @@ def fastnoise_strided(
 ):
     """Any view. An item is one Philox block: four neighbours along dimension `run`."""
     address, start, scales, shifts = view
-    items, ndim, run, run_size, run_out, run_scale, run_shift, dims = shape
+    items, _, run, run_size, run_out, run_scale, run_shift, _ = shape
     N: tl.constexpr = BLOCK // 4
     item = tl.program_id(0) * N + tl.arange(0, N)
-    rest, along = item.to(tl.uint32), tl.zeros([N], tl.int32)
-    at_out = tl.zeros([N], tl.int64)
-    at_position, at_key, at_scale, at_shift = at_out, at_out, at_out, at_out
-    for d in tl.static_range(len(dims)):
-        if d < ndim:
-            size, multiplier, bits, out, position, row, scale, shift = dims[d]
-            quotient = (tl.umulhi(rest, multiplier) + rest) >> bits
-            index = rest - quotient * size
-            rest = quotient
-            along = tl.where(d == run, index.to(tl.int32), along)
-            at_out += index * out
-            at_position += index * position
-            at_key += index * row
-            at_scale += index * scale
-            at_shift += index * shift
+    along, at_out, at_position, at_key, at_scale, at_shift = _locate(item, shape)
 
     seed, stream, offset = _read_key(key, at_key, OP)
     rounded = _floats(constants, table)
@@ -148,13 +134,92 @@ def fastnoise_strided(
         OP.check(scale, shift, c, mask)
     at = _repeat(at_out) + k * run_out
     out = address.to(tl.pointer_type(DTYPE))
-    if OP.reads_output:
+    if OP.reads_output and OP.input:
+        shift = tl.fma(scale, shift.to(tl.float32), tl.load(out + at, mask).to(tl.float32))
+    elif OP.reads_output:
         shift = tl.load(out + at, mask)
     result = _result(z, scale, shift, c, OP, DTYPE)
     at = tl.where(mask, at, -1)
     if run == 0:  # An item's own elements are the neighbours in memory, so threads swap them.
         at, result = _by_item(at), _by_item(result)
     tl.store(out + at, result, at >= 0)
+
+
+@triton.jit
+def fastnoise_variates(
+    table,
+    key,
+    constants,
+    exact,
+    view,
+    shape,
+    SCALE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    OP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
+):
+    """For variates.py. It takes the same arguments as the strided kernel, and the same items."""
+    address, start, scales, shifts = view
+    items, _, _, run_size, run_out, run_scale, run_shift, _ = shape
+    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    along, at_out, at_position, at_key, at_scale, at_shift = _locate(element // 4, shape)
+    k = 4 * along + element % 4
+    mask = (element // 4 < items) & (k < run_size)
+    seed, stream, offset = _read_key(key, at_key, OP)
+    c, position = _floats(constants, table), offset + start + at_position + k
+    a, b = tl.broadcast_to(c[0], BLOCK), tl.broadcast_to(c[1], BLOCK)
+    if OP.scales:
+        a = tl.load(scales.to(tl.pointer_type(SCALE)) + at_scale + k * run_scale, mask).to(a.dtype)
+    if OP.shifts:
+        b = tl.load(shifts.to(tl.pointer_type(SHIFT)) + at_shift + k * run_shift, mask).to(b.dtype)
+    if OP.check is not None:
+        OP.check(a, b, c, mask)
+    result = tl.full([BLOCK], float("nan"), tl.float64 if DTYPE.is_fp64() else a.dtype)
+    pending, attempt = mask, 0
+    if OP.search is not None:
+        found, is_searched = OP.search(_blocks(position, seed, stream, 0, OP)[0], a, b, c, mask)
+        result, pending = tl.where(is_searched, found, result), pending & ~is_searched
+    while (attempt < OP.attempts) & (tl.max(pending.to(tl.int32)) > 0):
+        value, accepted = OP.attempt(_blocks(position, seed, stream, attempt, OP), a, b, table, c)
+        result = tl.where(pending & accepted, value, result)
+        pending, attempt = tl.where(accepted, False, pending), attempt + 1
+    if DTYPE.primitive_bitwidth == 16:
+        result = result.to(tl.float32)
+    tl.store(
+        address.to(tl.pointer_type(DTYPE)) + at_out + k * run_out, _narrow(result, DTYPE), mask
+    )
+
+
+@triton.jit
+def _blocks(position, seed, stream, attempt, OP: tl.constexpr):
+    """Both of an attempt's. The compiler drops one that is not read."""
+    stream ^= tl.cast(2 * attempt + 1, tl.uint64) * OP.salt ^ OP.salt
+    low, high = position.to(tl.uint32), (position >> 32).to(tl.uint32)
+    return philox(low, high, seed, stream), philox(low, high | 1 << 31, seed, stream)
+
+
+@triton.jit
+def _locate(item, shape):
+    """Each item's block along its run, and then where that run starts, as in a Dim."""
+    _, ndim, run, _, _, _, _, dims = shape
+    rest, along = item.to(tl.uint32), tl.zeros(item.shape, tl.int32)
+    at_out = tl.zeros(item.shape, tl.int64)
+    at_position, at_key, at_scale, at_shift = at_out, at_out, at_out, at_out
+    for d in tl.static_range(len(dims)):
+        if d < ndim:
+            size, multiplier, bits, out, position, row, scale, shift = dims[d]
+            quotient = (tl.umulhi(rest, multiplier) + rest) >> bits
+            index = rest - quotient * size
+            rest = quotient
+            along = tl.where(d == run, index.to(tl.int32), along)
+            at_out += index * out
+            at_position += index * position
+            at_key += index * row
+            at_scale += index * scale
+            at_shift += index * shift
+    return along, at_out, at_position, at_key, at_scale, at_shift
 
 
 @triton.jit
@@ -211,7 +276,11 @@ def _by_item(x):
 def _result(z, scale, shift, c, OP: tl.constexpr, DTYPE: tl.constexpr):
     if shift.dtype.primitive_bitwidth == 16:
         shift = shift.to(tl.float32)
-    result = OP.finish(z, scale, shift, c)
+    return _narrow(OP.finish(z, scale, shift, c), DTYPE)
+
+
+@triton.jit
+def _narrow(result, DTYPE: tl.constexpr):
     if DTYPE.is_fp16():
         # For AMD, the compiler would fold an fma or a product and this conversion into one
         # instruction that rounds once. The grid has one dimension, so this is an xor with a 0 that

@@ -159,6 +159,25 @@ def point(fraction, scale, total, c):
     return tl.umulhi(total.to(tl.uint64), fraction.to(tl.uint64))
 
 
+@triton.jit
+def _shortened(w, x, DROPPED: tl.constexpr):
+    bits = x.to(tl.uint32, bitcast=True) + ((w ^ 0xFFFFFFFF) >> 32 - DROPPED)
+    return (bits >> DROPPED << DROPPED).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rounded(w, scale, x, c):
+    if c[0]:  # To float16.
+        steps = tl.abs(x) * 2.0**24
+        above = ((steps - tl.floor(steps)) * 2.0**31).to(tl.int32)
+        small = (tl.floor(steps) + ((w >> 1).to(tl.int32) < above).to(tl.float32)) * 2.0**-24
+        small = tl.where(x.to(tl.int32, bitcast=True) < 0, negate(small), small)
+        result = tl.where(steps < 1024, small, _shortened(w, x, 13))
+    else:
+        result = _shortened(w, x, 16)
+    return tl.where(x != x, x, result)
+
+
 STEPS = {
     "normal": Steps(normal, scaled),
     "add": Steps(normal, scaled),
@@ -174,4 +193,5 @@ STEPS = {
     "race": Steps(exponential, score),
     "choice": Steps(both_words, point),
     "slopes": Steps(uniform, slope),
+    **dict.fromkeys(("round", "add_round32", "add_round16"), Steps(word, rounded)),
 }

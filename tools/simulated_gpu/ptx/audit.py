@@ -68,15 +68,15 @@ def _integer_division(lines: list[str], position: int) -> bool:
     return False
 
 
-def _float64_division(lines: list[str], position: int) -> bool:
-    """Whether a line starts the compiler's correctly rounded float64 division.
+def _float_division(lines: list[str], position: int) -> bool:
+    """Whether a line starts the compiler's correctly rounded division.
 
     That refines the reciprocal of what v_div_scale gave, and ends with v_div_fixup.
     """
-    if not (found := re.fullmatch(r"v_rcp_f64\w* \S+, (v\S+)", lines[position])):
+    if not (found := re.fullmatch(r"v_rcp_f(?:32|64)\w* \S+, (v\S+)", lines[position])):
         return False
     writers = (line for line in reversed(lines[:position]) if line.split()[1:2] == [f"{found[1]},"])
-    return next(writers, "").startswith("v_div_scale_f64")
+    return next(writers, "").startswith("v_div_scale_f")
 
 
 def audit_amdgcn(text: str) -> list[str]:
@@ -86,5 +86,5 @@ def audit_amdgcn(text: str) -> list[str]:
         for position, line in enumerate(lines)
         for reason, pattern in _AMD_RULES.items()
         if re.match(pattern, line)
-        and not (_integer_division(lines, position) or _float64_division(lines, position))
+        and not (_integer_division(lines, position) or _float_division(lines, position))
     ]

@@ -1,0 +1,115 @@
+// Poisson and binomial counts, in float64 for every dtype. A small mean takes a search through the
+// distribution function, and a larger one takes rejection from a rounded logistic distribution.
+#pragma once
+
+#include "variate.h"
+
+namespace fastnoise {
+namespace {
+
+// Without `has_trials` it is Poisson's law, and `a` is not used.
+template <bool has_trials>
+struct Counts : Variate {
+  static constexpr u32 kAttempts = 32, kSteps = 64;
+  static constexpr bool kScales = has_trials, kShifts = true, kInput = true, kSearches = true;
+  FASTNOISE_INLINE constexpr Dtype working(Dtype) { return kFloat64; }
+
+  // A binomial counts the rarer outcome. Its uniform is then mirrored, so p = 0.5 is no switch.
+  struct Law {
+    double n, p, mean;
+    bool mirrored;
+
+    FASTNOISE_METHOD Law(double a, double b)
+        : n(a), p(!has_trials ? 0 : b > 0.5 ? 1 - b : b), mean(has_trials ? a * p : b),
+          mirrored(has_trials && b > 0.5) {}
+
+    FASTNOISE_METHOD double first_uniform(const u32 (&words)[4]) const {
+      const double u = uniform(words[0], words[1]);
+      return mirrored ? 1 - u : u;
+    }
+
+    FASTNOISE_METHOD double result(double k, const double* c) const {
+      k = mirrored ? n - k : k;
+      return k > c[kHighest] ? c[kHighest] : k + 0.0;
+    }
+  };
+
+  FASTNOISE_INLINE double uniform(u32 high, u32 low) {
+    return bit_cast<double>(Format<double>::kOne | u64(high) << 20 | low >> 12) - (1 - 0x1p-53);
+  }
+
+  FASTNOISE_INLINE bool is_searched(double a, double b) { return Law(a, b).mean < 12.566; }
+
+  // `rest` is what the uniform has left and `term` is the last chance, both times count!.
+  struct Search {
+    double rest, term, count, factor, slope;
+  };
+
+  FASTNOISE_INLINE Search start(const u32 (&words)[4], double a, double b) {
+    const Law law(a, b);
+    const double odds = has_trials ? quotient(law.p, 1 - law.p) : 0;
+    const double term = exponential(has_trials ? law.n * logarithm(1 - law.p, -law.p).value : -b);
+    // The margin is more than all the rounding errors, so the search ends before the terms do.
+    const double rest = law.first_uniform(words) * (1 - 0x1p-43) - term;
+    return {rest, term, 0, has_trials ? law.n * odds : b, odds};
+  }
+
+  // Step k, from 1. It changes nothing that matters once `rest` is not positive.
+  FASTNOISE_INLINE void step(Search& s, double k) {
+    s.count = s.rest > 0 ? k : s.count;
+    s.term = s.rest > 0 ? s.term * (has_trials ? s.factor - (k - 1) * s.slope : s.factor) : 0;
+    s.rest = s.rest * k - s.term;
+  }
+
+  // The logarithm of Poisson's chance of k = mean + distance, times sqrt(2 pi mean). Its terms are
+  // no larger than the result, so they do not cancel at a huge mean.
+  FASTNOISE_INLINE double log_chance(double k, double distance, double mean) {
+    const double x = k + 0.5, excess = distance + 0.5, inverse = quotient(1.0, mean);
+    const Logarithm<double> log = logarithm(x * inverse, excess * inverse);
+    const double deviance =
+        log.is_near_one() ? excess * log.s + x * log.rest : x * log.value - excess;
+    const double r = quotient(1.0, x), q = r * r;
+    const double series = 1.0 / 24 + q * (-7.0 / 2880 + q * (31.0 / 40320 - q * (127.0 / 215040)));
+    return (k == 0 ? 0.07236494292470008 : r * series) - deviance;
+  }
+
+  FASTNOISE_INLINE double attempt(const Noise<double>& noise, double a, double b, const double* c) {
+    const Law law(a, b);
+    const double variance = has_trials ? law.mean * (1 - law.p) : law.mean;
+    const double tau = 0.39 * reciprocal_root<double, 2>(variance);
+    const double width = 4 * (tau + tau * atanh_rest(tau));  // Of a count, in logits.
+    const double u = law.first_uniform(noise.words[0]), odds = quotient(u, 1 - u);
+    const double base = floor(law.mean), fraction = law.mean - base;
+    const double centre = fraction + (law.p * 0.5 - 0.25);
+    const double j = floor(quotient(logarithm(odds, odds - 1).value, width) + (centre + 0.5));
+    const double k = base + j, w = exponential(-fabs(j - centre) * width);
+    double log = log_chance(k, j - fraction, law.mean);
+    if (has_trials) log += log_chance(law.n - k, fraction - j, law.n - law.mean);
+    const double v = uniform(noise.words[0][2], noise.words[0][3]), lean = tau * (1 - w);
+    const bool is_under =
+        v * (4.24 + 1.2 * tau) * w < exponential(log) * ((1 + w) * (1 + w) - lean * lean);
+    return unless_rejected((k >= 0) & (!has_trials | (k <= law.n)) & is_under, law.result(k, c));
+  }
+};
+
+struct Poisson : Counts<false> {
+  static constexpr char kName[] = "poisson";
+  static constexpr u64 kSalt = 0x23F1449DD2F766FC;
+
+  FASTNOISE_INLINE void check(double, double rate) {
+    assert_on_gpu(is_parameter(rate), "fastnoise: a rate is negative, infinite or NaN");
+  }
+};
+
+struct Binomial : Counts<true> {
+  static constexpr char kName[] = "binomial";
+  static constexpr u64 kSalt = 0x977A70E7C53A7250;
+
+  FASTNOISE_INLINE void check(double n, double p) {
+    assert_on_gpu(is_parameter(n) && n == floor(n) && p >= 0 && p <= 1,
+                  "fastnoise: binomial needs a whole count that is not negative, and 0 <= prob <= 1");
+  }
+};
+
+}  // namespace
+}  // namespace fastnoise

@@ -1,0 +1,102 @@
+"""torch's distributions, with nothing changed but where their samples come from."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._keys.source import Generators
+from .._operations.counts import poisson
+from .._operations.gamma import beta, dirichlet, gamma
+from .._operations.multinomial import multinomial
+from .._torch.distributions import Size, blank, full_shape
+from . import _sampling
+
+
+class _Keyed(_sampling.Stored):
+    """It takes the arguments of torch's class, and `generator=`."""
+
+    _ours: ClassVar[type]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if _Keyed in cls.__bases__:  # Pickles name the public path.
+            cls._ours, cls.__module__ = cls, "fastnoise.distributions"
+
+    def __init__(self, *args: Any, generator: Generators = None, **kwargs: Any) -> None:
+        _sampling.check_options(generator, None)
+        super().__init__(*args, **kwargs)
+        self.generator = generator
+
+    def expand(self, batch_shape: Size, _instance: Any = None) -> Any:
+        new: Any = blank(self, self._ours, _instance)
+        new.generator = self.generator
+        return super().expand(batch_shape, new)  # type: ignore[misc]
+
+    def sample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
+        """A sample of `sample_shape`. `generator` stands in for the distribution's own."""
+        with torch.no_grad():
+            return self._sample(sample_shape, generator)
+
+    def _sample(self, sample_shape: Size, generator: Generators) -> Tensor:
+        shape = full_shape(self, torch.Size(sample_shape))
+        return self._draw(shape, self.generator if generator is None else generator)
+
+    def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
+        raise NotImplementedError
+
+
+class _Reparameterised:
+    _sample: Any
+
+    def rsample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
+        """The same bits as `sample`, with gradients to the parameters."""
+        return self._sample(sample_shape, generator)  # type: ignore[no-any-return]
+
+
+class Gamma(_Keyed, _Reparameterised, torch.distributions.Gamma):  # type: ignore[misc]
+    """`Gamma(concentration, rate, validate_args=None, *, generator=None)`, by `fastnoise.gamma`."""
+
+    def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
+        value = gamma(self.concentration.expand(shape), generator=generator) / self.rate
+        value.detach().clamp_(min=torch.finfo(value.dtype).tiny)
+        return value
+
+
+class Beta(_Keyed, _Reparameterised, torch.distributions.Beta):  # type: ignore[misc]
+    """`Beta(concentration1, concentration0, validate_args=None, *, generator=None)`."""
+
+    def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
+        return beta(self.concentration1.expand(shape), self.concentration0, generator=generator)
+
+
+class Dirichlet(_Keyed, _Reparameterised, torch.distributions.Dirichlet):  # type: ignore[misc]
+    """`Dirichlet(concentration, validate_args=None, *, generator=None)`."""
+
+    def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
+        return dirichlet(self.concentration.expand(shape), generator=generator)
+
+
+class Poisson(_Keyed, torch.distributions.Poisson):  # type: ignore[misc]
+    """`Poisson(rate, validate_args=None, *, generator=None)`."""
+
+    def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
+        return poisson(self.rate.expand(shape), generator=generator)
+
+
+class Categorical(_Keyed, torch.distributions.Categorical):  # type: ignore[misc]
+    """`Categorical(probs=None, logits=None, validate_args=None, *, generator=None)`."""
+
+    def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
+        weights = self.probs
+        if not shape.numel():
+            return weights.new_empty(shape, dtype=torch.int64)
+        if isinstance(generator, list | tuple):  # Each serves a row of the sample.
+            if len(shape) != 1:
+                raise ValueError(
+                    f"a list of generators needs a sample of one dimension; got {tuple(shape)}"
+                )
+            weights = weights.expand(*shape, -1)
+        rows = weights.reshape(-1, weights.shape[-1])
+        samples = multinomial(rows, shape.numel() // len(rows), True, generator=generator)
+        return samples.T.reshape(shape)

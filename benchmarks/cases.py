@@ -6,7 +6,7 @@ import os
 import torch
 
 import fastnoise
-from benchmarks import attention, draws, gpu_steps, installed, multinomial, peers, small
+from benchmarks import attention, draws, gpu_steps, installed, multinomial, peers, small, variates
 from benchmarks.row import DEFAULT_KEY, LIMIT, OURS, TORCH, Row, plain, zeros
 from fastnoise._checks import REAL
 
@@ -149,6 +149,7 @@ def rows(device, threads, is_rehearsal=False):
         yield from small.rows(device, g)
         yield from draws.rows(device, g)
         yield from multinomial.rows(g)
+        yield from variates.rows(device, g)
         yield from attention.rows(device, is_rehearsal)
         yield from installed.rows(device)
     if device == "cuda":

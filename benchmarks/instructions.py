@@ -47,6 +47,15 @@ BUDGETS = {
     torch.int32: {"CUDA integers": (18,), "Triton integers": (27,)},
     torch.int64: {"CUDA integers": (23,), "CUDA choice": (46,)},
 }
+# These have only the kernel that takes any view. A variate's count is for one attempt.
+VIEW_BUDGETS = {
+    ("gamma", torch.float32): 270,
+    ("beta", torch.float32): 510,
+    ("poisson", torch.float32): 515,
+    ("binomial", torch.float32): 655,
+    ("round", torch.bfloat16): 39,
+    ("add_round16", torch.bfloat16): 43,
+}
 # For each score of bfloat16 attention, in its three kernels. By the head size and the mask.
 ATTENTION_BUDGETS = {
     (64, "causal"): (30, 30, 40),
@@ -96,6 +105,15 @@ def ours(dtype):
             yield count(f"{name}, odd offset", dtype, code, budgets[1], shuffling)
 
 
+def view_counts():
+    for (name, dtype), budget in VIEW_BUDGETS.items():
+        traits = TRAITS[CODES[name]]
+        variant = Variant(CODES[name], traits.dtype_code(dtype), True)
+        code = sass.disassemble(nvrtc.installed().compile(variant, 90).cubin, "fastnoise_strided")
+        each = count(f"CUDA {name}", dtype, code, budget, sass.loops(code))
+        yield each._replace(per_element=sass.inner_loop_length(code)) if traits.attempts else each
+
+
 def attention_counts():
     target = GPUTarget("cuda", 90, 32)
     for (width, mask), budgets in ATTENTION_BUDGETS.items():
@@ -136,7 +154,8 @@ def torchs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ours", action="store_true", help="leave out torch's kernels")
-    counts = [each for dtype in BUDGETS for each in ours(dtype)] + [*attention_counts()]
+    counts = [each for dtype in BUDGETS for each in ours(dtype)]
+    counts += [*view_counts(), *attention_counts()]
     counts += [] if parser.parse_args().ours else torchs()
     print("| Kernel | dtype | Instructions per element | Budget | Registers | Spilled bytes |")
     print("| --- " * 6 + "|")

@@ -10,6 +10,8 @@ CASES = [
     ("50 samples", (8, 50_000), 50, False),
     ("every category in turn", (10**5,), 10**5, False),
     ("10^6 samples with replacement", (10**6,), 10**6, True),
+    ("100 samples with replacement", (2 * 10**6,), 100, True),
+    ("2 samples with replacement", (400, 50_000), 2, True),
     ("one sample", (64,), 1, False),
     ("8 samples", (64,), 8, False),
     ("64 samples with replacement", (64,), 64, True),

@@ -77,6 +77,13 @@ def product_loop(code):
     raise ValueError("no loop multiplies matrices")
 
 
+def inner_loop_length(code):
+    """All of the instructions in the longest loop that stores nothing."""
+    ends = ((branch_target(line), end) for end, line in code.instructions.items())
+    spans = [range(begin, end + 16, 16) for begin, end in ends if begin is not None and begin < end]
+    return max(len(s) for s in spans if not any(stored_bytes(code.instructions[at]) for at in s))
+
+
 def is_wide(body):
     return set(map(stored_bytes, body)) == {0, 16}
 

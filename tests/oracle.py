@@ -12,7 +12,7 @@ import mpmath
 import numpy as np
 import torch
 
-from fastnoise._stream import reference
+from fastnoise._stream import reference, variates
 
 
 def expected(draw, scalars, key, old):
@@ -66,6 +66,55 @@ def expected(draw, scalars, key, old):
         raise ValueError(f"the oracle does not know the draw {draw!r}")
     result = torch.from_numpy(y).to(dtype).view(parts.shape)
     return torch.view_as_complex(result) if old.is_complex() else result
+
+
+@np.errstate(over="ignore", under="ignore")
+def expected_variate(draw, key, *parameters):
+    """Gamma, Beta, Dirichlet, Poisson or binomial values, for tensors that broadcast."""
+    parameters = torch.broadcast_tensors(*(each.detach().cpu() for each in parameters))
+    shape, dtype = parameters[0].shape, parameters[0].dtype
+    is_count, info = draw in ("poisson", "binomial"), torch.finfo(dtype)
+    working = torch.float64 if is_count else torch.promote_types(dtype, torch.float32)
+    rows = (-1, shape[-1]) if draw == "dirichlet" else (-1,)
+    arrays = [each.to(working).reshape(rows).numpy() for each in parameters]
+    y = getattr(variates, draw)(*key[:2], _positions(key, shape).reshape(rows), *arrays)
+    highest = info.max if is_count or draw == "gamma" else 1 - info.eps / 2
+    y = torch.from_numpy(y).clamp(0 if is_count else info.tiny, highest)
+    return y.to(torch.promote_types(dtype, torch.float32)).to(dtype).view(shape)
+
+
+def expected_rounding(key, source, dtype):
+    info, x = torch.finfo(dtype), source.detach().cpu().float().flatten().numpy()
+    bits = 1 - int(math.log2(info.eps))
+    y = variates.rounded(*key[:2], _positions(key, source.shape), x, bits, info.tiny * info.eps)
+    return torch.from_numpy(y).to(dtype).view(source.shape)
+
+
+def expected_sum(key, target, other, alpha):
+    old, other = (each.detach().cpu().float() for each in torch.broadcast_tensors(target, other))
+    total = reference.fma(other.flatten().numpy(), np.float32(alpha), old.flatten().numpy())
+    return expected_rounding(key, torch.from_numpy(total).view(old.shape), target.dtype)
+
+
+def expected_in_part_3(case, shape):
+    draw, dtype, seed, stream, offset, scalars, _ = case
+    x, key = case.tensor(shape, "cpu"), (seed, stream, offset)
+    if draw.startswith("to_"):
+        return expected_rounding(key, x, getattr(torch, draw[3:]))
+    if draw == "add_rounded":
+        return expected_sum(key, torch.full_like(x, scalars[0]), x, scalars[1])
+    if draw == "slopes":
+        return torch.where(x <= 0, expected("uniform", scalars, key, x), 1)
+    if draw in ("log_normal", "cauchy", "geometric"):
+        real = [np.float64 if dtype == torch.float64 else np.float32] * (draw != "geometric")
+        y = getattr(variates, draw)(seed, stream, _positions(key, shape), *real, *scalars)
+        return torch.from_numpy(y).to(dtype).view(shape)
+    given = [x, *(torch.full_like(x, each) for each in scalars)]
+    return expected_variate(draw, key, *(given[::-1] if draw == "binomial" else given))
+
+
+def _positions(key, shape):
+    return np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(key[2])
 
 
 def _multinomial(samples, replacement, key, weights):

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from . import bounded, dieharder, draws, independence, shape, transform
+from . import bounded, dieharder, draws, independence, shape, transform, variates
 
 PARTS = {
     "transform": transform.run,
@@ -15,6 +15,7 @@ PARTS = {
     "independence": independence.run,
     "bounded": bounded.run,
     "draws": draws.run,
+    "variates": variates.run,
     "dieharder": dieharder.run,
 }
 

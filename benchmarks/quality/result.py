@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-# A full run has about 165 p-values, so a sound stream fails one run in several hundred.
+# A full run has about 400 p-values, so a sound stream fails one run in several hundred.
 LEAST_P = 1e-5
 
 

@@ -45,7 +45,14 @@ def candidates(variant, arch):
     usual = default_tuning(variant, arch)
     itemsize, table = DTYPES[variant.dtype].itemsize, TRAITS[variant.op].table
     shapes = [(512, 1), (512, 2), (1024, 1), (256, 3), (256, 4), (128, 8)]
-    if variant.strided:
+    if not TRAITS[variant.op].dense:  # It has only the kernel that takes any view.
+        released, table = usual, None
+        changes = [
+            {"view_threads": threads, "view_chunk": chunk}
+            for threads in (64, 128, 256)
+            for chunk in (1, 4, 32)
+        ]
+    elif variant.strided:
         released = usual._replace(chunk=0)
         changes = [
             {"threads": threads, "resident": resident, "team": threads // 32, "chunk": chunk}

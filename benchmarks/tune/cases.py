@@ -12,6 +12,9 @@ OWN_CONSTANTS = {
     "dropout": (0xE6666666, 1 / 0.9),
     "bernoulli": (1, 0xE6666666),
     "exponential": (1.0, 0.0, 2.0**-149, 3e38),
+    "gamma": (1.0, 0.0, 2.0**-126, 3e38),
+    "poisson": (1.0, 0.0, 0.0, 3e38),
+    "add_round16": (0, -0.5),
 }
 
 
@@ -29,7 +32,7 @@ class Case(NamedTuple):
     def variant(self):
         strided = self.layout in ("channels_last", "transposed")
         op = CODES[self.operation]
-        return Variant(op, TRAITS[op].dtype_code(self.dtype), strided)
+        return Variant(op, TRAITS[op].dtype_code(self.dtype), strided or not TRAITS[op].dense)
 
     def job(self, out):
         """Fills the flat tensor `out`, which is also any input."""
@@ -43,6 +46,8 @@ class Case(NamedTuple):
             return job._replace(spans=sum(parts, ()))
         if not self.variant.strided:
             return job
+        if self.layout == "contiguous":
+            return view(job, (Dim(count, 1, 1, shift=1),))
         inner = 64 if self.layout == "channels_last" else 2 ** (count.bit_length() // 2)
         run = min(4096, count // inner)
         dims = (
@@ -71,6 +76,8 @@ CASES = [
     *(Case("dropout", dtype, 26) for dtype in (torch.float32, torch.bfloat16)),
     Case("bernoulli", torch.uint8, 26),
     Case("exponential", torch.float32, 26),
+    *(Case(operation, torch.float32, 22) for operation in ("gamma", "poisson")),
+    Case("add_round16", torch.bfloat16, 26),
     Case("add", torch.float32, 22, "list"),
     Case("normal", torch.float32, 26, "transposed"),
     Case("normal", torch.float32, 18, "channels_last"),

@@ -108,21 +108,25 @@ struct Share {
 // Only the exponent of the stream's `bound` matters, and a rough sum almost always settles that.
 template <class Real>
 Share<Real> share_in_row(u64 row, u64 n) {
-  constexpr u64 kLanes = 16;
-  Real largests[kLanes] = {};
+  constexpr u64 kLanes = 8;
   double sums[kLanes] = {};
-  const auto add = [&](u64 lane, Real weight) {
-    largests[lane] = largests[lane] > weight ? largests[lane] : weight;
-    sums[lane] += weight;
-  };
-  u64 k = 0;
-  for (; k + kLanes <= n; k += kLanes) {
-    for (u64 lane = 0; lane < kLanes; ++lane) add(lane, read<Real>(row, k + lane));
+  const u64 part = n / kLanes;
+  for (u64 k = 0; k < part; ++k) {
+    for (u64 lane = 0; lane < kLanes; ++lane) sums[lane] += read<Real>(row, k * kLanes + lane);
   }
-  for (; k < n; ++k) add(k % kLanes, read<Real>(row, k));
-  const int a = 62 - bit_length(n - 1) - exponent(*std::max_element(largests, largests + kLanes));
-  const double sum = std::ldexp(std::accumulate(sums, sums + kLanes, 0.0), a);
-  const double slack = sum * double(n / kLanes + 2 * kLanes) * 0x1p-52;
+  for (u64 k = part * kLanes; k < n; ++k) sums[k % kLanes] += read<Real>(row, k);
+  const double total = std::accumulate(sums, sums + kLanes, 0.0);
+  const double error = double(part + 2 * kLanes) * 0x1p-52;
+  // `bound` adds at most n to a sum that the largest weight alone takes past 2^(room - 1).
+  const int room = 62 - bit_length(n - 1);
+  const double most = total * (1 + error) * (1 + std::ldexp(double(n), 1 - room));
+  if (total > 0x1p-900 && std::isfinite(most) && exponent(most) == exponent(total * (1 - error))) {
+    return Share<Real>(63 - exponent(most));
+  }
+  std::conditional_t<sizeof(Real) == 4, i32, i64> largest = 0;  // Bits are in the weights' order.
+  for (u64 k = 0; k < n; ++k) largest = std::max(largest, read<decltype(largest)>(row, k));
+  const int a = room - exponent(bit_cast<Real>(largest));
+  const double sum = std::ldexp(total, a), slack = sum * error;
   double bound = sum + slack + double(n);
   if (!std::isfinite(bound) || exponent(bound) != exponent(sum - slack)) {
     bound = double(i64(n) + Share<Real>(a).sum(row, 0, n));

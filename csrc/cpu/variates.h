@@ -25,8 +25,13 @@ struct Batch {
   alignas(64) Real a[kBatch], b[kBatch];
   alignas(64) int index[kBatch];  // Of its result.
 
-  void set(int i, const Batch& from, int j) {
-    position[i] = from.position[j], index[i] = from.index[j], a[i] = from.a[j], b[i] = from.b[j];
+  // Becomes the elements at some ascending places of a batch, which may be this one.
+  void take(const Batch& from, const int* places, int count) {
+    for (int i = 0; i < count; ++i) {
+      const int j = places[i];
+      position[i] = from.position[j], index[i] = from.index[j], a[i] = from.a[j], b[i] = from.b[j];
+    }
+    size = count;
   }
 
   // Adds harmless elements, up to a multiple of kTogether, and returns that.
@@ -36,6 +41,11 @@ struct Batch {
     return whole;
   }
 };
+
+// With 16 registers, more than four vectors of float64 at a time would spill. A wider flag has GCC
+// take fewer.
+template <class Isa, class Real>
+using Flag = typename Either<sizeof(Real) == 8 && Isa::kLanes <= 8, u16, u8>::Type;
 
 using BatchWords = u32[4][kBatch];
 
@@ -71,13 +81,13 @@ class Sampler {
     stream_ = key.stream ^ Op::kSalt, high_ = high;
     if constexpr (Op::kSearches) {
       Batch<Real> searched;
-      int found = 0;
-      for (int i = 0, size = batch.size; i < size; ++i) {  // A branch could not be predicted.
-        const bool is_searched = Op::is_searched(batch.a[i], batch.b[i]);
-        searched.set(found, batch, i), batch.set(i - found, batch, i);
-        found += is_searched;
+      int small[kBatch], large[kBatch], found = 0;
+      for (int i = 0; i < batch.size; ++i) {  // A branch could not be predicted.
+        small[found] = large[i - found] = i;
+        found += Op::is_searched(batch.a[i], batch.b[i]);
       }
-      searched.size = found, batch.size -= found;
+      searched.take(batch, small, found);
+      batch.take(batch, large, batch.size - found);
       if (found) search(searched, constants);
     }
     for (u32 number = 0; batch.size && number < Op::kAttempts; ++number) {
@@ -118,7 +128,7 @@ class Sampler {
     make_noise(batch, whole, number);
     const Real c[] = {constants[0], constants[1], constants[2], constants[3]};
     alignas(64) Result values[kBatch];
-    alignas(64) u8 rejected[kBatch];
+    alignas(64) Flag<Isa, Real> rejected[kBatch];
     FASTNOISE_TOGETHER
     for (int i = 0; i < whole; ++i) {
       values[i] = Op::attempt(noise(i), batch.a[i], batch.b[i], c);
@@ -129,8 +139,7 @@ class Sampler {
       results[batch.index[i]] = values[i];
       places[count] = i, count += rejected[i];
     }
-    for (int i = 0; i < count; ++i) batch.set(i, batch, places[i]);
-    batch.size = count;
+    batch.take(batch, places, count);
   }
 
   void search(Batch<Real>& batch, const Real* c) {

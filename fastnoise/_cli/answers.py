@@ -8,20 +8,26 @@ import torch
 from torch import Tensor
 
 from .._checks import REAL
+from .._engine.fill import fill
+from .._install import draws
 from .._keys.generator import Generator
 from .._operations.bernoulli import bernoulli_
+from .._operations.counts import binomial, poisson
 from .._operations.dropout import dropout
 from .._operations.exponential import exponential_
+from .._operations.gamma import beta, dirichlet, gamma
 from .._operations.integers import randint_like
 from .._operations.multinomial import multinomial
 from .._operations.normal import add_normal_, normal_
 from .._operations.permutation import randperm
+from .._operations.rounding import add_stochastic_, copy_stochastic_
 from .._operations.truncated import trunc_normal_
-from .._operations.uniform import uniform_
+from .._operations.uniform import SLOPES, uniform_
 from .._stream import FOLDER
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FILES = {1: "known_answers.txt", 2: "known_answers_2.txt"}  # Each part has a digest too.
+# Each part has a digest too.
+FILES = {1: "known_answers.txt", 2: "known_answers_2.txt", 3: "known_answers_3.txt"}
 
 # By the name in the files: the call, and how many of a line's numbers are scalars. `x` holds any
 # others, and `s` is the scalars.
@@ -47,6 +53,24 @@ _CALLS: dict[str, tuple[Callable[[Tensor, tuple[Any, ...], Generator], Tensor], 
         lambda x, s, g: multinomial(x.view(int(s[2]), -1), int(s[0]), s[1] == 1, generator=g),
         3,
     ),
+    "gamma": (lambda x, s, g: gamma(x, generator=g), 0),
+    "beta": (lambda x, s, g: beta(x, *s, generator=g), 1),
+    "dirichlet": (lambda x, s, g: dirichlet(x, generator=g), 0),
+    "poisson": (lambda x, s, g: poisson(x, generator=g), 0),
+    "binomial": (lambda x, s, g: binomial(torch.full_like(x, *s), x, generator=g), 1),
+    "to_float16": (lambda x, s, g: copy_stochastic_(x.half(), x, generator=g), 0),
+    "to_bfloat16": (lambda x, s, g: copy_stochastic_(x.bfloat16(), x, generator=g), 0),
+    "add_rounded": (
+        lambda x, s, g: add_stochastic_(
+            torch.full_like(x, s[0]), x.float() if s[2] else x, alpha=s[1], generator=g
+        ),
+        3,
+    ),
+    # Only `install` has these.
+    "log_normal": (lambda x, s, g: draws.log_normal_(g, x, *s), 2),
+    "cauchy": (lambda x, s, g: draws.cauchy_(g, x, *s), 2),
+    "geometric": (lambda x, s, g: draws.geometric_(g, x, *s), 1),
+    "slopes": (lambda x, s, g: fill(x.clone(), SLOPES, (*s, x), g), 2),
 }
 
 
@@ -88,7 +112,7 @@ class Case(NamedTuple):
 
 def lines(kind: str, part: int = 1) -> list[tuple[list[str], list[str]]]:
     """The words before and after the colon, for each line of the file that starts with `kind`."""
-    text = (FOLDER / _FILES[part]).read_text("utf-8")
+    text = (FOLDER / FILES[part]).read_text("utf-8")
     pairs = (line.split(" : ") for line in text.splitlines() if line.startswith(f"{kind} "))
     return [(question.split()[1:], answer.split()) for question, answer in pairs]
 
@@ -136,6 +160,8 @@ _REAL = sorted(REAL, key=str)
 _SIZES = torch.int8, torch.int16, torch.int32, torch.int64
 _RANGES = (-100, 101), (-30_000, 7), (-(2**31), 10**9), (-(2**63), 6 * 10**18 + 1)
 _INPUT = (0.5, 0.0, 0.8125, 2**-14, 1.0, 0.09375, 0.99609375)  # Exact in every real dtype.
+_AMOUNTS = (0.0, 2**-10, 0.375, 1.0, 2.5, 12.5, 12.625, 160.0, 49152.0)  # And so are these.
+_SIGNED = (0.3, -1e-6, 257.1, -0.0, -3e-8, 7e4, -1.001, 5e-5, 1e-40)
 # Frozen, so that a digest can be compared with any other release's.
 LONG_DRAWS: dict[int, list[tuple[Case, tuple[int, ...]]]] = {
     1: [
@@ -166,11 +192,26 @@ LONG_DRAWS: dict[int, list[tuple[Case, tuple[int, ...]]]] = {
         for (offset, shape), rows in zip(_SHORT, (1, 1, 101), strict=True)
         for samples, replace in ((1, 0), (50, 0), (shape[-1] * 6 // 7 - 1, 0), (shape[-1], 1))
     ],
+    3: [
+        (Case(draw, dtype, *_KEY, offset, scalars, input), shape)
+        for draw, dtypes, scalars, input in [
+            *((name, _REAL, (), _AMOUNTS) for name in ("gamma", "dirichlet", "poisson")),
+            ("beta", _REAL, (0.75,), _AMOUNTS),
+            ("binomial", _REAL, (96.0,), _INPUT),
+            *((name, [torch.float32], (), _SIGNED) for name in ("to_float16", "to_bfloat16")),
+            *(("add_rounded", _REAL[:2], (0.75, -0.01, wide), _INPUT) for wide in (0, 1)),
+            *((name, _REAL[2:], (0.1, 0.3), ()) for name in ("log_normal", "cauchy")),
+            ("geometric", [torch.float64], (0.01,), ()),
+            ("slopes", _REAL, (0.1, 0.4), _INPUT),
+        ]
+        for dtype in dtypes
+        for offset, shape in _SHORT[1:]
+    ],
 }
 
 
 def digest(device: torch.device, tick: Callable[[], object] = lambda: None, part: int = 1) -> str:
-    """The SHA-256 of 37 million values, from every kernel of that part."""
+    """The SHA-256 of long draws from every kernel of that part."""
     total = hashlib.sha256()
     for case, shape in LONG_DRAWS[part]:
         total.update(little_endian(case.run(shape, device)))

@@ -4,6 +4,7 @@ Each takes the provider of its key, and then the operator's arguments but its ge
 leaves the call to the fallback, which has torch's own errors. NotImplemented leaves it to torch.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from .. import _checks
 from .._backends.job import working_type
+from .._C import is_eager_memory, shortcut
 from .._engine.fill import fill
 from .._engine.multiply import again
 from .._engine.operation import Operation
 from .._engine.tensors import check_memory, listed, unshared
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
+from .._keys.default import HIDDEN_KEYS
 from .._keys.source import Key
 from .._operations import bernoulli, derived, gamma, multinomial, permutation
 from .._operations.as_torch import check_std, resized
@@ -26,9 +29,10 @@ from .._operations.dropout import DROPOUT
 from .._operations.exponential import EXPONENTIAL
 from .._operations.integers import integers
 from .._operations.normal import NORMAL, SAMPLE
-from .._operations.parameters import empty_for, whole
+from .._operations.parameters import empty_for, whole, with_float64
 from .._operations.uniform import SLOPES, UNIFORM
 from .._torch.tensors import in_memory
+from .._torch.tracing import uncompiled
 
 Keys = Any  # A TorchKeys, which the public functions accept although they do not say so.
 
@@ -41,12 +45,27 @@ def _fill(
     return tensor if drawn is tensor else tensor.copy_(drawn)
 
 
+def _in_float64(keys: Keys, tensor: Tensor, operation: Operation, *arguments: Any) -> Tensor:
+    """A new tensor, for arguments that torch allows and that our kernel for this dtype refuses."""
+    unshared(listed(tensor, (*_checks.FLOATING, torch.complex32))[0])
+    if in_memory(tensor) and tensor.numel():
+        check_memory(tensor)
+    dtype = torch.complex128 if tensor.is_complex() else torch.float64
+    return _fill(keys, torch.empty_like(with_float64(tensor), dtype=dtype), operation, *arguments)
+
+
 def _untracked(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
 def normal_(keys: Keys, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return _fill(keys, tensor, NORMAL, std, mean)
+    try:
+        return _fill(keys, tensor, NORMAL, std, mean)
+    except Refusal:
+        if not std >= 0:
+            raise
+    shift = complex(mean, mean) if tensor.is_complex() else mean
+    return tensor.copy_(_in_float64(keys, tensor, NORMAL, 1.0, 0.0).mul_(std).add_(shift))
 
 
 def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> Tensor:
@@ -59,8 +78,6 @@ def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> 
             check_std(std)
     elif out is not None and out.numel():  # With a number for std, torch broadcasts to `out`.
         shape = torch.broadcast_shapes(shape, out.shape)
-    if (first if out is None else out).is_complex():
-        raise RefusedTypeError("torch shifts only the real parts")
     if out is not None:
         resized(out, shape, warns=True)
     elif first.shape == shape:  # This keeps a DTensor's sharding.
@@ -68,23 +85,38 @@ def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> 
     else:
         out = first.new_empty(shape)
     arguments = _untracked(std), _untracked(mean)
-    try:
-        return _fill(keys, out, NORMAL, *arguments)
-    except Refusal:
-        if not isinstance(std, Tensor):
-            raise
-    check_std(std)  # torch allows an infinite one, which only the CPU has refused.
-    return _fill(keys, out, SAMPLE, *arguments)
+    if not out.is_complex():  # There torch adds a real mean only to the real parts.
+        with contextlib.suppress(Refusal):
+            return _fill(keys, out, NORMAL, *arguments)
+    if isinstance(std, Tensor):
+        check_std(std)  # torch allows an infinite one, which only the CPU has refused.
+        if not out.is_complex():
+            return _fill(keys, out, SAMPLE, *arguments)
+    elif not std >= 0:
+        raise RefusedValueError("torch refuses this")
+    z = _in_float64(keys, out, NORMAL, 1.0, 0.0)
+    return out.copy_(z.mul_(arguments[0]).add_(arguments[1]))
 
 
 def uniform_(keys: Keys, tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
-    if low == high and tensor.dtype in _checks.REAL and abs(low) <= torch.finfo(tensor.dtype).max:
-        return _fill(keys, tensor, UNIFORM, 0.0, 1.0).fill_(low)  # It still takes a key.
-    return _fill(keys, tensor, UNIFORM, low, high)
+    try:
+        return _fill(keys, tensor, UNIFORM, low, high)
+    except Refusal:  # The dtype may have no value between the bounds.
+        if tensor.dtype not in _checks.FLOATING or not low <= high:
+            raise
+        if max(-low, high, high - low) > torch.finfo(tensor.dtype).max:
+            raise
+    _in_float64(keys, tensor, UNIFORM, 0.0, 1.0)  # It still takes a key.
+    return tensor.fill_(complex(low, low) if tensor.is_complex() else low)
 
 
 def exponential_(keys: Keys, tensor: Tensor, rate: float = 1.0) -> Tensor:
-    return _fill(keys, tensor, EXPONENTIAL, rate)
+    try:
+        return _fill(keys, tensor, EXPONENTIAL, rate)
+    except Refusal:
+        if not rate > 0:
+            raise
+    return tensor.copy_(_in_float64(keys, tensor, EXPONENTIAL, 1.0).mul_(1 / rate))
 
 
 def bernoulli_(keys: Keys, tensor: Tensor, p: Any = 0.5) -> Tensor:
@@ -106,10 +138,10 @@ def random_from(keys: Keys, tensor: Tensor, low: int = 0, to: Any = None) -> Ten
         dtype = tensor.dtype
         if dtype in _checks.REAL:
             to = int(2 / torch.finfo(dtype).eps) + 1
-        elif dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool):
+        elif dtype in _checks.INTEGRAL:
             to = 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
         else:
-            raise RefusedTypeError("torch has rules of its own for the other dtypes")
+            raise RefusedTypeError("torch refuses this")
     unshared(tensor)  # A real dtype is drawn elsewhere, and copied only after the key is taken.
     drawn = integers(tensor, low, to, False, keys, None, 0)
     return tensor if drawn is tensor else tensor.copy_(drawn)
@@ -157,6 +189,23 @@ def _new(operation: Operation, keys: Keys, *given: Tensor) -> Tensor:
     return fill(empty_for(given), operation, given, keys, None, 0, True)
 
 
+def variate_kernel(operation: Operation, general: Callable[..., Any]) -> Callable[..., Any]:
+    """Hands the usual call straight to the shortcut, since a small draw is mostly Python."""
+    count = len(operation.operands)
+
+    @uncompiled
+    def kernel(*given: Any, **options: Any) -> Any:
+        x, last, done = given[0], given[-1], None
+        if len(given) == count and not options and is_eager_memory(x) and x.is_contiguous():
+            # Only on the CPU does the shortcut decline a count that is not whole.
+            if count == 1 or (x.is_cpu and x.shape == last.shape and x.dtype == last.dtype):
+                out = torch.empty_like(x)
+                done = shortcut(out, operation, given, HIDDEN_KEYS, None, 0, True, None, None)
+        return general(*given, **options) if done is None else done
+
+    return kernel
+
+
 standard_gamma = _checking(functools.partial(_new, gamma.GAMMA))
 poisson = _checking(functools.partial(_new, POISSON))
 
@@ -176,7 +225,7 @@ def _converted(keys: Keys, tensor: Tensor, operation: Operation, *arguments: Any
     if tensor.dtype in operation.dtypes:
         return _fill(keys, tensor, operation, *arguments)
     unshared(tensor)
-    wide = torch.empty_like(tensor, dtype=operation.dtypes[0])
+    wide = torch.empty_like(with_float64(tensor), dtype=operation.dtypes[0])
     return tensor.copy_(_fill(keys, wide, operation, *arguments))
 
 

@@ -1,6 +1,7 @@
 """A call that fastnoise refuses goes to torch's CPU kernel, seeded from one key.
 
-Almost always that raises torch's own error. It draws only for odd arguments that torch allows.
+That raises torch's own error. It draws only for what torch has deprecated, such as a range of
+integers that the tensor's floating-point dtype cannot hold.
 """
 
 from typing import Any

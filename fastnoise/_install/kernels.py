@@ -31,8 +31,7 @@ def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
     """For fastnoise's own draws and the fallback's, on every device."""
     name, reaches_device = operator.name(), dispatcher.reaches_device
     may_be_unbounded = name in ("aten::random_", "aten::random_.from")
-    # This is the quick way, for the operators whose generator is a keyword.
-    draw = None if "rrelu" in name else row_of(name).draw
+    draw, place = row_of(name).draw, dispatcher.place_of_generator(operator)
     # torch lets only Bernoulli's probabilities lie on another device than the result.
     one_device = dispatcher.tensor_count(operator) > 1 and "bernoulli" not in name
 
@@ -42,7 +41,7 @@ def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
             return original_kernel(dispatch_keys, *args, **kwargs)
         if one_device:
             _require_one_device(operator, *args, *kwargs.values())
-        is_default = kwargs.get("generator") is None
+        is_default = len(args) <= place and kwargs.get("generator") is None
         if may_be_unbounded and args[0].dtype is torch.int64 and (len(args) < 3 or args[2] is None):
             if observers and is_default:
                 notify_observers()

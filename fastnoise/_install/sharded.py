@@ -45,9 +45,10 @@ def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
             if row.kind is Kind.COMPOSITE:
                 return dispatcher.decomposed(operator, *args, **kwargs)
             if row.draw and row.sharded:
-                others = {name: value for name, value in kwargs.items() if name != "generator"}
+                given = dispatcher.by_name(operator, args, kwargs)
+                draw = functools.partial(row.draw, keys_from(given.pop("generator", None)))
                 with contextlib.suppress(Refusal):
-                    result = row.draw(keys_from(kwargs.get("generator")), *args, **others)
+                    result = dispatcher.call(draw, operator, given)
                     return original() if result is NotImplemented else result
         if strict.draws(*modes.describe(operator, args, kwargs), args):
             notices.not_reproduced(

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from .._C import fill_kernel, randperm_kernel
 from .._operations.bernoulli import BERNOULLI
+from .._operations.counts import BINOMIAL, POISSON
 from .._operations.exponential import EXPONENTIAL
+from .._operations.gamma import GAMMA
 from .._operations.integers import INTEGERS
 from .._operations.normal import NORMAL
 from .._operations.permutation import SORT_KEYS
@@ -27,7 +29,7 @@ class Kind(enum.Enum):
 class Row(NamedTuple):
     kind: Kind
     draw: Callable[..., Any] | None = None  # From draws.py.
-    # Makes a kernel that tries the shortcut with no Python, from one that does the other calls.
+    # Makes a kernel that tries the shortcut at once, from one that does the other calls.
     native: Callable[..., Any] | None = None
     sharded: bool = False  # `draw` gives a DTensor's shards the values of the whole tensor.
     traced: bool = False  # A compiler traces into `draw`, which is mostly arithmetic to be fused.
@@ -67,10 +69,10 @@ _ROWS = {
     "native_dropout": _ours(draws.native_dropout, traced=True),
     "rrelu_with_noise rrelu_with_noise.out": Row(Kind.OURS, draws.rrelu, traced=True),
     "rrelu_with_noise_": Row(Kind.OURS, draws.rrelu_, traced=True),
-    "_standard_gamma": _ours(draws.standard_gamma),
+    "_standard_gamma": _ours(draws.standard_gamma, partial(draws.variate_kernel, GAMMA)),
     "_sample_dirichlet": _ours(draws.dirichlet),
-    "poisson": _ours(draws.poisson),
-    "binomial": _ours(draws.binomial),
+    "poisson": _ours(draws.poisson, partial(draws.variate_kernel, POISSON)),
+    "binomial": _ours(draws.binomial, partial(draws.variate_kernel, BINOMIAL)),
     "cauchy_": _ours(draws.cauchy_),
     "geometric_": _ours(draws.geometric_),
     "log_normal_": _ours(draws.log_normal_),

@@ -11,7 +11,7 @@ from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Scalars
 from .._keys.source import Generators
 from .arguments import Seed
-from .parameters import Parameter, as_tensors, empty_for, no_scalars, result_type
+from .parameters import Parameter, as_tensors, empty_for, no_scalars, result_type, with_float64
 
 
 def _constants(dtype: torch.dtype) -> Scalars:
@@ -33,7 +33,7 @@ def poisson(
     A rate that is negative, infinite or NaN raises ValueError, or on a GPU fails an assertion.
 
     >>> fastnoise.poisson(torch.tensor([0.0, 3.0, 1e6]), seed=12345)
-    @@poisson
+    tensor([0.0000e+00, 6.0000e+00, 9.9969e+05])
     """
     return _counts(POISSON, (rate,), generator, seed, offset)
 
@@ -51,7 +51,7 @@ def binomial(
     The two broadcast, and `count` must be whole. The result has their floating-point dtype.
 
     >>> fastnoise.binomial(100, torch.tensor([0.0, 0.3, 1.0]), seed=12345)
-    @@binomial
+    tensor([  0.,  35., 100.])
     """
     return _counts(BINOMIAL, (count, prob), generator, seed, offset)
 
@@ -60,7 +60,9 @@ def _counts(operation: Operation, given: tuple[Any, ...], *key: Any) -> Tensor:
     dtype = result_type(operation, given)
     if all(isinstance(each, Tensor) and each.is_floating_point() for each in given):
         tensors = as_tensors(given, dtype)
-    else:  # A number or an integer must not be rounded before it is used.
-        tensors = as_tensors(given, torch.float64)
-    counts = fill(empty_for(tensors), operation, tensors, key[0], key[1], key[2], True)
-    return counts if counts.dtype == dtype else counts.clamp_max(torch.finfo(dtype).max).to(dtype)
+        return fill(empty_for(tensors), operation, tensors, key[0], key[1], key[2], True)
+    # A number or an integer must not be rounded before it is used.
+    moved = [with_float64(each) if isinstance(each, Tensor) else each for each in given]
+    counts = _counts(operation, as_tensors(moved, torch.float64), *key)
+    devices = [each.device for each in given if isinstance(each, Tensor) and not each.is_cpu]
+    return counts.clamp_max(torch.finfo(dtype).max).to(dtype).to([*devices, counts.device][0])

@@ -14,12 +14,20 @@ from .._engine import library
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Scalars
 from .._errors import RefusedValueError
-from .._keys.source import Generators
+from .._keys.source import Generators, rows_of
 from .._torch import tracing
 from .._torch.distributions import dirichlet_slope, gamma_slope
 from .._torch.tensors import has_tangent, is_dtensor, is_tracked
 from .arguments import Seed
-from .parameters import Parameter, as_tensors, empty_for, no_scalars, result_type, whole
+from .parameters import (
+    Parameter,
+    as_tensors,
+    empty_for,
+    no_scalars,
+    result_type,
+    whole,
+    with_float64,
+)
 
 
 def _positive(dtype: torch.dtype) -> Scalars:
@@ -60,7 +68,7 @@ def gamma(
     raises ValueError, or on a GPU fails an assertion. The key comes as in `normal_`.
 
     >>> fastnoise.gamma(torch.tensor([0.5, 20.0]), seed=12345)
-    @@gamma
+    tensor([ 0.4920, 22.3790])
     """
     given = _parameters(GAMMA, concentration)
     sample = fill(empty_for(given), GAMMA, given, generator, seed, offset, True)
@@ -80,7 +88,7 @@ def beta(
     `concentration1` draws them towards 1 and `concentration0` towards 0, and the two broadcast.
 
     >>> fastnoise.beta(torch.tensor([1.0, 90.0]), 10.0, seed=12345)
-    @@beta
+    tensor([0.2375, 0.8131])
     """
     given = _parameters(BETA, concentration1, concentration0)
     sample = fill(empty_for(given), BETA, given, generator, seed, offset, True)
@@ -97,15 +105,20 @@ def dirichlet(
     """Dirichlet values, which sum to 1 along `concentration`'s last dimension. Otherwise as `beta`.
 
     >>> fastnoise.dirichlet(torch.ones(3), seed=12345)
-    @@dirichlet
+    tensor([0.1016, 0.4512, 0.4472])
     """
     given = _parameters(GAMMA, concentration)
     if not given[0].dim():
         raise RefusedValueError("concentration needs a last dimension, along which values sum to 1")
+    if given[0].dim() == 1 and rows_of(generator, seed, offset) is not None:
+        raise RefusedValueError("concentration is one row, so it takes one generator or seed")
     return _with_gradients("dirichlet", on_simplex(given[0], generator, seed, offset), given)
 
 
 def on_simplex(alpha: Tensor, generator: Any, seed: Any = None, offset: Any = 0) -> Tensor:
+    if (moved := with_float64(alpha)) is not alpha:
+        return on_simplex(moved, generator, seed, offset).to(alpha.device)
+
     def step(operation: Operation, dtype: torch.dtype, arguments: Any, *key: Any) -> Tensor:
         out = torch.empty_like(alpha, dtype=dtype, memory_format=torch.contiguous_format)
         return fill(out, operation, arguments, key[0], key[1], key[2], True)
@@ -137,6 +150,8 @@ def _with_gradients(kind: str, sample: Tensor, given: Sequence[Tensor]) -> Tenso
     first, second = (each.to(sample.device).expand(sample.shape) for each in (given[0], given[-1]))
     # Only an operator keeps its gradient in an exported graph.
     is_recorded = (is_dynamo_compiling() or tracing.exporting()) and not tracing.transformed()
+    if tracing.transformed() and not (is_dynamo_compiling() or tracing.allows_functions()):
+        is_recorded = True
     apply = _reparameterised if is_recorded else _Reparameterised.apply
     return apply(sample, first, second if kind == "beta" else None, kind)  # type: ignore[no-any-return]
 

@@ -55,6 +55,11 @@ def whole(tensor: Tensor) -> Tensor:
     return dtensor.summed(tensor)
 
 
+def with_float64(tensor: Tensor) -> Tensor:
+    """Apple's GPUs and some of Intel's have no float64, so a step that needs it uses the CPU."""
+    return tensor.cpu() if tensor.device.type in ("mps", "xpu") else tensor
+
+
 def empty_for(tensors: Sequence[Tensor]) -> Tensor:
     """Contiguous room for a result, with the shape that they broadcast to."""
     like, other = tensors[0], tensors[-1]

@@ -49,7 +49,7 @@ def copy_stochastic_(
 
     >>> half = torch.empty(4, dtype=torch.bfloat16)
     >>> fastnoise.copy_stochastic_(half, torch.full((4,), 257.0), seed=12345)
-    @@copy
+    tensor([258., 256., 258., 256.], dtype=torch.bfloat16)
     """
     target, source = _paired("source", target, source)
     return fill(target, ROUND, (source,), generator, seed, offset)
@@ -70,7 +70,7 @@ def add_stochastic_(
 
     >>> weights = torch.ones(10000, dtype=torch.bfloat16)
     >>> fastnoise.add_stochastic_(weights, weights, alpha=0.001, seed=12345).float().mean()
-    @@add
+    tensor(1.0010)
     """
     target, given = _paired("other", target, other)
     pairs = zip(target, given, strict=True) if isinstance(given, list) else [(target, given)]

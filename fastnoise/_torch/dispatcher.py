@@ -161,6 +161,11 @@ def tensor_count(operator: Any) -> int:
     return sum(str(each.type) == "Tensor" for each in operator._schema.arguments)
 
 
+def place_of_generator(operator: Any) -> int:
+    """A call with more positional arguments than this has given one. Most take it by keyword."""
+    return [*parameters(operator), "generator"].index("generator")
+
+
 def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The dispatcher leaves out the last arguments if they have their default values."""
     return dict(zip(parameters(operator), args, strict=False)) | kwargs

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._engine import tensors
 from .._keys.source import Generators
 from .._operations.counts import poisson
 from .._operations.gamma import beta, dirichlet, gamma
@@ -92,11 +93,9 @@ class Categorical(_Keyed, torch.distributions.Categorical):  # type: ignore[misc
         if not shape.numel():
             return weights.new_empty(shape, dtype=torch.int64)
         if isinstance(generator, list | tuple):  # Each serves a row of the sample.
-            if len(shape) != 1:
-                raise ValueError(
-                    f"a list of generators needs a sample of one dimension; got {tuple(shape)}"
-                )
+            tensors.rows(len(generator), shape)
             weights = weights.expand(*shape, -1)
+            generator = [each for each in generator for _ in range(shape[1:].numel())]
         rows = weights.reshape(-1, weights.shape[-1])
         samples = multinomial(rows, shape.numel() // len(rows), True, generator=generator)
         return samples.T.reshape(shape)

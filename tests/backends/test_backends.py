@@ -93,7 +93,7 @@ def check(draw, scalars, key, buffer, view):
 
 
 def test_known_answers(backend):
-    assert answers.wrong_answers(backend) == answers.wrong_answers(backend, 2) == []
+    assert [case for part in answers.FILES for case in answers.wrong_answers(backend, part)] == []
 
 
 @each(("draw", "dtype"), KINDS)

@@ -196,6 +196,8 @@ def test_the_guard_sees_faults_in_every_variant(variant):
         lambda job, seed, stream, offset, keys: keys or kernel(job, seed, stream, offset, 0),
     ]
     traits = TRAITS[variant.op]
+    if traits.attempts and not traits.blocks:  # It draws nothing, so it reads no key.
+        del faults[1:]
 
     def changing(change):
         return lambda job, *key: kernel(change(job), *key)
@@ -210,7 +212,9 @@ def test_the_guard_sees_faults_in_every_variant(variant):
 
     if traits.input:
         faults.append(changing(lambda job: job._replace(shifts=job.shifts + 16)))
-    if traits.integers:  # The top bit of a 1 or of `low`, and then a threshold or a range.
+    if "round" in traits.name:  # Its constant tells the two dtypes apart.
+        faults.append(constant_flipped(0, 0))
+    elif traits.integers:  # The top bit of a 1 or of `low`, and then a threshold or a range.
         if traits.name != "dropout":
             faults.append(constant_flipped(0, 8 * DTYPES[variant.dtype].itemsize - 1))
         if traits.dense:
@@ -220,7 +224,15 @@ def test_the_guard_sees_faults_in_every_variant(variant):
             guard.check(fault, targets.CPU, variant)
 
 
-@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant.dtype < 2], ids=str)
+# A variate ends in a clamp, and stochastic rounding in a value that the dtype holds.
+ROUNDED_TWICE = [
+    each
+    for each in VARIANTS
+    if each.dtype < 2 and not (TRAITS[each.op].attempts or "round" in TRAITS[each.op].name)
+]
+
+
+@pytest.mark.parametrize("variant", ROUNDED_TWICE, ids=str)
 def test_the_guard_sees_a_result_that_is_rounded_once(variant):
     """As it would be if a compiler folded an fma or a product into the conversion to 16 bits."""
     kernel, dtype = cpu.load(), DTYPES[variant.dtype]

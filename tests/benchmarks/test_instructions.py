@@ -19,6 +19,11 @@ def test_budgets(dtype):
         assert count.per_element > (11 if any(name in count.kernel for name in cheap) else 15)
 
 
+def test_the_budgets_of_variates_and_rounding():
+    counts = list(instructions.view_counts())
+    assert [c for c in counts if not (c.within_budget and c.per_element > c.budget / 2)] == []
+
+
 def test_attentions_budgets():
     counts = list(instructions.attention_counts())
     assert [count for count in counts if not (count.within_budget and count.per_element > 15)] == []

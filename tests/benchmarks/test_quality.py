@@ -16,7 +16,7 @@ pytest.importorskip("scipy")
 from scipy import stats
 
 from benchmarks.quality import __main__ as command
-from benchmarks.quality import bounded, dieharder, draws, independence, shape, transform
+from benchmarks.quality import bounded, dieharder, draws, independence, shape, transform, variates
 from benchmarks.quality.result import at_most
 from benchmarks.quality.sources import chunks, sort_keys_, words
 
@@ -351,6 +351,30 @@ def test_the_words_are_the_streams():
     (w,) = words(1000, Generator(1, stream=2))
     positions = np.arange(1000, dtype=np.uint64)
     assert np.array_equal(w, reference.words(1, 2, positions, reference.PERMUTATION))
+
+
+def test_the_variates_pass():
+    assert failed(variates.run(1e-3)) == set()
+
+
+def test_flawed_variates_fail():
+    x, g, count = torch.full((2**16,), 3.0), Generator(1), 2**20
+
+    def judged(sample, law):
+        return failed(variates.fits("", sample, count, law))
+
+    assert "chi-square" in judged(lambda: fastnoise.gamma(x * 1.01, generator=g), stats.gamma(3))
+    cut = judged(lambda: fastnoise.poisson(x, generator=g).clamp_min(1), stats.poisson(3))
+    assert "lowest cell" in cut
+    huge = torch.full((2**16,), 1e15, dtype=torch.float64)
+    wide = judged(
+        lambda: (fastnoise.poisson(huge, generator=g) - 1e15) * 1.01 + 1e15,
+        variates.counts_law(None, 1e15),
+    )
+    assert "chi-square" in wide
+    assert not variates.steady("", lambda f: fastnoise.gamma(x, seed=int(f > 1))).passed
+    nearest = torch.full((9999,), 1 + 2**-9).bfloat16()
+    assert failed(variates.rounding("", nearest, 1 + 2**-9, 1, 1 + 2**-7)) == {"mean"}
 
 
 @pytest.mark.skipif(not shutil.which("dieharder"), reason="needs dieharder")

@@ -88,7 +88,8 @@ def test_wrong_bits_stop_it():
 def test_each_case_fills_its_tensor_and_each_candidate_fits_the_source(case):
     out = torch.full((2**14,), 99, dtype=case.dtype)
     cpu.load()(case.job(out), *tune.KEY)
-    assert (out != 99).float().mean() > 0.5 if case.operation == "add" else (out != 99).all()
+    may_stay = case.operation in ("add", "poisson")
+    assert (out != 99).float().mean() > 0.5 if may_stay else (out != 99).all()
     listed = candidates.candidates(case.variant, 90)
     assert len({each.name for each in listed}) == len(listed)
     assert all(each.tuning.threads // 32 % each.tuning.team == 0 for each in listed)

@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import json
 import os
 import subprocess
@@ -25,9 +26,10 @@ def run(*args, **environment):
 
 def test_verify_ends_in_lines_to_compare(capsys):
     assert main(["verify"]) == 0
-    *checks, second, last = capsys.readouterr().out.splitlines()
+    *checks, third, second, last = capsys.readouterr().out.splitlines()
     assert last == f"fastnoise stream 1 sha256 {answers.expected_digest()}"
     assert second == f"fastnoise stream 1 part 2 sha256 {answers.expected_digest(2)}"
+    assert third == f"fastnoise stream 1 part 3 sha256 {answers.expected_digest(3)}"
     assert [line.split()[1:] for line in checks[: len(cpu.PATHS)]] == [
         [f"cpu-{path}", "ok"] for path in cpu.PATHS
     ]
@@ -44,7 +46,7 @@ def test_verify_ends_in_lines_to_compare(capsys):
     ],
 )
 def test_verify_fails_honestly(monkeypatch, capsys, name, fault, text):
-    monkeypatch.setattr(answers, "LONG_DRAWS", {1: [], 2: []})
+    monkeypatch.setattr(answers, "LONG_DRAWS", {1: [], 2: [], 3: []})
     monkeypatch.setattr(answers, "expected_digest", lambda _: NOTHING)
     monkeypatch.setattr(answers, name, fault)
     assert main(["--json", "verify"]) == 1
@@ -81,7 +83,7 @@ def test_verify_skips_only_what_a_device_cannot_hold(monkeypatch):
     assert text[0].endswith("ok (skipped float64 and complex128, which this device cannot hold)")
     assert report["checks"][0]["skipped"] == ["float64", "complex128"]
     assert report["digest"] == answers.expected_digest()
-    every = {case.dtype for part in (1, 2) for case, _ in answers.known_answers(part)}
+    every = {case.dtype for part in (1, 2, 3) for case, _ in answers.known_answers(part)}
     assert there == every - {torch.float64, torch.complex128}
 
 
@@ -109,11 +111,10 @@ def test_the_digests_reach_every_kernel(monkeypatch):
     reached, choose = set(), _backends.choose
     monkeypatch.setattr(_backends, "choose", lambda d, v: reached.add(v) or choose(d, v))
     with targets.no_shortcut():
-        for case, shape in answers.LONG_DRAWS[1] + answers.LONG_DRAWS[2]:
+        for case, shape in itertools.chain(*answers.LONG_DRAWS.values()):
             case.run(shape if case.draw == "multinomial" else (9, 7)[: len(shape)], targets.CPU)
     sort_keys = Variant(CODES["permutation"], DTYPE_CODES[torch.int64], True)  # Short, on a GPU.
-    slopes = {each for each in VARIANTS if each.op == CODES["slopes"]}  # Only `install` has them.
-    assert reached | {sort_keys} | slopes == set(VARIANTS)
+    assert reached | {sort_keys} == set(VARIANTS)
 
 
 def test_info_says_why_a_back_end_was_passed_over(capsys):

@@ -204,6 +204,25 @@ def test_dropout_and_its_gradient_equal_the_whole(world):
     same(got, fastnoise.bernoulli_(whole.clone(), p, seed=1))
 
 
+@on_ranks
+def test_variates_their_gradients_and_rounding_equal_the_whole(world):
+    gammas = [fastnoise.gamma, fastnoise.dirichlet, lambda x, **k: fastnoise.beta(x, x + 1, **k)]
+    others = [
+        fastnoise.poisson,
+        lambda x, **key: fastnoise.binomial(40, x / 4, **key),
+        lambda x, **key: fastnoise.copy_stochastic_(x.half(), x / 3, **key),
+        lambda x, **key: fastnoise.add_stochastic_([x.bfloat16()], [x / 3], **key)[0],
+    ]
+    for placements in [(Shard(0), Shard(1)), (R, Shard(0))]:
+        check(grid(), placements, (5, 7), gammas + others)
+        for draw in gammas:
+            whole = ramp(5, 7).requires_grad_()
+            part = spread(whole.detach(), grid(), *placements).requires_grad_()
+            for each in (whole, part):
+                draw(each, seed=1).square().sum().backward()
+            torch.testing.assert_close(part.grad.full_tensor(), whole.grad)
+
+
 @pytest.mark.parametrize("ranks", [(2,), (1, 3), (0, 1, 2), (0, 1, 2, 3)], ids=str)
 @on_ranks
 def test_one_to_four_ranks(world, ranks):

@@ -23,6 +23,12 @@ def halves(x, **key):
     return y
 
 
+def rounded_halves(x, **key):
+    y, other = x.detach().bfloat16(), x.detach() / 3
+    fastnoise.add_stochastic_([y[:, :1], y[:, 1:]], [other[:, :1], other[:, 1:]], alpha=0.1, **key)
+    return x * y
+
+
 def conjugate(x, **key):
     y = torch.complex(x, x)
     fastnoise.add_normal_(y.conj(), **key)
@@ -64,6 +70,12 @@ DRAWS = {
     "randint_like": lambda x, **key: x * fastnoise.randint_like(x.T, -9, 999, **key).T,
     "dropout": lambda x, **key: fastnoise.dropout(x.T, 0.3, **key).T,
     "dropout in place": lambda x, **key: fastnoise.dropout(x * x, 0.5, inplace=True, **key),
+    "gamma": lambda x, **key: x * fastnoise.gamma(x.detach().T, **key).T,
+    "beta": lambda x, **key: x * fastnoise.beta(x.detach()[0], x.detach(), **key),
+    "dirichlet": lambda x, **key: x * fastnoise.dirichlet(x.detach(), **key),
+    "poisson": lambda x, **key: x * fastnoise.poisson(x * 4, **key),
+    "binomial": lambda x, **key: x * fastnoise.binomial(90, 1 / x, **key),
+    "rounding": rounded_halves,
     "list": halves,
     "own_sigma": own_sigma,
 }

@@ -1,5 +1,7 @@
 """A call of each random operator that takes plain tensors, made up from its schema."""
 
+import warnings
+
 import torch
 
 from fastnoise._install.table import Kind, row_of
@@ -57,3 +59,10 @@ def after_keys(count):
 def assert_same(got, want, note=None):
     message = None if note is None else lambda text: f"{note}: {text}"
     torch.testing.assert_close(got, want, rtol=0, atol=0, check_device=False, msg=message)
+
+
+def past_float32(generator=None, device="cpu"):
+    """torch has deprecated integers that the dtype cannot hold, so they go to the fallback."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return torch.empty(5000, device=device).random_(2**30, generator=generator)

@@ -201,7 +201,7 @@ def test_what_would_repeat_noise_raises(x):
     with torch.cuda.graph(graph):
         noisy(x)
         for draw, words in [
-            (lambda: torch.poisson(x), "draws on the CPU"),
+            (lambda: x.clone().random_(2**30), "draws on the CPU"),
             (lambda: x.long().random_(), "draws on the CPU"),
             (lambda: x.clone().normal_(generator=generator), "torch.Generator"),
             (inner, "inside another capture"),

@@ -19,7 +19,7 @@ from fastnoise._install.table import Kind, row_of
 from fastnoise._torch import dispatcher
 from tests import targets
 
-from .calls import OPERATORS, arguments, assert_same, call, seeded
+from .calls import OPERATORS, arguments, assert_same, call, past_float32, seeded
 
 NAN = torch.tensor([1.0, torch.nan])
 REFUSED = [
@@ -93,11 +93,11 @@ def test_a_refused_draw_does_not_undo_another_threads(scope):
 
 
 def test_the_fallback_uses_the_key_that_it_takes_if_another_thread_came_first(installed):
-    rates, on_cpu = torch.full((50,), 9.0), fallback._on_cpu
-    want, state = seeded(lambda: (torch.rand(1), torch.poisson(rates))[1])
+    on_cpu = fallback._on_cpu
+    want, state = seeded(lambda: (torch.rand(1), past_float32())[1])
     intruders = [lambda: torch.rand(1), lambda: None]
     with mock.patch.object(fallback, "_on_cpu", lambda *a: (intruders.pop(0)(), on_cpu(*a))[1]):
-        assert_same(seeded(torch.poisson, rates), (want, state))
+        assert_same(seeded(past_float32), (want, state))
 
 
 @pytest.mark.parametrize("mean", [0.5, torch.zeros(3, 4)])

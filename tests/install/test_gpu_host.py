@@ -37,15 +37,12 @@ def waits(function):
 
 
 def calls_that_need_not_wait():
-    """The CPU fallback has to fetch these operators' parameters from the GPU."""
-    fetching = "_standard_gamma", "_sample_dirichlet", "poisson", "binomial"
     found = {}
     for name, generator in itertools.product(OPERATORS, (None, torch.Generator("cuda"))):
         given = arguments(name, "cuda")
         if generator and "generator" in str(OPERATORS[name]._schema):
             given["generator"] = generator
-        if not name.startswith(fetching):
-            found[name, bool(generator)] = lambda name=name, given=given: call(name, given)
+        found[name, bool(generator)] = lambda name=name, given=given: call(name, given)
     x, on_host = torch.full((4, 6), 0.5, device="cuda"), torch.tensor(0.5)
     made = [
         *(kind(x, x + 1) for kind in (distributions.Normal, distributions.Uniform)),
@@ -90,6 +87,8 @@ def test_none_of_fastnoises_own_draws_waits():
             draw(x.clone(), **key)
         fastnoise.dropout(x.clone().requires_grad_(), **key).backward(x)
         fastnoise.randint_like(x, 9, **key), fastnoise.randperm(9, device="cuda"), normal.sample()
+        fastnoise.dirichlet(x, **key), fastnoise.beta(x, 2.0, **key), fastnoise.poisson(x, **key)
+        fastnoise.binomial(9, x * p, **key), fastnoise.add_stochastic_(x.half(), x, **key)
         for way in ((1,), (3,), (9, True)):
             fastnoise.multinomial(x, *way, **key)
 
@@ -147,9 +146,11 @@ def test_no_draw_launches_more_than_torchs_call_and_one_kernel():
     fastnoise.install()
     made = {name: launches(function) for name, function in calls.items()}
     over = {name for name, count in made.items() if count > allowed[name]}
-    # These are the exceptions that docs/performance.md names. They sort 64-bit keys with torch.
+    # These are the exceptions that docs/performance.md names. These sort 64-bit keys with torch.
     long_rankings = itertools.product([(4,), (80,)], (torch.float32, torch.bfloat16), [(1, 9000)])
-    assert over <= {"a long permutation", *long_rankings}
+    # A Dirichlet draw has three kernels of its own, between which torch reduces the rows.
+    dirichlets = {name for name in calls if "dirichlet" in name[0]}
+    assert over <= {"a long permutation", *long_rankings, *dirichlets}
 
 
 STOPS = """
@@ -170,6 +171,8 @@ with fastnoise.use_backend(sys.argv[1]):
         ("cuda", "1.1", "torch.bernoulli(x)"),
         ("triton", "nan", "torch.bernoulli(x.double())"),
         ("cuda", "-1", "torch.multinomial(x, 3, True)"),
+        ("cuda", "inf", "torch._standard_gamma(x)"),
+        ("triton", "-1", "torch.poisson(x)"),
     ],
     ids=" ".join,
 )

@@ -1,6 +1,7 @@
 """Every random operator is accounted for, on every device."""
 
 import contextlib
+import math
 import re
 from pathlib import Path
 
@@ -10,15 +11,15 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 import fastnoise
-from fastnoise._install import table
+from fastnoise._install import fallback, table
 from fastnoise._install.table import Kind, row_of
 from fastnoise._torch import dispatcher
 
-from .calls import OPERATORS, after_keys, arguments, assert_same, call, seeded
+from .calls import OPERATORS, after_keys, arguments, assert_same, call, past_float32, seeded
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 TAGGED = dispatcher.random_operators()
-ROWS = "fastnoise's", "CPU fallback", "Built on", "Draw nothing", "Depend on"
+ROWS = "fastnoise's", "Built on", "Draw nothing", "Depend on"
 
 
 def test_the_docs_list_every_tagged_operator_under_its_kind():
@@ -27,7 +28,7 @@ def test_the_docs_list_every_tagged_operator_under_its_kind():
         kind: re.findall(r"`([\w.*]+)`", re.search(rf"^\| {row}.*?\|(.*?)\|", page, re.M)[1])
         for kind, row in zip(Kind, ROWS, strict=True)
     }
-    leaves = [*listed[Kind.OURS], *listed[Kind.FALLBACK]]
+    leaves = listed[Kind.OURS]
     for name in TAGGED:
         kind, short = row_of(name).kind, name.partition("::")[2]
         packet = short.partition(".")[0]
@@ -72,7 +73,7 @@ def test_the_others_are_caught_before_any_devices_kernel_until_uninstall():
             row.is_fused_attention
         ):  # It is watched from Python, so that plain attention stays quick.
             assert during[name] == before[name]
-        elif row.whole or row.kind in (Kind.OURS, Kind.FALLBACK, Kind.WARNS):
+        elif row.whole or row.kind in (Kind.OURS, Kind.WARNS):
             for key in ("AutogradCUDA", "CUDA", "CPU") if row.whole else ("BackendSelect",):
                 assert re.search(rf"^{key}: registered at \S*_install", during[name], re.M), name
     fastnoise.uninstall()
@@ -108,8 +109,7 @@ def test_each_follows_a_torch_generator_and_leaves_the_default_one(installed, de
 def test_other_dtypes(installed, device, dtype):
     def draws(device):
         x = torch.full((40, 50), 0.25, dtype=dtype, device=device)
-        wide = x if x.is_cuda else x.to(torch.promote_types(dtype, torch.float32))
-        gamma = torch._standard_gamma(wide * 8).to(dtype)
+        gamma = torch._standard_gamma(x * 8)
         fills = [x.clone().normal_(), x.clone().random_(), x.clone().cauchy_(), x.bernoulli()]
         return gamma, fills, functional.dropout(x, 0.3), torch.native_dropout(x, 0.3, True)
 
@@ -126,15 +126,42 @@ def test_unbounded_int64s_are_those_of_torchs_cpu_generator(device):
     assert_same(seeded(draws, device), want)
 
 
+def test_none_needs_the_fallback(installed, device, monkeypatch):
+    monkeypatch.setattr(fallback, "draw", None)
+    for name in OPERATORS:
+        assert call(name, arguments(name, device))[0].device == device, name
+
+    def odd(device):
+        x = torch.ones(500, device=device)
+        return [
+            *(x.clone().normal_(0, math.inf), x.half().normal_(1, 1e39), x.cfloat().uniform_(2, 2)),
+            *(x.half().exponential_(1e-4), x.clone().exponential_(math.inf)),
+            *(x.bfloat16().uniform_(1.001, 1.002), x.to(torch.uint32).random_().long()),
+            *(torch.normal(x, math.inf), torch.normal(x.cfloat(), x * 2)),
+        ]
+
+    assert_same(got := seeded(odd, device), seeded(odd, "cpu"))
+    assert torch.equal(got[1], after_keys(9))
+    assert got[0][3].median().item() == pytest.approx(6931, rel=0.2)
+    assert [got[0][-1].mean().item(), got[0][-1].var().item()] == pytest.approx([1, 4], abs=0.5)
+
+
+def test_the_variates_are_fastnoises_own_functions(installed, device):
+    x = torch.arange(1.0, 25, device=device).view(4, 6)
+    for theirs, ours, given in [
+        (torch._standard_gamma, fastnoise.gamma, [x]),
+        (torch._sample_dirichlet, fastnoise.dirichlet, [x]),
+        (torch.poisson, fastnoise.poisson, [x]),
+        (lambda n, p: torch.binomial(n + 0.5, p), fastnoise.binomial, [x, x / 30]),
+    ]:
+        assert_same(seeded(theirs, *given), seeded(ours, *given))
+
+
 def test_the_fallback_uses_its_whole_key(installed):
     """Seeds that differ only in their high halves are one seed to torch's CPU generator."""
-    rates = torch.full((50,), 9.0)
-    a, b = (torch.poisson(rates, torch.Generator().manual_seed(s)) for s in (1, 1 + 2**32))
+    a, b = (past_float32(torch.Generator().manual_seed(s)) for s in (1, 1 + 2**32))
     assert not torch.equal(a, b)
-    torch.manual_seed(0)
-    many = torch.poisson(torch.full((20000,), 9.0))
-    assert many.mean() == pytest.approx(9, abs=0.1)
-    assert many.var() == pytest.approx(9, abs=0.4)
+    assert seeded(past_float32)[0].mean() == pytest.approx(2**29, rel=0.03)
 
 
 @pytest.mark.gpu
@@ -184,7 +211,7 @@ def test_an_operator_that_a_newer_torch_adds_warns(monkeypatch, request):
     request.addfinalizer(row_of.cache_clear)
     row_of.cache_clear()
     x = torch.ones(3)
-    for unknown in (lambda: torch.poisson(x), lambda: torch.rand(3), lambda: torch.rand_like(x)):
+    for unknown in (lambda: torch.randn(3), lambda: torch.rand(3), lambda: torch.rand_like(x)):
         fastnoise.install()
         with pytest.warns(RuntimeWarning, match="is not covered"):
             assert unknown().shape == (3,)

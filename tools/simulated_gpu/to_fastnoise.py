@@ -72,10 +72,10 @@ def _load_cpu_kernel(backends: Any, device: torch.device, variant: Any) -> Any:
     def check(job: Any) -> None:
         sizes, *_, scale_steps, shift_steps = zip(*job.dims, strict=True)
         shifts = job.shifts, traits.shift_type, shift_steps
-        for rule, (address, types, steps) in zip(
+        for rule, (address, codes, steps) in zip(
             rules[::-1], [shifts, (job.scales, traits.scale_type, scale_steps)], strict=False
         ):
-            dtype = backends.job.DTYPES[types[job.dtype]]
+            dtype = backends.job.DTYPES[codes[job.dtype]]
             x = torch.from_numpy(_array(address, f"i{dtype.itemsize}", sizes, steps)).view(dtype)
             _require(((x >= 0) & rule(x)).all(), f"fastnoise: a bad parameter of {traits.name}")
 

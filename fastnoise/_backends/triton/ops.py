@@ -169,8 +169,9 @@ def _shortened(w, x, DROPPED: tl.constexpr):
 def rounded(w, scale, x, c):
     if c[0]:  # To float16.
         steps = tl.abs(x) * 2.0**24
-        above = ((steps - tl.floor(steps)) * 2.0**31).to(tl.int32)
-        small = (tl.floor(steps) + ((w >> 1).to(tl.int32) < above).to(tl.float32)) * 2.0**-24
+        whole = tl.where(steps < 1024, steps, 0.0).to(tl.int32).to(tl.float32)
+        above = (tl.where(steps < 1024, steps - whole, 0.0) * 2.0**31).to(tl.int32)
+        small = (whole + ((w >> 1).to(tl.int32) < above).to(tl.float32)) * 2.0**-24
         small = tl.where(x.to(tl.int32, bitcast=True) < 0, negate(small), small)
         result = tl.where(steps < 1024, small, _shortened(w, x, 13))
     else:

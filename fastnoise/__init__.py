@@ -6,6 +6,12 @@ A seed names an endless array of random numbers, and a draw copies a window of i
 import inspect as _inspect
 import sys as _sys
 
+from . import _cli
+
+# Python imports a package before its __main__, and a program under `run` imports torch itself.
+if _cli.needs_no_torch():
+    _sys.exit(_cli.main())
+
 from . import data, distributions, nn, replay
 from ._backends import use_backend
 from ._checkpoint import checkpoint

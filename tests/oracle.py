@@ -79,7 +79,9 @@ def expected_variate(draw, key, *parameters):
     arrays = [each.to(working).reshape(rows).numpy() for each in parameters]
     y = getattr(variates, draw)(*key[:2], _positions(key, shape).reshape(rows), *arrays)
     highest = info.max if is_count or draw == "gamma" else 1 - info.eps / 2
-    y = torch.from_numpy(y).clamp(0 if is_count else info.tiny, highest)
+    y = torch.from_numpy(y).clamp(
+        0 if is_count else 2**-24 if dtype == torch.half else info.tiny, highest
+    )
     return y.to(torch.promote_types(dtype, torch.float32)).to(dtype).view(shape)
 
 

@@ -125,7 +125,7 @@ class Call {
     for (size_t t = 0; !is_new_ && t < tensors_.size(); ++t) {
       if (!tensors_[t].bump_version()) return nullptr;
     }
-    return write() ? Py_NewRef(target_) : nullptr;
+    return write() && trace() ? Py_NewRef(target_) : nullptr;
   }
 
  private:
@@ -249,6 +249,14 @@ class Call {
     });
   }
 
+  bool trace() {
+    if (!keys_.is_traced()) return true;
+    const Ref tracer(PySequence_GetItem(tracers, 0));
+    return tracer && keys_.in_python() &&
+           Ref(PyObject_CallFunctionObjArgs(tracer, target_, operation_, arguments_,
+                                            keys_.in_python(), nullptr));
+  }
+
   // Writes the unscaled values, lets autograd record the formula, and writes over its result.
   PyObject* run_with_formula() {
     Prepared standard = prepared_[0];
@@ -261,7 +269,7 @@ class Call {
     if (Layout r; describe(result, r) && r.contiguous && r.count == out.count &&
                   r.type == out.type && r.device == out.device) {
       launches_.plan.move_by(r.address - out.address);
-      return write() ? Py_NewRef(result) : nullptr;
+      return write() && trace() ? Py_NewRef(result) : nullptr;
     }
     return PyErr_Format(PyExc_RuntimeError, "fastnoise cannot write its sample over %R",
                         Py_TYPE(result.get()));

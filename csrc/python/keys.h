@@ -10,6 +10,7 @@ namespace {
 CachedObject generator_type("Generator"), taken("taken"), take_in_python("take");
 CachedObject default_keys("default_keys"), hidden_keys("hidden_keys");
 CachedObject per_thread("per_thread"), observers("observers"), tapes("tapes");
+CachedObject tracers("tracers");
 Twister twister;
 
 // Whether a TorchKeys' next key may come straight from torch's generator, with nobody told.
@@ -53,7 +54,7 @@ class Keys {
 
   // Moves the generators. With `kept`, the key is appended to that list. False after an error.
   bool take(u64 count, int device, PyObject* kept) {
-    const bool may_use_host_table = device == kCpu && kept == Py_None;
+    const bool may_use_host_table = device == kCpu && kept == Py_None && !is_traced();
     const bool is_done = seed_ == Py_None
                              ? is_not_capturing(device) && take_here(count, may_use_host_table)
                              : generator_ == taken || !rows;
@@ -67,9 +68,16 @@ class Keys {
         return false;
       }
     }
-    if (kept == Py_None) return true;
+    return kept == Py_None || (in_python() && !PyList_Append(kept, object_));
+  }
+
+  // A draw that repeats another's key is left out of a trace.
+  bool is_traced() const { return PyList_Size(tracers) && generator_ != taken; }
+
+  // The key that has been taken, as a borrowed reference. Null after an error.
+  PyObject* in_python() {
     if (!object_) object_.hold(Py_BuildValue("KKK", key.seed, key.stream, key.offset));
-    return object_ && !PyList_Append(kept, object_);
+    return object_;
   }
 
  private:

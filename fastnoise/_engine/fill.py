@@ -14,7 +14,8 @@ from .._keys.generator import Generator
 from .._keys.source import Key, Source, source
 from .._torch import compilers, tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
-from . import library, traced
+from .._trace.record import tracers
+from . import library, notes, traced
 from . import shortcut as _configuration  # noqa: F401  Until then the shortcut declines all.
 from . import tensors as checks
 from .operation import Operation, Request
@@ -169,10 +170,13 @@ def _fill_now(
         draw.write(key)
         if not new:
             increment_version(draw.written)
-        return None
-    unscaled.write(key)
-    out = formula(tensors[0])
-    _Draw([out.detach()], request, keys).write(key)
+        out = None
+    else:
+        unscaled.write(key)
+        out = formula(tensors[0])
+        _Draw([out.detach()], request, keys).write(key)
+    if tracers and keys.taken is None:
+        notes.filled(tensors, request, key)
     return out
 
 

@@ -26,7 +26,7 @@ from .._torch import compilers
 from .._torch.devices import capturing, upload
 from .._torch.tensors import has_tangent, is_tracked, over
 from .._torch.tracing import below_autograd, traced, transformed, uncompiled
-from .operation import BY_CODE, Request, is_known
+from .operation import BY_CODE, Request, Scalars, is_known
 from .plan import Plan, Window, positions
 from .tensors import check_memory, unshared
 
@@ -215,13 +215,16 @@ def request_of(
 ) -> Request:
     """Undoes `encoded`."""
     operation = BY_CODE[op, trusted]
-    if variables is not None:
-        scalars = variables.tolist()
-    elif halves is not None:
-        scalars = [*_joined(halves)]
     if first is None and len(operation.operands) == 1:  # Graphs from 1.1.0 have an input second.
         first = second
-    return Request(operation, tuple(scalars), (first, second)[: len(operation.operands)])
+    operands = (first, second)[: len(operation.operands)]
+    return Request(operation, scalars_of(scalars, variables, halves), operands)
+
+
+def scalars_of(scalars: list[float], variables: Tensor | None, halves: list[int] | None) -> Scalars:
+    if variables is not None:
+        return tuple(variables.tolist())
+    return tuple(scalars if halves is None else _joined(halves))
 
 
 def _check(dtypes: list[Any], *rest: Any) -> Tensor:

@@ -13,7 +13,8 @@ from .._backends.job import working_type
 from .._keys.source import TAKEN, Key, source
 from .._torch import tracing
 from .._torch.tensors import in_memory, is_tracked, is_virtual
-from . import library, traced
+from .._trace.record import tracers
+from . import library, notes, traced
 from . import tensors as checks
 from .fill import fill
 from .operation import Operation, Scalars
@@ -98,6 +99,8 @@ def _traced(input: Tensor, draw: Draw) -> Tensor:
     if input.is_meta or not keys.rows():
         return input if inplace else input.clone()
     key = traced.checked_key([input], request, keys, input.numel() // keys.rows(), False)
+    if tracers:
+        notes.traced(operation.title, input.shape, request, keys, key)
     op, scalars, _, _, _, variables, _ = library.encoded(request)
     if tracing.transformed() and tracing.allows_functions():
         out = library.Multiplied.apply(input, key, variables, lambda: (op, scalars))

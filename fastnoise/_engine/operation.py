@@ -57,6 +57,9 @@ class Operation:
 
     With `trusted`, an operand may require grad, because the caller sees to the gradient. `exact`
     says that the scalars are integers, which must not pass through a float.
+
+    A trace calls it by its `title`, or else by `name`. With an empty one it is a step of another
+    draw, and is left out. If it `picks` outcomes by its operands, a trace has their checksum.
     """
 
     def __init__(
@@ -68,9 +71,12 @@ class Operation:
         operands: tuple[Operand, ...] = (),
         trusted: bool = False,
         exact: bool = False,
+        title: str | None = None,
+        picks: bool = False,
     ) -> None:
         self.code, self.dtypes, self.operands = CODES[name], dtypes, operands
         self._check, self._constants, self.trusted, self.exact = check, constants, trusted, exact
+        self.title, self.picks = name if title is None else title, picks
         traits = TRAITS[self.code]
         self.has_inputs, self.reads_output = traits.input, traits.reads_output
         assert len(operands) == traits.scales + traits.shifts

@@ -14,6 +14,7 @@ from .._keys.generator import Generator
 from .._keys.source import TAKEN, Key, on_device, source
 from .._torch import shortcut
 from .._torch.tracing import uncompiled
+from .._trace.record import tracers
 
 
 class Way(NamedTuple):
@@ -48,6 +49,7 @@ def configure(**replaced: Any) -> Way:
         "per_thread": default.per_thread,
         "observers": default.observers,
         "tapes": tape.running,
+        "tracers": tracers,
     }
     return Way(*_C.configure(objects | replaced))
 

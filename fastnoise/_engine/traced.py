@@ -16,7 +16,8 @@ from .._keys.tables import key_table
 from .._torch import checkpoints, tracing
 from .._torch.tensors import base, in_memory, is_stand_in, is_tracked
 from .._torch.tracing import exporting, jit_tracing, recording, traced, transformed, unwatched
-from . import library
+from .._trace.record import tracers
+from . import library, notes
 from .operation import Request, is_known
 from .plan import narrowed, positions
 from .tensors import check_memory, unshared, writable
@@ -41,7 +42,7 @@ def fill(
     adds = request.operation.reads_output
     # Whether our operator can write in place. Otherwise its result is copied by torch's copy_.
     direct = not (jit_tracing() or transformed()) and all(
-        _ordinary(tensor) for tensor in (*tensors, *request.tensors())
+        is_ordinary(tensor) for tensor in (*tensors, *request.tensors())
     )
     for tensor in tensors:
         if formula is None and (not direct or is_tracked(tensor)):
@@ -51,21 +52,42 @@ def fill(
     cleared = [tensor for tensor in tensors if direct and not adds and is_tracked(tensor)]
     request = request.with_operands(lambda operand: operand.detach())
     key = checked_key(tensors, request, source, sum(counts), direct)
+    out = None
     if formula is not None:
         z = library.filled(tensors[0], key, 0, *library.encoded(request.unscaled()))
         # A copy, since a selective checkpoint may have kept the formula's own result.
         out = formula(z).clone()
         out.detach().copy_(library.filled(tensors[0], key, 0, *library.encoded(request)))
-        return out
+    else:
+        _write(dict(zip(places, tensors, strict=True)), counts, cleared, request, key, direct)
+    if tracers:
+        picks = request.operation.picks and direct and len(tensors) == 1
+        outcomes = tensors[0].detach() if picks else None
+        notes.traced(
+            request.operation.title, notes.shape_of(tensors), request, source, key, outcomes
+        )
+    return out
+
+
+def _write(
+    by_place: dict[int, Tensor],
+    counts: list[int],
+    cleared: list[Tensor],
+    request: Request,
+    key: Tensor,
+    direct: bool,
+) -> None:
+    """A tensor's place in the caller's list says which input is its own."""
+    tensors, adds = list(by_place.values()), request.operation.reads_output
     if cleared or (len(tensors) > 1 and not direct):  # An operand may be one of the tensors.
         request = request.with_operands(lambda operand: operand.clone())
     for tensor in cleared:
         tensor.zero_()  # Tells autograd that the old values no longer matter.
     if direct and not request.is_listed():
         library.fill_([_untracked(each) for each in tensors], key, 0, *library.encoded(request))
-        return None
+        return
     start = 0
-    for tensor, index, count in zip(tensors, places, counts, strict=True):
+    for (index, tensor), count in zip(by_place.items(), counts, strict=True):
         encoded = library.encoded(request.of_target(index))
         if direct:
             library.fill_([_untracked(tensor)], key, start, *encoded)
@@ -73,7 +95,6 @@ def fill(
             values = library.filled(tensor.detach(), key, start, *encoded)
             (tensor.detach() if adds else tensor).copy_(values)
         start += count
-    return None
 
 
 def _untracked(tensor: Tensor) -> Tensor:
@@ -129,7 +150,7 @@ def take_key(source: Source, count: int, device: torch.device, after: Tensor | N
     return cast(Tensor, key)
 
 
-def _ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     """Whether an operator of ours can write to it. Functionalization knows only strided views."""
     if is_dynamo_compiling():
         plain = type(tensor) in (Tensor, torch.nn.Parameter)

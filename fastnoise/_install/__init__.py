@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing
+import os
 import threading
 from typing import Any
 
@@ -10,21 +11,33 @@ import torch
 
 from .._torch import dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
+from .._trace import record
 from . import compiled, cuda_graphs, kernels, notices, seeding, selective, sharded
 from .settings import Settings, settings
 from .table import Kind, row_of
+from .trace import start as start_trace
 from .wrappers import replace
 
 _lock = threading.Lock()
 _undo: contextlib.ExitStack | None = None
 
 
-def install(strict: bool = False, *, attention: str = "fastnoise") -> None:
+def install(
+    strict: bool = False,
+    *,
+    attention: str = "fastnoise",
+    keep_cpu_generators: bool = False,
+    trace: str | os.PathLike[str] | None = None,
+) -> None:
     """Makes torch's own random operators draw from fastnoise, in the whole process.
 
     `torch.manual_seed` then gives the same random numbers on every device. The few draws that
     still depend on the device warn, or with `strict` raise. With `attention="torch"`, a GPU keeps
-    torch's fused attention, whose dropout is one of those. A second call can only add options.
+    torch's fused attention, whose dropout is one of those.
+
+    With `keep_cpu_generators`, a draw that is given a CPU `torch.Generator` keeps torch's values.
+    `trace` names a folder, which gets a record of every draw for `python -m fastnoise diff`. It
+    must not hold an earlier trace. A second call can only add options.
 
     >>> fastnoise.install()
     >>> _ = torch.manual_seed(0)
@@ -35,10 +48,13 @@ def install(strict: bool = False, *, attention: str = "fastnoise") -> None:
     True
     """
     global _undo
-    (asked := Settings(strict, attention)).check()
+    folder = None if trace is None else os.path.abspath(os.fsdecode(trace))
+    (asked := Settings(strict, attention, keep_cpu_generators, folder)).check()
     with _lock:
-        if _undo is None:
-            with contextlib.ExitStack() as undo:
+        if folder and settings.trace not in (None, folder):
+            raise ValueError(f"trace is {folder}, but this run is traced into {settings.trace}")
+        with contextlib.ExitStack() as undo:
+            if _undo is None:
                 undo.callback(settings.reset)
                 undo.callback(notices.reset)
                 _register(undo)
@@ -47,9 +63,12 @@ def install(strict: bool = False, *, attention: str = "fastnoise") -> None:
                 cuda_graphs.watch(undo)
                 sharded.cover_factories(undo)
                 _pass_on(undo)
-                _undo = undo.pop_all()
-        if attention == "torch" != settings.attention:
-            graphs.keep_apart(_undo, " attention=torch")
+            if attention == "torch" != settings.attention:
+                graphs.keep_apart(undo, " attention=torch")
+            if folder and not settings.trace:
+                start_trace(undo, folder)
+            _undo = _undo or contextlib.ExitStack()
+            _undo.push(undo.pop_all())
         vars(settings).update(asked.chosen())
 
 
@@ -66,10 +85,13 @@ class _Inherited:
     """Unpickling it installs fastnoise, as it was installed where it was pickled."""
 
     def __reduce__(self) -> Any:
-        return (_inherit, (settings.chosen(),)) if _undo else (tuple, ())
+        place = record.writer and record.writer.place()
+        return (_inherit, (settings.chosen(), place)) if _undo else (tuple, ())
 
 
-def _inherit(options: dict[str, Any]) -> _Inherited:
+def _inherit(options: dict[str, Any], place: str | None) -> _Inherited:
+    if place:
+        record.start_in_child(options["trace"], place)
     install(**options)
     return _Inherited()
 

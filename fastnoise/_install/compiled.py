@@ -19,7 +19,7 @@ from . import notices
 from .table import row_of
 
 # Part of the key of each graph on disk. Change it whenever a draw is traced differently.
-TAG = " fastnoise.install 2"
+TAG = " fastnoise.install 3"
 
 
 def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:

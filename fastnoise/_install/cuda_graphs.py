@@ -13,9 +13,13 @@ from torch.cuda import CUDAGraph
 from .._keys.captured import Capture
 from .._torch import compilers
 from .._torch.stack import is_called_by_torch
+from .._trace import record
+from . import notices
 from .wrappers import replace
 
 _captures: "weakref.WeakKeyDictionary[CUDAGraph, Capture]" = weakref.WeakKeyDictionary()
+# The draws that a trace records at each replay.
+_traced: "weakref.WeakKeyDictionary[CUDAGraph, list[record.Draw]]" = weakref.WeakKeyDictionary()
 _lasting: list[contextlib.ExitStack] = []  # Undoes the wrappers that a graph needs while it lives.
 
 
@@ -38,8 +42,12 @@ def _unwrap_if_unused() -> None:
 
 
 def _begin(original: Any, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> None:
+    if record.writer is not None:
+        record.writer.flush()  # It may not ask a GPU's events during a capture.
     original(graph, *args, **kwargs)
-    _captures[graph] = Capture()
+    _captures[graph] = capture = Capture()
+    if record.tracers:
+        record.captured[capture.number] = _traced[graph] = []
 
 
 def _end(original: Any, graph: CUDAGraph) -> None:
@@ -47,6 +55,7 @@ def _end(original: Any, graph: CUDAGraph) -> None:
         original(graph)
     finally:
         if (capture := _captures.get(graph)) is not None:
+            record.captured.pop(capture.number, None)
             capture.end()
             if not capture.is_needed():
                 del _captures[graph]
@@ -56,10 +65,16 @@ def _replay(original: Any, graph: CUDAGraph) -> None:
     if (capture := _captures.get(graph)) is not None:
         capture.refill()
     original(graph)
+    if record.tracers:
+        if capture is not None and graph not in _traced:
+            notices.uncovered("a CUDA graph that draws was captured before the trace began")
+        for draw in _traced.get(graph, ()):
+            record.add(draw)
 
 
 def _reset(original: Any, graph: CUDAGraph) -> None:
     original(graph)
+    _traced.pop(graph, None)
     if (capture := _captures.pop(graph, None)) is not None:
         capture.end()
 

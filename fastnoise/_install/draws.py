@@ -25,7 +25,7 @@ from .._keys.source import Key
 from .._operations import bernoulli, derived, gamma, multinomial, permutation
 from .._operations.as_torch import check_std, resized
 from .._operations.counts import BINOMIAL, POISSON
-from .._operations.dropout import DROPOUT
+from .._operations.dropout import DROPOUT, MASK
 from .._operations.exponential import EXPONENTIAL
 from .._operations.integers import integers
 from .._operations.normal import NORMAL, SAMPLE
@@ -191,28 +191,33 @@ def _new(operation: Operation, keys: Keys, *given: Tensor) -> Tensor:
 
 def variate_kernel(operation: Operation, general: Callable[..., Any]) -> Callable[..., Any]:
     """Hands the usual call straight to the shortcut, since a small draw is mostly Python."""
-    count = len(operation.operands)
 
     @uncompiled
-    def kernel(*given: Any, **options: Any) -> Any:
-        x, last, done = given[0], given[-1], None
-        if len(given) == count and not options and is_eager_memory(x) and x.is_contiguous():
-            # Only on the CPU does the shortcut decline a count that is not whole.
-            if count == 1 or (x.is_cpu and x.shape == last.shape and x.dtype == last.dtype):
-                out = torch.empty_like(x)
-                done = shortcut(out, operation, given, HIDDEN_KEYS, None, 0, True, None, None)
-        return general(*given, **options) if done is None else done
+    def kernel(x: Tensor, *generator: Any) -> Any:
+        done = None if generator else _quickly(operation, HIDDEN_KEYS, x)
+        return general(x, *generator) if done is None else done
 
     return kernel
+
+
+def _quickly(operation: Operation, keys: Keys, *given: Tensor) -> Any:
+    if not (is_eager_memory(given[0]) and given[0].is_contiguous()):
+        return None
+    return shortcut(torch.empty_like(given[0]), operation, given, keys, None, 0, True, None, None)
 
 
 standard_gamma = _checking(functools.partial(_new, gamma.GAMMA))
 poisson = _checking(functools.partial(_new, POISSON))
 
 
-@_checking
+_binomial = _checking(lambda keys, count, prob: _new(BINOMIAL, keys, count.floor(), prob))
+
+
 def binomial(keys: Keys, count: Tensor, prob: Tensor) -> Tensor:
-    return _new(BINOMIAL, keys, count.floor(), prob)  # torch takes a count that is not whole.
+    """torch takes a count that is not whole. Only on the CPU does the shortcut decline one."""
+    is_usual = count.is_cpu and count.shape == prob.shape and count.dtype == prob.dtype
+    done = _quickly(BINOMIAL, keys, count, prob) if is_usual else None
+    return _binomial(keys, count, prob) if done is None else done
 
 
 @_checking
@@ -252,7 +257,7 @@ def native_dropout(keys: Keys, input: Tensor, p: float, train: bool | None) -> A
     if in_memory(input) and input.numel():
         check_memory(input)  # It is read only after the key is taken.
     kept: list[Key] = []
-    _fill(keys, mask, bernoulli.BERNOULLI, 1 - p, kept=kept)
+    _fill(keys, mask, MASK, p, kept=kept)
     if kept:
         vars(mask)["fastnoise_key"] = kept  # For dropout.py.
         return again(_untracked(input), DROPOUT, (p,), False, kept), mask

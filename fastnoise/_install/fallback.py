@@ -14,6 +14,7 @@ from .._keys.torch_generator import peek, twister_state
 from .._operations.as_torch import resized
 from .._torch import dispatcher
 from .._torch.devices import upload
+from .._trace import record
 
 _ANY_STATE = torch.Generator("cpu").get_state()
 
@@ -29,6 +30,8 @@ def draw(keys: TorchKeys, operator: Any, given: dict[str, Any]) -> Any:
     targets = {name: resized(given[name], copies[name].shape) for name in written}
     if (key := keys.take()) != expected:
         result, copies = _on_cpu(operator, given, key)
+    if record.tracers:
+        record.draw(operator.name().partition(".")[0], result.shape, (), key)
     for name, target in targets.items():
         upload(target, copies[name])
     for name, target in targets.items():

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from .._errors import Refusal
-from .._keys.default import HIDDEN_KEYS, TorchKeys, notify_observers, observers
-from .._keys.torch_generator import GeneratorKeys
+from .._keys.default import HIDDEN_KEYS, TorchKeys, notify_observers, observers, per_thread
+from .._keys.torch_generator import GeneratorKeys, peek
 from .._operations.as_torch import resized
 from .._patch.strict import draws
 from .._torch import dispatcher, modes, tracing
 from .._torch.devices import capturing, upload
 from .._torch.dispatcher import Kernel
+from .._trace import record
 from . import fallback, notices
+from .settings import settings
 from .table import row_of
 
 _GPU_SEED = (
@@ -25,6 +27,15 @@ _GPU_SEED = (
 
 def keys_from(generator: torch.Generator | None) -> TorchKeys:
     return HIDDEN_KEYS if generator is None else GeneratorKeys(generator, patched=False)
+
+
+def stays_torchs(generator: torch.Generator | None) -> bool:
+    return settings.keep_cpu_generators and generator is not None and generator.device.type == "cpu"
+
+
+def _trace_torchs(operator: Any, tensor: Tensor, generator: torch.Generator | None) -> None:
+    """For a draw of torch's own CPU kernel, whose key is the one that the generator would give."""
+    record.draw(operator.name().partition(".")[0], tensor.shape, (), peek(keys_from(generator)))
 
 
 def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
@@ -45,6 +56,8 @@ def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
         if may_be_unbounded and args[0].dtype is torch.int64 and (len(args) < 3 or args[2] is None):
             if observers and is_default:
                 notify_observers()
+            if record.tracers and args[0] is not per_thread.tensor:
+                _trace_torchs(operator, args[0], kwargs.get("generator"))
             if is_default and not args[0].is_cpu:
                 return _as_on_cpu(operator, *args)
             if not args[0].is_cpu:
@@ -109,6 +122,10 @@ def _general(operator: Any, original: Any, args: Any, kwargs: dict[str, Any]) ->
         raise RuntimeError(
             f"Expected a '{kind}' device type for generator but found '{generator.device.type}'"
         )
+    if stays_torchs(generator):
+        if record.tracers:
+            _trace_torchs(operator, next(iter(tensors.values())), generator)
+        return original(*args, **kwargs)
     keys = keys_from(generator)
     if draw := row_of(operator.name()).draw:
         with contextlib.suppress(Refusal):

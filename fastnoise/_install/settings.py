@@ -8,10 +8,13 @@ from typing import Any
 class Settings:
     strict: bool = False
     attention: str = "fastnoise"
+    keep_cpu_generators: bool = False
+    trace: str | None = None  # An absolute path.
 
     def check(self) -> None:
-        if not isinstance(self.strict, bool):
-            raise TypeError(f"strict must be True or False; got {self.strict!r}")
+        for name in ("strict", "keep_cpu_generators"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False; got {value!r}")
         if self.attention not in ("fastnoise", "torch"):
             raise ValueError(f'attention must be "fastnoise" or "torch"; got {self.attention!r}')
 

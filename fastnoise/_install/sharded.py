@@ -14,13 +14,13 @@ from torch import Tensor
 
 from .._errors import Refusal
 from .._patch import strict
+from .._startup.sitecustomize import after_import
 from .._torch import compilers, dispatcher, modes, tracing
 from .._torch.dispatcher import DTENSOR_FACTORY, Kernel
 from .._torch.names import missing
 from .._torch.tensors import is_dtensor
 from . import notices
-from .kernels import keys_from
-from .startup.sitecustomize import after_import
+from .kernels import keys_from, stays_torchs
 from .table import Kind, row_of
 from .wrappers import replace
 
@@ -44,8 +44,8 @@ def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
         if tracing.eager() or not tracing.traced():
             if row.kind is Kind.COMPOSITE:
                 return dispatcher.decomposed(operator, *args, **kwargs)
-            if row.draw and row.sharded:
-                given = dispatcher.by_name(operator, args, kwargs)
+            given = dispatcher.by_name(operator, args, kwargs)
+            if row.draw and row.sharded and not stays_torchs(given.get("generator")):
                 draw = functools.partial(row.draw, keys_from(given.pop("generator", None)))
                 with contextlib.suppress(Refusal):
                     result = dispatcher.call(draw, operator, given)

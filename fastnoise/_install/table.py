@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._C import fill_kernel, randperm_kernel
 from .._operations.bernoulli import BERNOULLI
-from .._operations.counts import BINOMIAL, POISSON
+from .._operations.counts import POISSON
 from .._operations.exponential import EXPONENTIAL
 from .._operations.gamma import GAMMA
 from .._operations.integers import INTEGERS
@@ -72,7 +72,7 @@ _ROWS = {
     "_standard_gamma": _ours(draws.standard_gamma, partial(draws.variate_kernel, GAMMA)),
     "_sample_dirichlet": _ours(draws.dirichlet),
     "poisson": _ours(draws.poisson, partial(draws.variate_kernel, POISSON)),
-    "binomial": _ours(draws.binomial, partial(draws.variate_kernel, BINOMIAL)),
+    "binomial": _ours(draws.binomial),
     "cauchy_": _ours(draws.cauchy_),
     "geometric_": _ours(draws.geometric_),
     "log_normal_": _ours(draws.log_normal_),

@@ -74,7 +74,7 @@ class Capture:
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self._number, self._thread = capture_id(self.device)[0], threading.get_ident()
+        self.number, self._thread = capture_id(self.device)[0], threading.get_ident()
         self._state, self._seeding = torch.default_generator.get_state(), last_seeding()
         # Two captures that began at one state would have the same keys, which must tell them apart.
         # So this one reads a sequence of its own, which `end` throws away.
@@ -91,7 +91,7 @@ class Capture:
         self._is_disturbed = False  # Whether another thread has drawn since the capture began.
         self._moves: int | None = None  # The words that a replay takes. None until the end.
         self._last_stream: torch.cuda.Stream | None = None
-        _open[self._number] = self
+        _open[self.number] = self
         observers.add(self._observe)
 
     def has_draws(self) -> bool:
@@ -120,7 +120,7 @@ class Capture:
     def end(self) -> None:
         """The capture itself draws nothing, so this puts the generator back."""
         observers.discard(self._observe)
-        if _open.pop(self._number, None) is None:
+        if _open.pop(self.number, None) is None:
             return
         if not (self._rows or self._stands_in):
             self._moves = 0

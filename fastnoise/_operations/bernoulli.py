@@ -35,7 +35,16 @@ def _with_input(name: str, asserts: bool) -> Operation:
         return _ONES[dtype], int(asserts)
 
     operands = (Operand("p", 1, asserts),)
-    return Operation(name, (*_ONES,), lambda: (), constants, operands, trusted=asserts)
+    return Operation(
+        name,
+        (*_ONES,),
+        lambda: (),
+        constants,
+        operands,
+        trusted=asserts,
+        title="bernoulli",
+        picks=True,
+    )
 
 
 BERNOULLI = Operation("bernoulli", (*_ONES,), check, lambda dtype, p: (_ONES[dtype], threshold(p)))

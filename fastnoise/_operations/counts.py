@@ -11,7 +11,15 @@ from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Scalars
 from .._keys.source import Generators
 from .arguments import Seed
-from .parameters import Parameter, as_tensors, empty_for, no_scalars, result_type, with_float64
+from .parameters import (
+    Parameter,
+    are_real_tensors,
+    as_tensors,
+    empty_for,
+    no_scalars,
+    result_type,
+    with_float64,
+)
 
 
 def _constants(dtype: torch.dtype) -> Scalars:
@@ -20,9 +28,15 @@ def _constants(dtype: torch.dtype) -> Scalars:
 
 _TRIALS = Operand("count", math.inf, True, whole=True), Operand("prob", 1, True)
 POISSON = Operation(
-    "poisson", _checks.REAL, no_scalars, _constants, (Operand("rate", math.inf, True),), True
+    "poisson",
+    _checks.REAL,
+    no_scalars,
+    _constants,
+    (Operand("rate", math.inf, True),),
+    True,
+    picks=True,
 )
-BINOMIAL = Operation("binomial", _checks.REAL, no_scalars, _constants, _TRIALS, True)
+BINOMIAL = Operation("binomial", _checks.REAL, no_scalars, _constants, _TRIALS, True, picks=True)
 
 
 def poisson(
@@ -58,7 +72,7 @@ def binomial(
 
 def _counts(operation: Operation, given: tuple[Any, ...], *key: Any) -> Tensor:
     dtype = result_type(operation, given)
-    if all(isinstance(each, Tensor) and each.is_floating_point() for each in given):
+    if are_real_tensors(given):
         tensors = as_tensors(given, dtype)
         return fill(empty_for(tensors), operation, tensors, key[0], key[1], key[2], True)
     # A number or an integer must not be rounded before it is used.

@@ -19,7 +19,7 @@ def _check(sigma: Any, shift: Any) -> Scalars:
 def _check_geometric(p: Any, highest: Any) -> Scalars:
     if not 0 < p < 1:
         raise RefusedValueError(f"p must be between 0 and 1; got {p}")
-    return p, 0.0, 1.0, highest
+    return max(p, 2.0**-1000), 0.0, 1.0, highest
 
 
 def greatest(dtype: torch.dtype) -> float:

@@ -20,6 +20,15 @@ def _constants(dtype: torch.dtype, p: float) -> Scalars:
 
 
 DROPOUT = Operation("dropout", _checks.REAL, check, _constants, (Operand("input"),), trusted=True)
+# Its mask alone, which torch's own dropout returns too.
+MASK = Operation(
+    "bernoulli",
+    (torch.bool,),
+    check,
+    lambda _, p: (1, threshold(1 - p)),
+    trusted=True,
+    title="dropout",
+)
 
 
 def dropout(

@@ -19,8 +19,10 @@ from .._torch import tracing
 from .._torch.distributions import dirichlet_slope, gamma_slope
 from .._torch.tensors import has_tangent, is_dtensor, is_tracked
 from .arguments import Seed
+from .bounds import fits
 from .parameters import (
     Parameter,
+    are_real_tensors,
     as_tensors,
     empty_for,
     no_scalars,
@@ -30,29 +32,40 @@ from .parameters import (
 )
 
 
+def least(dtype: torch.dtype) -> float:
+    """No value is below it. float16's least normal value would be too large for a long row."""
+    return 2.0**-24 if dtype == torch.float16 else torch.finfo(dtype).tiny
+
+
 def _positive(dtype: torch.dtype) -> Scalars:
-    return 1.0, 0.0, torch.finfo(dtype).tiny, torch.finfo(dtype).max
+    return 1.0, 0.0, least(dtype), torch.finfo(dtype).max
 
 
 def _fraction(dtype: torch.dtype) -> Scalars:
-    return 1.0, 0.0, torch.finfo(dtype).tiny, 1 - torch.finfo(dtype).eps / 2
+    return 1.0, 0.0, least(dtype), 1 - torch.finfo(dtype).eps / 2
 
 
-def _operation(name: str, constants: Any, *names: str, dtypes: Any = _checks.REAL) -> Operation:
+def _operation(
+    name: str, constants: Any, *names: str, dtypes: Any = _checks.REAL, title: str | None = None
+) -> Operation:
     operands = tuple(Operand(each, math.inf, True) for each in names)
-    return Operation(name, dtypes, no_scalars, constants, operands, trusted=True)
+    return Operation(name, dtypes, no_scalars, constants, operands, trusted=True, title=title)
 
 
 GAMMA = _operation("gamma", _positive, "concentration")
 BETA = _operation("beta", _fraction, "concentration1", "concentration0")
 # The steps of a Dirichlet draw. csrc/ops/gamma.h explains them.
 _LOG_GAMMA = {
-    real: _operation(name, lambda _: (), "concentration", dtypes=(torch.float64,))
+    real: _operation(
+        name, lambda _: (), "concentration", dtypes=(torch.float64,), title="dirichlet"
+    )
     for real, name in ((torch.float32, "log_gamma32"), (torch.float64, "log_gamma64"))
 }
 _ROW = Operand("values"), Operand("those of the row")
-_WEIGHTS = Operation("weights", (torch.float64,), lambda x: (x,), lambda _, x: (x,), _ROW, True)
-_NORMALISE = Operation("normalise", _checks.REAL, no_scalars, _fraction, _ROW, True)
+_WEIGHTS = Operation(
+    "weights", (torch.float64,), lambda x: (x,), lambda _, x: (x,), _ROW, True, title=""
+)
+_NORMALISE = Operation("normalise", _checks.REAL, no_scalars, _fraction, _ROW, True, title="")
 
 
 def gamma(
@@ -64,8 +77,8 @@ def gamma(
 ) -> Tensor:
     """A Gamma value with rate 1 for each element of `concentration`, which gradients reach.
 
-    None is below the dtype's least normal value. A concentration that is negative, infinite or NaN
-    raises ValueError, or on a GPU fails an assertion. The key comes as in `normal_`.
+    No value is 0 or infinite. A concentration that is negative, infinite or NaN raises ValueError,
+    or on a GPU fails an assertion. The key comes as in `normal_`.
 
     >>> fastnoise.gamma(torch.tensor([0.5, 20.0]), seed=12345)
     tensor([ 0.4920, 22.3790])
@@ -92,6 +105,8 @@ def beta(
     """
     given = _parameters(BETA, concentration1, concentration0)
     sample = fill(empty_for(given), BETA, given, generator, seed, offset, True)
+    if (dtype := result_type(BETA, (concentration1, concentration0))) != sample.dtype:
+        sample = sample.clamp(*_fraction(dtype)[2:]).to(dtype)
     return _with_gradients("beta", sample, given)
 
 
@@ -133,12 +148,24 @@ def on_simplex(alpha: Tensor, generator: Any, seed: Any = None, offset: Any = 0)
     # The other steps draw nothing, so any key will do.
     top = whole(logs.amax(-1, keepdim=True))
     weights = step(_WEIGHTS, torch.float64, (2.0**room, logs, top), None, 0, 0)
-    total = whole(weights.sum(-1, keepdim=True, dtype=torch.int64))
+    total = _row_sums(weights)
+    if alpha.shape[-1] > 32:  # The fractions that were dropped add up.
+        total = total + _row_sums(weights.frac().mul_(2.0**room)) // 2**room
     return step(_NORMALISE, alpha.dtype, (weights, total), None, 0, 0)
 
 
+def _row_sums(values: Tensor) -> Tensor:
+    return whole(values.sum(-1, keepdim=True, dtype=torch.int64))
+
+
 def _parameters(operation: Operation, *given: Any) -> tuple[Tensor, ...]:
-    tensors = as_tensors(given, result_type(operation, given))
+    dtype = result_type(operation, given)
+    if len(given) > 1 and not are_real_tensors(given):  # A number is not rounded to 16 bits.
+        dtype = working_type(dtype)
+    for operand, value in zip(operation.operands, given, strict=True):
+        if not isinstance(value, Tensor):
+            fits(dtype, operand.name, value)
+    tensors = as_tensors(given, dtype)
     if any(has_tangent(each) for each in tensors):
         raise NotImplementedError("as in torch, this draw has no forward derivative; use backward")
     return tensors
@@ -171,7 +198,8 @@ class _Reparameterised(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         real = working_type(grad.dtype)  # Autograd narrows the results again.
-        x, a, b, grad = (t if t is None else t.to(real) for t in (*ctx.saved_tensors, grad))
+        saved: list[Any] = [each if each is None else each.to(real) for each in ctx.saved_tensors]
+        (x, a, b), grad = saved, grad.to(real)
         if ctx.kind == "gamma":
             return None, grad * _by_shard(gamma_slope, a, x), None, None
         if ctx.kind == "dirichlet":

@@ -49,7 +49,7 @@ def _constants(dtype: torch.dtype, low: Any, high: Any) -> Scalars:
     return low % 2**64, high - low - 1
 
 
-INTEGERS = Operation("integers", _checks.INTEGRAL, _check, _constants, exact=True)
+INTEGERS = Operation("integers", _checks.INTEGRAL, _check, _constants, exact=True, title="randint")
 
 
 def integers(

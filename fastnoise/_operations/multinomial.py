@@ -9,23 +9,35 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _C, _backends, _checks
-from .._engine import library, tensors, traced
+from .._engine import library, notes, tensors, traced
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Request
 from .._engine.route import route
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import Generators, Key, on_device, rows_of, source
 from .._torch.tensors import in_memory, is_tracked
+from .._torch.tracing import transformed
+from .._trace import record
+from .._trace.record import tracers
 from . import categories
 from .arguments import Seed
 from .categories import WIDEST
+from .integers import INTEGERS
 
 # The weights' scores are int64 if they are float64, and otherwise float64.
 RACE = Operation(
-    "race", (torch.float64, torch.int64), lambda: (), lambda _: (), (Operand("weights"),), True
+    "race",
+    (torch.float64, torch.int64),
+    lambda: (),
+    lambda _: (),
+    (Operand("weights"),),
+    True,
+    title="",
 )
 # The input holds each row's sum of shares, as int64, and the values are the points below it.
-CHOICE = Operation("choice", (torch.int64,), lambda: (), lambda _: (), (Operand("sums"),), True)
+CHOICE = Operation(
+    "choice", (torch.int64,), lambda: (), lambda _: (), (Operand("sums"),), True, title=""
+)
 
 
 class _Call(NamedTuple):
@@ -33,9 +45,21 @@ class _Call(NamedTuple):
     replacement: bool
     key: tuple[Any, Any, Any]  # generator, seed and offset.
     zeros: bool = False  # Whether it goes on to the zero weights when the others run out.
+    kept: list[Key] | None = None  # It gets the key, while a trace is on.
 
     def draw(self, out: Tensor, operation: Operation, input: Tensor) -> None:
-        fill(out, operation, (input,), *self.key, True)
+        fill(out, operation, (input,), *self.key, True, None, self.kept)
+
+    def noted(self, weights: Tensor, result: Tensor) -> Tensor:
+        if self.kept:
+            numbers, outcomes = self.numbers(), result if in_memory(result) else None
+            record.draw(
+                "multinomial", weights.shape, numbers, self.kept[0], weights.device, outcomes
+            )
+        return result
+
+    def numbers(self) -> tuple[int, int]:
+        return self.samples, int(self.replacement)
 
 
 def multinomial(
@@ -61,9 +85,10 @@ def multinomial(
     usual = not is_dynamo_compiling() and rows_of(generator, seed, offset) is None
     # In a small draw, Python is most of the cost.
     if usual and (rows := _C.small_rows(input, samples, replacement)):
-        if _races(samples, replacement):
-            call = _Call(samples, replacement, (generator, seed, offset))
-            return _sample(input, samples, replacement, call.draw)
+        if _races(samples, replacement) or tracers:
+            kept: list[Key] | None = [] if tracers else None
+            call = _Call(samples, replacement, (generator, seed, offset), False, kept)
+            return call.noted(input, _sample(input, samples, replacement, call.draw))
         points = WIDEST.new_empty(samples) if input.ndim == 1 else _empty(input, samples)
         fill(points, CHOICE, (WIDEST,), generator, seed, offset, True)
         _C.choose(*rows, points.data_ptr(), samples, 1)
@@ -88,13 +113,15 @@ def _general(input: Tensor, call: _Call) -> Tensor:
 
 
 def _eager(weights: Tensor, call: _Call) -> Tensor:
+    call = call._replace(kept=[]) if tracers else call
     if whole := _whole_draw(weights, call.samples, call.replacement):
         keys, device = source(*call.key), weights.device
         count = _positions(weights, call.samples, call.replacement, keys.by_row)
-        whole[1](on_device(keys.take(count, {device}), device))
-        return whole[0]
+        whole[1](on_device(key := keys.take(count, {device}), device))
+        return call._replace(kept=[key]).noted(weights, whole[0]) if tracers else whole[0]
     checked = _checked(weights, call.samples, call.replacement, call.zeros)
-    return _sample(checked, call.samples, call.replacement, call.draw).to(weights.device)
+    result = _sample(checked, call.samples, call.replacement, call.draw)
+    return call.noted(weights, result).to(weights.device)
 
 
 def _whole_draw(
@@ -199,7 +226,8 @@ def _sharded(weights: Any, call: _Call) -> Tensor:
     """Each rank samples whole rows. The rows stay where they are, and the rest is gathered."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    samples, replacement, key, zeros = call
+    call = call._replace(kept=[]) if tracers else call
+    samples, replacement, key, zeros, kept = call
     mesh, rows, n = weights.device_mesh, weights.shape[:-1], weights.shape[-1]
     placements = [
         p if rows and getattr(p, "dim", 1) == 0 else Replicate() for p in weights.placements
@@ -230,16 +258,17 @@ def _sharded(weights: Any, call: _Call) -> Tensor:
         return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)
 
     def draw(out: Tensor, operation: Operation, input: Tensor) -> None:
-        fill(whole(out), operation, (input if input is WIDEST else whole(input),), *key)
+        given = input if input is WIDEST else whole(input)
+        fill(whole(out), operation, (given,), *key, kept=kept)
 
-    return whole(_sample(local, samples, replacement, draw))
+    return call.noted(weights, whole(_sample(local, samples, replacement, draw)))
 
 
 # In a graph the draw is one operator, so that no compiler can rearrange its arithmetic.
 
 
 def _traced(weights: Tensor, call: _Call) -> Tensor:
-    samples, replacement, key, _ = call
+    samples, replacement, key, _, _ = call
     keys, weights = source(*key), weights.detach()
     if not is_dynamo_compiling():
         traced.check_now([], Request(RACE, (), (None,)), keys)
@@ -248,7 +277,12 @@ def _traced(weights: Tensor, call: _Call) -> Tensor:
     is_checked = keys.seed is None and not weights.is_cuda
     checked = _check_operator(weights, samples, replacement) if is_checked else None
     table = traced.take_key(keys, count, weights.device, checked)
-    return cast(Tensor, _operator(weights, table, samples, replacement))
+    result = cast(Tensor, _operator(weights, table, samples, replacement))
+    if tracers:
+        outcomes = result if traced.is_ordinary(weights) and not transformed() else None
+        numbers = Request(INTEGERS, call.numbers())  # Its numbers are exact too.
+        notes.traced("multinomial", weights.shape, numbers, keys, table, outcomes)
+    return result
 
 
 def _run(weights: Tensor, key: Tensor, samples: int, replacement: bool) -> Tensor:

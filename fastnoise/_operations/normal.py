@@ -40,7 +40,7 @@ def _add_constants(dtype: torch.dtype, sigma: float, alpha: float) -> Scalars:
 
 _SIGMA, _MEAN = Operand("sigma", math.inf), Operand("mean")
 NORMAL = Operation("normal", _checks.FLOATING, _check, _constants, (_SIGMA, _MEAN))
-ADD = Operation("add", _checks.FLOATING, _check_add, _add_constants, (_SIGMA,))
+ADD = Operation("add", _checks.FLOATING, _check_add, _add_constants, (_SIGMA,), title="add_normal")
 # For distributions, where validate_args decides which values are accepted.
 SAMPLE = Operation(
     "normal", _checks.FLOATING, lambda *given: given, _constants, (Operand("sigma"), _MEAN), True

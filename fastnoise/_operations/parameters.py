@@ -35,6 +35,10 @@ def result_type(operation: Operation, given: Sequence[Any]) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
 
 
+def are_real_tensors(given: Sequence[Any]) -> bool:
+    return all(isinstance(each, Tensor) and each.is_floating_point() for each in given)
+
+
 def as_tensors(given: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, ...]:
     """A number goes to the device of the tensors."""
     device = next((each.device for each in given if isinstance(each, Tensor)), None)

@@ -15,7 +15,7 @@ from .._torch import tracing
 from .._torch.tensors import in_memory
 from .arguments import Device, Seed
 
-SORT_KEYS = Operation("permutation", (torch.int64,), lambda: (), lambda dtype: ())
+SORT_KEYS = Operation("permutation", (torch.int64,), lambda: (), lambda dtype: (), title="randperm")
 
 
 def randperm(

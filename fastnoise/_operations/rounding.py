@@ -26,10 +26,12 @@ def _check(alpha: Any) -> Scalars:
     return (_checks.number("alpha", alpha),)
 
 
-ROUND = Operation("round", _HALVES, lambda: (), _constants, (Operand("source"),))
+ROUND = Operation(
+    "round", _HALVES, lambda: (), _constants, (Operand("source"),), title="copy_stochastic"
+)
 # For an input in float32, and for one in the target's own dtype.
 ADD_ROUND32, ADD_ROUND16 = (
-    Operation(name, _HALVES, _check, _constants, (Operand("other"),))
+    Operation(name, _HALVES, _check, _constants, (Operand("other"),), title="add_stochastic")
     for name in ("add_round32", "add_round16")
 )
 
@@ -66,7 +68,8 @@ def add_stochastic_(
 ) -> Target:
     """Adds `alpha * other` to `target` in float32, and rounds the sum as `copy_stochastic_` does.
 
-    So an update that is far smaller than a step of the dtype still counts, on average.
+    So an update that is far smaller than a step of the dtype still counts, on average, unless it is
+    too small even for float32.
 
     >>> weights = torch.ones(10000, dtype=torch.bfloat16)
     >>> fastnoise.add_stochastic_(weights, weights, alpha=0.001, seed=12345).float().mean()
@@ -75,7 +78,7 @@ def add_stochastic_(
     target, given = _paired("other", target, other)
     pairs = zip(target, given, strict=True) if isinstance(given, list) else [(target, given)]
     operation = ADD_ROUND16 if all(a.dtype == b.dtype for a, b in pairs) else ADD_ROUND32
-    return fill(target, operation, (alpha, given), generator, seed, offset)  # type: ignore[no-any-return]
+    return fill(target, operation, (alpha, given), generator, seed, offset)
 
 
 def _paired(name: str, target: Any, given: Any) -> tuple[Any, Any]:

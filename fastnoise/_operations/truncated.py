@@ -58,7 +58,7 @@ def _constants(dtype: torch.dtype, sigma: float, mean: float, low: float, high: 
     return sigma + 0.0, mean + 0.0, lowest, highest, *exact
 
 
-TRUNCATED = Operation("truncated", _checks.REAL, _check, _constants)
+TRUNCATED = Operation("truncated", _checks.REAL, _check, _constants, title="trunc_normal")
 
 
 def trunc_normal_(

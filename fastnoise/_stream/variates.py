@@ -172,9 +172,12 @@ def dirichlet(seed: int, stream: int, i: Array, alpha: Array) -> Array:
         g, e, wide = (each.astype(np.float64) for each in (g, e, alpha))
         return logarithm(g, g - 1).value - _decay(e, wide), accepted
 
-    logs, scale = _first_accepted(attempt), 2.0 ** (62 - (i.shape[-1] - 1).bit_length())
-    weights = times_exponential(scale, logs - logs.max(-1, keepdims=True))
-    return np.asarray(weights / weights.astype(np.int64).sum(-1, keepdims=True))
+    logs, scale = _first_accepted(attempt), 2 ** (62 - (i.shape[-1] - 1).bit_length())
+    weights = times_exponential(float(scale), logs - logs.max(-1, keepdims=True))
+    total = weights.astype(np.int64).sum(-1, keepdims=True)
+    if i.shape[-1] > 32:
+        total += (weights % 1 * scale).astype(np.int64).sum(-1, keepdims=True) // scale
+    return np.asarray(weights / total)
 
 
 def _uniform(high: Array, low: Array) -> Array:
@@ -265,7 +268,8 @@ def cauchy(seed: int, stream: int, i: Array, real: Any, median: float, sigma: fl
 
 
 def geometric(seed: int, stream: int, i: Array, p: float) -> Array:
-    e, chance = _exponential_variate(block(seed, stream, i, GEOMETRIC), np.float64), np.array([p])
+    e = _exponential_variate(block(seed, stream, i, GEOMETRIC), np.float64)
+    chance = np.array([max(p, 2.0**-1000)])
     return np.asarray(np.floor(e / -logarithm(1 - chance, -chance).value) + 1)
 
 

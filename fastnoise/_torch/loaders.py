@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .names import needs, private
 from .stack import frames
 
 _LOADERS = {"DataLoaderShard", "DataLoaderDispatcher"}
@@ -193,3 +194,12 @@ def _resume(loop: Any) -> Resume | None:
     if batches.current.completed < batches.current.ready:  # Saved in on_train_batch_end.
         return Resume(max(epochs.started, epochs.processed))
     return Resume(epochs.processed, idle_after=epochs.started - 1)
+
+
+_FETCHERS = [f"torch.utils.data._utils.fetch:_{kind}DatasetFetcher" for kind in ("Map", "Iterable")]
+
+
+@needs("a trace", *_FETCHERS)
+def fetchers() -> list[Any]:
+    """The classes whose method `fetch` makes a DataLoader's batch, in a worker or not."""
+    return [private(name, "a trace") for name in _FETCHERS]

@@ -1,7 +1,9 @@
 """This thread's call stack, and warnings that point at the user's line in it."""
 
 import contextlib
+import functools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ import torch
 _FASTNOISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = _FASTNOISE, _TORCH, contextlib.__file__
+_INDUCTORS = re.compile(r"\bc[a-z2-7]{51}\.py$")  # It names each of its modules by a hash.
 
 
 def frames() -> Iterator[FrameType]:
@@ -29,6 +32,20 @@ def is_ours(frame: FrameType) -> bool:
 def is_called_by_torch() -> bool:
     caller = next((frame for frame in frames() if not is_ours(frame)), None)
     return caller is not None and caller.f_code.co_filename.startswith(_TORCH)
+
+
+def users_line() -> tuple[str, int]:
+    """The nearest line that is not fastnoise's, torch's, or written by one of torch's compilers."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(file: str) -> bool:
+    is_generated = file.startswith("<eval_with_key>") or _INDUCTORS.search(file)
+    return not (is_generated or file.startswith(_NOT_THE_USERS))
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:

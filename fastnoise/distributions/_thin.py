@@ -8,7 +8,7 @@ from torch import Tensor
 from .._engine import tensors
 from .._keys.source import Generators
 from .._operations.counts import poisson
-from .._operations.gamma import beta, dirichlet, gamma
+from .._operations.gamma import beta, dirichlet, gamma, least
 from .._operations.multinomial import multinomial
 from .._torch.distributions import Size, blank, full_shape
 from . import _sampling
@@ -60,32 +60,32 @@ class Gamma(_Keyed, _Reparameterised, torch.distributions.Gamma):  # type: ignor
 
     def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
         value = gamma(self.concentration.expand(shape), generator=generator) / self.rate
-        value.detach().clamp_(min=torch.finfo(value.dtype).tiny)
+        value.detach().clamp_(min=least(value.dtype))
         return value
 
 
-class Beta(_Keyed, _Reparameterised, torch.distributions.Beta):  # type: ignore[misc]
+class Beta(_Keyed, _Reparameterised, torch.distributions.Beta):
     """`Beta(concentration1, concentration0, validate_args=None, *, generator=None)`."""
 
     def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
         return beta(self.concentration1.expand(shape), self.concentration0, generator=generator)
 
 
-class Dirichlet(_Keyed, _Reparameterised, torch.distributions.Dirichlet):  # type: ignore[misc]
+class Dirichlet(_Keyed, _Reparameterised, torch.distributions.Dirichlet):
     """`Dirichlet(concentration, validate_args=None, *, generator=None)`."""
 
     def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
         return dirichlet(self.concentration.expand(shape), generator=generator)
 
 
-class Poisson(_Keyed, torch.distributions.Poisson):  # type: ignore[misc]
+class Poisson(_Keyed, torch.distributions.Poisson):
     """`Poisson(rate, validate_args=None, *, generator=None)`."""
 
     def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
         return poisson(self.rate.expand(shape), generator=generator)
 
 
-class Categorical(_Keyed, torch.distributions.Categorical):  # type: ignore[misc]
+class Categorical(_Keyed, torch.distributions.Categorical):
     """`Categorical(probs=None, logits=None, validate_args=None, *, generator=None)`."""
 
     def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:

@@ -18,6 +18,7 @@ from .._operations.arguments import Device, Size, allocate
 from .._torch.checkpoints import backward_pass, place
 from .._torch.devices import capturing
 from .._torch.tracing import eager, outside_graph, traced, transformed
+from .._trace import record
 from . import _gpus
 
 __all__ = ["Generator"]
@@ -85,7 +86,7 @@ class Generator:
         values = out if out.dtype in _DIRECT else torch.empty_like(out, dtype=torch.float32)
         wide = out.dtype is torch.float64
         grid, _, rounds = self._layout(count, wide)
-        seed, block = self._take(rounds)
+        seed, block = self._take(rounds, count)
         threads = torch.get_num_threads()
         _C.replay(0, threads, values.data_ptr(), count, seed, block, grid, 1.0, 0.0, wide)
         return out if values is out else out.copy_(values)
@@ -134,14 +135,18 @@ class Generator:
             self._seed, self._gpu, self._offset = state
             self._home, self._set_to = copies.home(), offset
 
-    def _take(self, blocks: int) -> tuple[int, int]:
-        """Reserves Philox blocks, and returns the seed and the first of them."""
+    def _take(self, blocks: int, count: int) -> tuple[int, int]:
+        """Reserves Philox blocks for `count` values, and returns the seed and the first of them."""
         if self._home != (home := copies.home()):
             copies.warn_inherited("a Generator made in the worker")
             self._home = home
         if tape.running or backward_pass() != -1:
-            return tape.taped(f"{blocks} replayed blocks", lambda: self._advance(blocks), [self])
-        return self._advance(blocks)
+            taken = tape.taped(f"{blocks} replayed blocks", lambda: self._advance(blocks), [self])
+        else:
+            taken = self._advance(blocks)
+        if record.tracers:
+            record.draw("replay", (count,), self._gpu, (taken[0], 0, 4 * taken[1]))
+        return taken
 
     def _advance(self, blocks: int) -> tuple[int, int]:
         with lock:
@@ -184,7 +189,7 @@ class Generator:
         layouts = [self._layout(count, wide) for _, count in parts]
         # torch reserves blocks for the whole tensor before it splits it, and never uses them.
         skipped = self._layout(total, wide)[2] if len(parts) > 1 else 0
-        seed, block = self._take(skipped + sum(rounds for _, _, rounds in layouts))
+        seed, block = self._take(skipped + sum(rounds for _, _, rounds in layouts), total)
         block += skipped
 
         def launch(address: int, count: int, block: int, grid: int) -> None:

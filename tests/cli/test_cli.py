@@ -8,11 +8,11 @@ import sys
 import pytest
 import torch
 
-from fastnoise import _backends, _cli
+from fastnoise import _backends
 from fastnoise.__main__ import main
 from fastnoise._backends import cpu
 from fastnoise._backends.job import CODES, DTYPE_CODES, VARIANTS, Variant
-from fastnoise._cli import answers, timing
+from fastnoise._cli import answers, reports, timing
 from tests import targets
 from tests.oracle import expected
 
@@ -69,8 +69,8 @@ class NoFloat64(torch.overrides.TorchFunctionMode):
 
 
 def test_verify_skips_only_what_a_device_cannot_hold(monkeypatch):
-    monkeypatch.setattr(_cli, "_devices", lambda: [NoFloat64.DEVICE])
-    monkeypatch.setattr(_cli, "_present", lambda _: ["cpu"])
+    monkeypatch.setattr(reports, "_devices", lambda: [NoFloat64.DEVICE])
+    monkeypatch.setattr(reports, "_present", lambda _: ["cpu"])
     tensor, there = answers.Case.tensor, set()
 
     def spy(case, shape, device):
@@ -79,7 +79,7 @@ def test_verify_skips_only_what_a_device_cannot_hold(monkeypatch):
 
     monkeypatch.setattr(answers.Case, "tensor", spy)
     with NoFloat64():
-        report, text = _cli.verify()
+        report, text = reports.verify()
     assert text[0].endswith("ok (skipped float64 and complex128, which this device cannot hold)")
     assert report["checks"][0]["skipped"] == ["float64", "complex128"]
     assert report["digest"] == answers.expected_digest()

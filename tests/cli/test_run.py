@@ -2,12 +2,14 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,8 +80,9 @@ if __name__ == "__main__":
         lambda x: torch.autograd.grad(torch.dropout(x.requires_grad_(), 0.3, True).sum(), x)[0],
     ):
         whole_and_sharded(function)
+    whole_and_sharded(torch.Tensor.log_normal_), whole_and_sharded(torch.poisson)
     try:
-        whole_and_sharded(torch.Tensor.log_normal_)
+        whole_and_sharded(lambda x: x.random_(2**30))
     except RuntimeError as error:
         found["refused"] = str(error)
     with open(f"{rank}.json", "w") as file:
@@ -132,10 +135,59 @@ def test_it_behaves_as_python_does(python, arguments):
     assert run(*arguments) == want
 
 
-@pytest.mark.parametrize("arguments", [[], ["--strict"], ["-E", "show.py"]])
-def test_bad_usage(arguments, capsys):
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["--strict"],
+        ["-E", "show.py"],
+        ["--seed", "-1", "show.py"],
+        ["--trace", "show.py", "x.py"],
+    ],
+)
+def test_bad_usage(python, arguments, capsys):
     assert run(*arguments) == (2,)
     assert "usage: fastnoise run" in capsys.readouterr().err
+
+
+def test_a_console_script_runs(python):
+    status, output, _ = run("pytest", "--version")
+    assert (status, output.split()[0]) == (0, "pytest")
+
+
+SEEDED = """
+import random, subprocess, sys
+print(random.random())
+import numpy
+print(numpy.random.rand())
+import torch
+print(torch.rand(()).item(), torch.rand((), generator=torch.Generator().manual_seed(1)).item())
+if sys.argv[1:]:
+    subprocess.run([sys.executable, sys.argv[0]])
+"""
+
+
+def test_the_seed_and_the_trace_reach_the_program_and_its_child(python, tmp_path, capsys):
+    (tmp_path / "seeded.py").write_text(SEEDED)
+    options = "--seed", "5", "--tr", "trace", "--keep-cpu-generators", "seeded.py"
+    _, output, errors = run(*options, "with a child")
+    torch.manual_seed(5)
+    want = [random.Random(5).random(), np.random.RandomState(5).rand(), fastnoise.rand(()).item()]
+    want.append(torch.rand((), generator=torch.Generator().manual_seed(1)).item())
+    assert [*map(float, output.split())] == want * 2, errors
+    assert sorted(os.listdir("trace")) == ["main-child.jsonl", "main.jsonl"]
+    assert main(["diff", "trace", "trace"]) == 0
+    assert capsys.readouterr().out.startswith("All 4 draws in 2 processes are the same.\nIf")
+    assert run(*options) == (2,)
+    assert "already holds a trace" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start", [["-m", "fastnoise"], ["-umfastnoise"]])
+def test_run_and_diff_do_not_import_torch(start):
+    for command in (["run", "-c", "pass"], ["diff", "--help"]):
+        line = [sys.executable, "-X", "importtime", *start, *command]
+        done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
+        assert ("fastnoise._cli" in done.stderr, "torch" in done.stderr) == (True, False)
 
 
 def test_a_child_that_has_no_fastnoise_runs_and_is_told(tmp_path):
@@ -178,7 +230,10 @@ def test_a_program_with_a_spawned_worker(tmp_path):
 def test_torchrun_with_workers_and_dtensors(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    command = [sys.executable, *f"{torchrun} -m fastnoise run --strict rank.py".split()]
+    command = [
+        sys.executable,
+        *f"{torchrun} -m fastnoise run --strict --seed 0 --trace trace rank.py".split(),
+    ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         command, cwd=tmp_path, env=environment, timeout=300, capture_output=True, text=True
@@ -190,3 +245,5 @@ def test_torchrun_with_workers_and_dtensors(tmp_path):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["worker"] == found["factory"] == want
         assert "do not equal the whole tensor" in found["refused"]
+    names = sorted(path.stem for path in (tmp_path / "trace").iterdir())
+    assert names == ["rank0", "rank0-at0-process1", "rank1", "rank1-at0-process1"]

@@ -248,3 +248,23 @@ def test_tensors_without_values_are_as_with_torch_and_take_no_key(device):
     assert got == want
     assert sum(isinstance(each, list) for each in got.values()) > 80
     assert torch.equal(state, after_keys(0))
+
+
+def test_cpu_generators_can_keep_torchs_values(device):
+    def draws():
+        names = [name for name in OPERATORS if "generator" in str(OPERATORS[name]._schema)]
+        given = {"generator": torch.Generator().manual_seed(5)}
+        return [call(name, arguments(name) | given) for name in names], given[
+            "generator"
+        ].get_state()
+
+    def others():
+        own = torch.Generator(device).manual_seed(5) if device.type == "cuda" else None
+        return torch.randn(9, device=device), torch.randn(9, device=device, generator=own)
+
+    torchs = draws()
+    fastnoise.install()
+    ours = seeded(others)
+    fastnoise.install(keep_cpu_generators=True)
+    assert_same(draws(), torchs)
+    assert_same(seeded(others), ours)

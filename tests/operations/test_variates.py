@@ -45,7 +45,7 @@ def test_a_bad_parameter_is_refused(draw, dtype, each_way):
         (lambda x, g: fastnoise.binomial(x, x * 2, generator=g), ValueError, "prob"),
         (lambda x, g: fastnoise.beta(x, x.T, generator=g), ValueError, "broadcast"),
         (lambda x, g: fastnoise.beta(x, -1, generator=g), ValueError, "concentration0"),
-        (lambda x, g: fastnoise.beta(x.half(), 1e6, generator=g), ValueError, "concentration0"),
+        (lambda x, g: fastnoise.beta(x, 1e39, generator=g), ValueError, "concentration0"),
         (lambda x, g: fastnoise.gamma(x.cfloat(), generator=g), TypeError, "real"),
         (lambda x, g: fastnoise.gamma(x.to_sparse(), generator=g), TypeError, "dense"),
         (lambda x, g: fastnoise.poisson([1.0], generator=g), TypeError, "rate"),
@@ -71,6 +71,10 @@ def test_numbers_and_integers_are_not_rounded_first(device):
     counts = torch.tensor([5, 257], device=device)
     got = fastnoise.binomial(counts, sure.bfloat16() / 2, seed=1)
     assert_same_bits(got, fastnoise.binomial(counts.double(), sure / 2, seed=1).bfloat16())
+    got = fastnoise.beta(many := sure.bfloat16().repeat(500), 2.007, seed=1)
+    assert_same_bits(
+        got, fastnoise.beta(many.float(), 2.007, seed=1).clamp_max(255 / 256).bfloat16()
+    )
     assert fastnoise.poisson(counts).dtype == fastnoise.gamma(2).dtype == torch.float32
 
 
@@ -88,6 +92,13 @@ def test_the_extremes_that_torch_gets_wrong():
     assert (counts - 1e20).std() == pytest.approx(1e10, rel=0.03)
     rows = fastnoise.dirichlet(torch.full((1000, 50), 1e-4), seed=1)
     assert (rows.sum(-1) - 1).abs().max() < 1e-6 < 0.5 < rows.amax(-1).mean()
+
+
+def test_a_long_row_sums_to_1():
+    alpha = torch.ones(50_000, dtype=torch.float64)
+    assert fastnoise.dirichlet(alpha.half(), seed=1).double().sum() == pytest.approx(1, abs=1e-3)
+    alpha[0] = 5e7
+    assert fastnoise.dirichlet(alpha, seed=1).sum().item() == pytest.approx(1, abs=1e-13)
 
 
 @pytest.mark.parametrize("name", GAMMAS)

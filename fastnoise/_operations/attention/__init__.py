@@ -108,7 +108,12 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
     like_query = query.dtype.itemsize == 2 and inputs.mask is None and query.is_contiguous()
     heads_last = query.is_cuda and len(batch) == 2 and query.dtype.itemsize < 8 and not like_query
     four = _in_four_dimensions(inputs, batch, key_batch)
-    call = four, options._replace(heads_last=heads_last), keys
+    call = (
+        four,
+        options._replace(heads_last=heads_last),
+        keys,
+        (*batch, query.shape[-2], inputs.key.shape[-2]),
+    )
     out = route(four.tensors(), operator.eager, plainly, operator.traced, *call)
     return out if len(batch) == 2 else out.reshape(*batch, query.shape[-2], value.shape[-1])
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import _backends
 from ..._backends.job import DTYPE_CODES, Variant, working_type
-from ..._engine import library, tensors
+from ..._engine import library, notes, tensors
 from ..._engine import traced as traced_draws
 from ..._engine.multiply import again
 from ..._engine.operation import Request
@@ -22,6 +22,7 @@ from ..._keys.source import Key, Source
 from ..._keys.tables import key_table
 from ..._torch import tracing
 from ..._torch.tensors import has_tangent, in_memory, is_stand_in, is_tracked, is_virtual
+from ..._trace import record
 from ..dropout import DROPOUT
 from . import chunks, flash, plain
 from .plain import Inputs, Options
@@ -34,7 +35,8 @@ def takes(tensor: Tensor) -> bool:
     return in_memory(tensor) or is_stand_in(tensor)
 
 
-def eager(inputs: Inputs, options: Options, keys: Source) -> Tensor:
+def eager(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...]) -> Tensor:
+    """`scores` is the shape that the caller's probabilities have, which a trace records."""
     query = inputs.query
     for each in inputs.tensors():
         tensors.check_memory(each)
@@ -42,16 +44,21 @@ def eager(inputs: Inputs, options: Options, keys: Source) -> Tensor:
     real = DTYPE_CODES[working_type(query.dtype)]
     _backends.choose(query.device, Variant(DROPOUT.code, real, True))
     key = keys.take(_positions(inputs, keys), {query.device})
+    if record.tracers:
+        record.draw(DROPOUT.title, scores, (options.p,), key, query.device)
     options = options._replace(starts_block=_starts_block(keys))
     if any(map(is_tracked, inputs.tensors())):
         return _Attention.apply(*inputs, key, options)[0]  # type: ignore[no-any-return]
     return _forward(inputs, options, key)[0]
 
 
-def traced(inputs: Inputs, options: Options, keys: Source) -> Tensor:
+def traced(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...]) -> Tensor:
+    request = Request(DROPOUT, (options.p,), (None,))
     if not is_dynamo_compiling():
-        traced_draws.check_now([], Request(DROPOUT, (options.p,), (None,)), keys)
+        traced_draws.check_now([], request, keys)
     key = traced_draws.take_key(keys, _positions(inputs, keys), inputs.query.device, None)
+    if record.tracers:
+        notes.traced(DROPOUT.title, scores, request, keys, key)
     options = options._replace(starts_block=_starts_block(keys))
     return _operator(*inputs, key, *options)[0]  # type: ignore[no-any-return]
 

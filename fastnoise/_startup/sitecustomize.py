@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-VARIABLE = "FASTNOISE_RUN"  # The arguments of `install`, as JSON.
+VARIABLE = "FASTNOISE_RUN"  # The arguments of `install`, and any seed, as JSON.
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -62,16 +62,27 @@ def options() -> dict[str, Any]:
 
 
 def _install() -> None:
+    chosen = options()
+    if (seed := chosen.pop("seed", None)) is not None:
+        importlib.import_module("torch").manual_seed(seed)
     if importlib.util.find_spec("fastnoise"):
-        importlib.import_module("fastnoise").install(**options())
+        importlib.import_module("fastnoise").install(**chosen)
     else:  # The program has started the Python of another environment.
         message = f"{sys.executable} has no fastnoise, so this process keeps torch's own noise"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
+def _seed_others(seed: int) -> None:
+    """Each is seeded before the program can use it, so a seed of the program's own still wins."""
+    importlib.import_module("random").seed(seed)
+    after_import(["numpy.random"], lambda: sys.modules["numpy.random"].seed(seed))
+
+
 if __name__ == "sitecustomize":
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != FOLDER]
     after_import(["torch", "fastnoise"], _install)
+    if "seed" in options():
+        _seed_others(options()["seed"])
     # Python loads only the first sitecustomize on its path.
     this = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):

@@ -1,0 +1,73 @@
+"""Say whether two traced runs drew the same random numbers, and if not, where they first differ."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from .._trace.compare import Difference, Record, compare
+
+_CAUSES = {
+    "extra": "an extra draw in {run}. With torch's generator, that shifts every later draw",
+    "process": "only {run} has this process. Check the numbers of ranks and of workers",
+    "shape": "another shape",
+    "numbers": "other arguments",
+    "draw": "another kind of draw",
+    "seed": "another seed. Seed both runs alike, as `fastnoise run --seed` does",
+    "offset": "the same seed at another position. The generator was set, or moved by other code",
+    "numpy": (
+        "NumPy's global generator, which is in another state before this draw. Call"
+        " numpy.random.seed, or pass --seed to `fastnoise run`"
+    ),
+    "python": (
+        "Python's global generator, which is in another state before this draw. Call random.seed,"
+        " or pass --seed to `fastnoise run`"
+    ),
+    "outcomes": (
+        "the same noise, but other outcomes. The draw's parameters differ, so the difference lies"
+        " in the arithmetic or the data before it"
+    ),
+}
+
+
+def diff(first: Path, second: Path) -> tuple[dict[str, Any], list[str]]:
+    found, runs = compare([first, second]), [str(first), str(second)]
+    cut = [{"run": runs[run], "process": name, "draws": count} for run, name, count in found.cut]
+    if found.difference:
+        text = _described(found.difference, runs)
+    else:
+        processes = f" in {found.processes} processes" * (found.processes > 1)
+        text = [f"All {found.draws:,} draws{processes} are the same."]
+        if not (cut or found.uncovered):
+            text.append("If the runs differ, the cause lies in their arithmetic or their data.")
+    text += [
+        "The trace in {run} ends after {draws:,} draws of process {process}, which was killed or is"
+        " still running. The comparison ends there.".format(**each)
+        for each in cut
+    ]
+    text += [f"The traces do not cover this noise: {message}." for message in found.uncovered]
+    report = {"ok": not found.difference, **dataclasses.asdict(found), "cut": cut, "runs": runs}
+    return report, text
+
+
+def _described(found: Difference, runs: list[str]) -> list[str]:
+    width = max(map(len, runs)) + 1
+    text = [f"The runs first differ at draw {found.draw:,} of process {found.process}."]
+    if any(found.records):
+        pairs = zip(runs, found.records, strict=True)
+        text += [f"  {run + ':':{width}} {_draw(record)}" for run, record in pairs]
+    text.append(f"Likely cause: {_CAUSES[found.cause].format(run=runs[found.run or 0])}.")
+    if found.lines_parted and found.cause == "extra":
+        text.append(
+            "It may come as early as draw {:,}, which the runs made alike, but at {} and at"
+            " {}.".format(*found.lines_parted)
+        )
+    return text
+
+
+def _draw(record: Record | None) -> str:
+    if record is None:
+        return "no more draws"
+    numbers = ", ".join(map(str, record["numbers"]))
+    seed, stream, offset = record["key"][:3]
+    key = f"seed {seed:#x}, stream {stream:#x}, offset {offset}"
+    return f"{record['at']}: {record['draw']}({numbers}) of shape {record['shape']}, {key}"

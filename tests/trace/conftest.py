@@ -1,0 +1,26 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import fastnoise
+
+
+@pytest.fixture
+def traced(tmp_path):
+    """Runs a function under a trace, after seeding, and returns the folder."""
+    numbers = itertools.count()
+
+    def run(function, *arguments, **options):
+        folder = tmp_path / f"run{next(numbers)}"
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        fastnoise.install(trace=folder, **options)
+        try:
+            function(*arguments)
+        finally:
+            fastnoise.uninstall()
+        return folder
+
+    return run

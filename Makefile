@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
 .PHONY: demo test simulated-test lint cpu-check matrix-check package-check torch-check gpu-check gpu-tune
-.PHONY: bench host-time instructions quality wheels linux-check aarch64-check windows-check
+.PHONY: docs bench host-time instructions quality wheels linux-check aarch64-check windows-check
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
@@ -41,6 +41,9 @@ lint: $(VENV)/lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(EXTENSION) $(VENV)/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 # NEON under qemu, AVX-512 through SIMDe, clang, and the sanitizers. .ci/run lists Debian's packages.
 cpu-check: $(EXTENSION) $(VENV)/test
@@ -113,7 +116,7 @@ $(VENV)/base: pyproject.toml
 	$(BIN)/python $(PIP) "$(TORCH)" "setuptools>=77" --editable .
 	touch $@
 
-$(VENV)/test $(VENV)/lint $(VENV)/peers: $(VENV)/base
+$(VENV)/test $(VENV)/lint $(VENV)/docs $(VENV)/peers: $(VENV)/base
 	$(BIN)/python $(PIP) --no-build-isolation "$(TORCH)" --editable ".[$(@F)]"
 	touch $@
 

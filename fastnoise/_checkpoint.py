@@ -16,8 +16,8 @@ T = TypeVar("T")
 def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """`torch.utils.checkpoint.checkpoint`, where the recomputation also repeats Generators' draws.
 
-    Each Generator ends where it would with no checkpoint. The keywords are torch's, but
-    `use_reentrant` is False unless it is given.
+    It calls `function(*args)`, and each Generator ends where it would with no checkpoint. The
+    keywords in `kwargs` are torch's, but `use_reentrant` is False unless it is given.
 
     >>> g = fastnoise.Generator(12345)
     >>> x = torch.ones(2, requires_grad=True)

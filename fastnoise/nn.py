@@ -13,8 +13,8 @@ __all__ = ["Dropout"]
 class Dropout(torch.nn.Dropout):
     """`torch.nn.Dropout`, done by `fastnoise.dropout`.
 
-    Without a `generator`, each call takes its key from torch's CPU generator. A generator is not
-    part of the module's `state_dict`.
+    `p` and `inplace` are as in torch. Without a `generator`, each call takes its key from torch's
+    CPU generator. A generator is not part of the module's `state_dict`.
 
     >>> fastnoise.nn.Dropout(0.1)
     Dropout(p=0.1, inplace=False)
@@ -27,4 +27,5 @@ class Dropout(torch.nn.Dropout):
         self.generator = generator
 
     def forward(self, input: Tensor) -> Tensor:
+        """In training, drops elements of `input`."""
         return dropout(input, self.p, self.training, self.inplace, generator=self.generator)

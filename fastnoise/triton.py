@@ -21,9 +21,9 @@ _DROPOUT_KIND, _DROPOUT_SALT = tl.constexpr(_DROPOUT.kind), tl.constexpr(_DROPOU
 
 
 def table(device: torch.device | str | int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """The tensor to pass to a kernel that calls `randn`. Its dtype is that of the values.
+    """The tensor to pass to a kernel that calls `randn`. Its `dtype` is that of the values.
 
-    It is made once for each device and dtype. Its layout is private; do not change or cast it.
+    It is made once for each `device` and dtype. Its layout is private; do not change or cast it.
 
     >>> fastnoise.triton.table("cpu", torch.float64).dtype
     torch.float64
@@ -71,7 +71,7 @@ def keep_mask(p, seed, stream, offset, index):
     """Whether dropout keeps the elements at positions `offset + index`. Call it from a kernel.
 
     It is true where `fastnoise.bernoulli_(..., 1 - p)` with that key gives 1, and so where
-    `fastnoise.dropout(..., p)` keeps its input. The key's arguments are as in `randn`.
+    `fastnoise.dropout(..., p)` keeps its input. `seed` and `stream` are as in `randn`.
 
     `p` is a constant, or a float64 scalar or tensor. Triton would round a Python float to float32,
     which gives another mask, so annotate the kernel's argument as `p: tl.float64`.

@@ -26,7 +26,7 @@ FORK = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
 
 
 def order(epoch, length=N):
-    """The definition in docs/data.md."""
+    """The definition in docs/stream.md."""
     generator = fastnoise.Generator(SEED).child("fastnoise.data.RandomSampler", epoch)
     return fastnoise.randperm(length, generator=generator).tolist()
 

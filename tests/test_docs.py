@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import importlib.util
+import inspect
 import os
 import pkgutil
 import re
@@ -17,9 +18,10 @@ import torch
 import fastnoise
 from tests import targets
 from tests.oracle import assert_same_bits
+from tests.release.interface import public_names
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = {"triton", "diffusers", "transformers", "opacus", "torchdata", "pyro"}
 
 
@@ -49,17 +51,21 @@ def test_snippets(path, tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-@each([ROOT / "docs/cuda-graphs.md"])
-def test_gpu_snippets(path):
-    exec("\n".join(blocks(path, "py")), {})
+def test_the_snippets_for_cuda_graphs():
+    found = [each for each in blocks(ROOT / "docs/compile.md", "py") if "CUDAGraph" in each]
+    assert len(found) == 3
+    try:
+        exec("\n".join(found), {})
+    finally:
+        fastnoise.uninstall()
 
 
 @pytest.mark.parametrize("backend", targets.KERNELS[:2], indirect=True)
 def test_the_readme_gives_the_cpus_bits_on_a_gpu(backend):
     code, on_cpu, on_gpu = "\n".join(blocks(PAGES[0], "python")), {}, {}
-    assert code.count('device = "cpu"') == 1
-    exec(code, on_cpu)
-    exec(code.replace('device = "cpu"', 'device = "cuda"'), on_gpu)
+    assert code.count("torch.cuda.is_available()") == 1
+    exec(code.replace("torch.cuda.is_available()", "False"), on_cpu)
+    exec(code, on_gpu)
     for name in ("mask", "w", "noise", "last"):
         assert on_gpu[name].is_cuda, name
         assert_same_bits(on_gpu[name], on_cpu[name])
@@ -70,7 +76,8 @@ def test_links_lead_somewhere(path):
     prose = re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.M | re.S)
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", prose):
         assert (path.parent / link).exists(), link
-    assert path == PAGES[0] or f"(docs/{path.name})" in PAGES[0].read_text("utf-8")
+    link = f"({path.relative_to(ROOT).as_posix()})"
+    assert path == PAGES[0] or link in PAGES[0].read_text("utf-8")
 
 
 def test_docstrings():
@@ -86,6 +93,22 @@ def test_docstrings():
                 runner.run(test)
     assert runner.failures == 0
     assert runner.tries > 20
+
+
+def test_each_public_docstring_names_its_parameters():
+    pytest.importorskip("triton")
+    missing = {}
+    for name in public_names():
+        value = pkgutil.resolve_name(name)
+        if inspect.ismodule(value) or not callable(value) or name.endswith("__"):
+            continue
+        value = getattr(value, "fn", value)  # Triton keeps a function there.
+        text = "".join(re.findall(r"`[^`]*`", value.__doc__ or ""))
+        given = inspect.signature(value).parameters.keys() - {"self", "args", "kwargs"}
+        wanted = {each for each in given if each[0] != "_"}
+        if left := {each for each in wanted if not re.search(rf"\b{each}\b", text)}:
+            missing[name] = sorted(left)
+    assert missing == {}
 
 
 @each(sorted(ROOT.glob("examples/*.py")))

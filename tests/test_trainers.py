@@ -1,4 +1,4 @@
-"""The recipes in docs/trainers.md, and the sampler under the real libraries' loaders."""
+"""The recipes in docs/data.md, and the sampler under the real libraries' loaders."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").Statef
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:fastnoise")
 page = {}
-exec("\n".join(blocks(ROOT / "docs/trainers.md", "py")), page)
+exec("\n".join(blocks(ROOT / "docs/data.md", "py")), page)
 recipes = SimpleNamespace(**page)
 
 N, EPOCHS = 14, 3

@@ -64,13 +64,12 @@ _PASSING = re.compile("out.of.memory|stream.(is.)?captur", re.IGNORECASE)
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Forces a back end in this thread, and in the backward passes that it starts.
+    """Forces the back end `name` in this thread, and in the backward passes that it starts.
 
-    If the back end cannot run, draws raise instead of falling back.
-    "cuda" and "triton" apply to GPU tensors. "cpu" fills every tensor on the CPU and copies;
-    "cpu-avx512", "cpu-avx2", "cpu-neon" and "cpu-portable" also choose the instruction set.
-    "auto" is the default, unless the variable FASTNOISE_BACKEND names another.
-    The bits are the same from all of them.
+    If the back end cannot run, draws raise instead of falling back. "cuda" and "triton" apply to
+    GPU tensors. "cpu" fills every tensor on the CPU and copies; "cpu-avx512", "cpu-avx2",
+    "cpu-neon" and "cpu-portable" also choose the instruction set. "auto" is the default, unless the
+    variable FASTNOISE_BACKEND names another. The bits are the same from all of them.
 
     >>> with fastnoise.use_backend("cpu-portable"):
     ...     fastnoise.randn(2, seed=12345)

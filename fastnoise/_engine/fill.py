@@ -176,7 +176,7 @@ def _fill_now(
         out = formula(tensors[0])
         _Draw([out.detach()], request, keys).write(key)
     if tracers and keys.taken is None:
-        notes.filled(tensors, request, key)
+        notes.filled(tensors, request.operation, request.scalars, key)
     return out
 
 

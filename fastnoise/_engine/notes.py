@@ -1,5 +1,6 @@
 """Tells the trace of a draw: at once if it is eager, and otherwise through an operator."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,23 +12,30 @@ from .._torch import compilers, tracing
 from .._torch.tensors import in_memory
 from .._trace import record
 from . import library
-from .operation import Operation, Request
+from .operation import Operation, Request, Scalars
+
+_ANY_TENSOR = torch.empty(0, device="cpu")  # The cache must hold on to none of the caller's.
 
 
 def after_shortcut(target: Any, operation: Operation, arguments: tuple[Any, ...], key: Key) -> None:
     if operation.title:
-        filled(
-            [target] if isinstance(target, Tensor) else target, operation.request(arguments), key
-        )
+        plain = [each if type(each) in (float, int) else _ANY_TENSOR for each in arguments]
+        tensors = [target] if isinstance(target, Tensor) else target
+        filled(tensors, operation, _scalars(operation, *plain), key)
 
 
-def filled(tensors: Sequence[Tensor], request: Request, key: Key) -> None:
+@functools.lru_cache(maxsize=256, typed=True)
+def _scalars(operation: Operation, *arguments: Any) -> Scalars:
+    return operation.request(arguments).scalars
+
+
+def filled(tensors: Sequence[Tensor], operation: Operation, scalars: Scalars, key: Key) -> None:
     """Call it after an eager draw."""
-    operation, first = request.operation, tensors[0]
+    first = tensors[0]
     has_outcomes = operation.picks and len(tensors) == 1 and in_memory(first)
     device, outcomes = None if first.is_cpu else first.device, first if has_outcomes else None
     if operation.title:
-        record.draw(operation.title, shape_of(tensors), request.scalars, key, device, outcomes)
+        record.draw(operation.title, shape_of(tensors), scalars, key, device, outcomes)
 
 
 def shape_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:

@@ -69,7 +69,7 @@ def _replay(original: Any, graph: CUDAGraph) -> None:
         if capture is not None and graph not in _traced:
             notices.uncovered("a CUDA graph that draws was captured before the trace began")
         for draw in _traced.get(graph, ()):
-            record.add(draw)
+            record.add(*draw)
 
 
 def _reset(original: Any, graph: CUDAGraph) -> None:

@@ -44,7 +44,7 @@ _on_host = outside_graph(
 class Generator:
     """A position in the stream named by `seed` and `stream`. Each draw moves it past what it read.
 
-    It belongs to no device, and threads may share it.
+    It starts at `offset`. It belongs to no device, and threads may share it.
 
     >>> g = fastnoise.Generator(12345)
     >>> fastnoise.randn(2, generator=g)
@@ -120,6 +120,7 @@ class Generator:
 
     @_on_host
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Goes to the position in `state`, which `state_dict` gave."""
         self._move(_stored(state))
         if tape.running or any(each.is_checkpoint for each in unfinished()):
             self._reloaded = True

@@ -1,4 +1,4 @@
-"""From a torch.Generator to the key of one call. docs/patch.md defines this, and it is frozen.
+"""From a torch.Generator to the key of one call. docs/stream.md defines this, and it is frozen.
 
 The count of calls lives in the generator itself, so that whatever seeds, saves or restores it
 does the same to the count.

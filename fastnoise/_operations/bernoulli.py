@@ -64,11 +64,12 @@ def bernoulli_(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Target:
-    """Fills `tensor` with ones, each with probability `p`, and zeros. Otherwise as `normal_`.
+    """Fills `tensor` with ones, each with probability `p`, and zeros.
 
     The dtype may be bool, an integer or a real one, and does not affect the values. `p` may be a
     tensor that broadcasts, and no gradient reaches it. On a GPU its values are not checked: those
-    above 1 give 1, and negative ones and NaN give 0.
+    above 1 give 1, and negative ones and NaN give 0. `generator`, `seed` and `offset` are as in
+    `normal_`.
 
     >>> fastnoise.bernoulli_(torch.empty(3), torch.tensor([0.0, 1.0, 0.0]))
     tensor([0., 1., 0.])

@@ -42,9 +42,10 @@ BINOMIAL = Operation("binomial", _checks.REAL, no_scalars, _constants, _TRIALS, 
 def poisson(
     rate: Parameter, *, generator: Generators = None, seed: Seed = None, offset: SupportsIndex = 0
 ) -> Tensor:
-    """A Poisson count for each element of `rate`, in its dtype. The key comes as in `normal_`.
+    """A Poisson count for each element of `rate`, in its dtype.
 
     A rate that is negative, infinite or NaN raises ValueError, or on a GPU fails an assertion.
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.poisson(torch.tensor([0.0, 3.0, 1e6]), seed=12345)
     tensor([0.0000e+00, 6.0000e+00, 9.9969e+05])
@@ -63,6 +64,7 @@ def binomial(
     """The successes in `count` trials that each have the chance `prob`. Otherwise as `poisson`.
 
     The two broadcast, and `count` must be whole. The result has their floating-point dtype.
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.binomial(100, torch.tensor([0.0, 0.3, 1.0]), seed=12345)
     tensor([  0.,  35., 100.])

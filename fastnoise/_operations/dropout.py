@@ -43,8 +43,9 @@ def dropout(
 ) -> Tensor:
     """Zeroes each element with probability `p`, and multiplies the others by `1 / (1 - p)`.
 
-    No mask is stored: the backward pass draws it again from the key, which comes as in `normal_`.
-    With `p=0` or `training=False` the result is `input` itself, and no key is taken.
+    No mask is stored: the backward pass draws it again from the key. With `inplace`, the result is
+    written into `input`. With `p=0` or `training=False` the result is `input` itself, and no key is
+    taken. `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.dropout(torch.ones(6), seed=12345)
     tensor([2., 2., 0., 0., 0., 0.])

@@ -40,9 +40,10 @@ def exponential_(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Target:
-    """Fills `tensor` with exponential values whose mean is `1 / rate`. Otherwise as `normal_`.
+    """Fills `tensor` with exponential values whose mean is `1 / rate`.
 
     None is 0 or infinite, in any dtype, so taking logarithms or dividing by them is safe.
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> bool(fastnoise.exponential_(torch.empty(10000, dtype=torch.float16)).min() > 0)
     True

@@ -78,7 +78,7 @@ def gamma(
     """A Gamma value with rate 1 for each element of `concentration`, which gradients reach.
 
     No value is 0 or infinite. A concentration that is negative, infinite or NaN raises ValueError,
-    or on a GPU fails an assertion. The key comes as in `normal_`.
+    or on a GPU fails an assertion. `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.gamma(torch.tensor([0.5, 20.0]), seed=12345)
     tensor([ 0.4920, 22.3790])
@@ -99,6 +99,7 @@ def beta(
     """Beta values, with `0 < x < 1`. Otherwise as `gamma`.
 
     `concentration1` draws them towards 1 and `concentration0` towards 0, and the two broadcast.
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.beta(torch.tensor([1.0, 90.0]), 10.0, seed=12345)
     tensor([0.2375, 0.8131])
@@ -118,6 +119,8 @@ def dirichlet(
     offset: SupportsIndex = 0,
 ) -> Tensor:
     """Dirichlet values, which sum to 1 along `concentration`'s last dimension. Otherwise as `beta`.
+
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.dirichlet(torch.ones(3), seed=12345)
     tensor([0.1016, 0.4512, 0.4472])

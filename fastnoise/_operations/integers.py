@@ -83,8 +83,8 @@ def randint(
 ) -> Tensor:
     """A new tensor of integers, `low <= x < high`. `randint(high, size)` starts at 0.
 
-    The values do not depend on the dtype, which must hold the whole range. The key comes as in
-    `normal_`.
+    The values do not depend on the dtype, which must hold the whole range. `dtype`, `device` and
+    `requires_grad` are as in torch. `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.randint(1, 7, (5,), seed=12345)
     tensor([5, 1, 1, 1, 5])
@@ -119,7 +119,11 @@ def randint_like(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Tensor:
-    """As `randint`, with `input`'s shape and dtype. `randint_like(input, high)` starts at 0."""
+    """As `randint`, with `input`'s shape and dtype. `randint_like(input, high)` starts at 0.
+
+    The values are `low <= x < high`. `dtype`, `device`, `requires_grad` and `memory_format` are as
+    in torch. `generator`, `seed` and `offset` are as in `normal_`.
+    """
     if low is None or high is None:
         low, high = 0, low if high is None else high
     out = allocate_like(input, dtype, device, memory_format)

@@ -71,11 +71,11 @@ def multinomial(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Tensor:
-    """`num_samples` indices into a row of weights, or into each row of a matrix, as int64.
+    """`num_samples` indices into each row of `input`, a vector or a matrix of weights, as int64.
 
-    The key comes as in `normal_`. Each weight takes a position, except that with several samples
-    and `replacement` each sample does. Weights that cannot be sampled raise ValueError on the CPU.
-    On a GPU they fail a device-side assertion, as in torch.
+    `generator`, `seed` and `offset` are as in `normal_`. Each weight takes a position, except that
+    with several samples and `replacement` each sample does. Weights that cannot be sampled raise
+    ValueError on the CPU. On a GPU they fail a device-side assertion, as in torch.
 
     >>> fastnoise.multinomial(torch.tensor([[0.0, 5.0, 0.0], [2.0, 0.0, 0.0]]), 1)
     tensor([[1],

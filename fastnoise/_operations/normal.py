@@ -79,10 +79,12 @@ def add_normal_(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Target:
-    """Adds `alpha * sigma * z` to `tensor` in one pass, and returns it. Otherwise as `normal_`.
+    """Adds `alpha * sigma * z` to `tensor` in one pass, and returns it.
 
     Each add rounds, so subtracting the same noise does not restore the old bits, and noise below
     half a step of the dtype vanishes (in bfloat16, below about 1/512 of the value).
+
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.add_normal_(torch.ones(2), 0.1, alpha=-1, seed=12345)
     tensor([0.9084, 1.0894])
@@ -100,7 +102,10 @@ def randn(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Tensor:
-    """A new tensor of standard normal values. The key comes as in `normal_`.
+    """A new tensor of standard normal values.
+
+    The shape is `sizes` or `size`. `dtype`, `device` and `requires_grad` are as in torch.
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.randn(2, seed=12345, offset=10239)
     tensor([-2.1069, -1.4075])
@@ -121,7 +126,11 @@ def randn_like(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Tensor:
-    """As `randn`, shaped like `input`. The values do not depend on its memory layout."""
+    """As `randn`, shaped like `input`. The values do not depend on its memory layout.
+
+    `dtype`, `device`, `requires_grad` and `memory_format` are as in torch. `generator`, `seed` and
+    `offset` are as in `normal_`.
+    """
     out = allocate_like(input, dtype, device, memory_format)
     out = fill(out, NORMAL, (1.0, 0.0), generator, seed, offset, True)
     return out.requires_grad_() if requires_grad else out

@@ -28,7 +28,10 @@ def randperm(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Tensor:
-    """The integers 0 to n - 1 in random order, as int64 by default. It uses n positions.
+    """The integers 0 to `n - 1` in random order, as int64 by default. It uses `n` positions.
+
+    `dtype`, `device` and `requires_grad` are as in torch. `generator`, `seed` and `offset` are as
+    in `normal_`.
 
     >>> sorted(fastnoise.randperm(5).tolist())
     [0, 1, 2, 3, 4]

@@ -47,7 +47,8 @@ def copy_stochastic_(
     """Copies a float32 `source` into a bfloat16 or float16 `target`, and returns that.
 
     Each value becomes one of its two neighbours, with the chances that make its mean exact. Both
-    may be lists of equal length, which take consecutive positions. The key comes as in `normal_`.
+    may be lists of equal length, which take consecutive positions. `generator`, `seed` and `offset`
+    are as in `normal_`.
 
     >>> half = torch.empty(4, dtype=torch.bfloat16)
     >>> fastnoise.copy_stochastic_(half, torch.full((4,), 257.0), seed=12345)
@@ -69,7 +70,7 @@ def add_stochastic_(
     """Adds `alpha * other` to `target` in float32, and rounds the sum as `copy_stochastic_` does.
 
     So an update that is far smaller than a step of the dtype still counts, on average, unless it is
-    too small even for float32.
+    too small even for float32. `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> weights = torch.ones(10000, dtype=torch.bfloat16)
     >>> fastnoise.add_stochastic_(weights, weights, alpha=0.001, seed=12345).float().mean()

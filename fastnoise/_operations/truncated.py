@@ -72,9 +72,10 @@ def trunc_normal_(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Target:
-    """Fills `tensor` with normal values cut to `low <= x <= high`. Otherwise as `normal_`.
+    """Fills `tensor` with normal values cut to `low <= x <= high`.
 
-    The bounds are absolute, not multiples of sigma, and may be infinite.
+    `sigma` and `mean` are those of the normal before it is cut. The bounds are absolute, not
+    multiples of sigma, and may be infinite. `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> bool(fastnoise.trunc_normal_(torch.empty(100), low=5, high=6).min() >= 5)
     True

@@ -43,7 +43,9 @@ def uniform_(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Target:
-    """Fills `tensor` with uniform values, `low <= x < high` in every dtype. Otherwise as `normal_`.
+    """Fills `tensor` with uniform values, `low <= x < high` in every dtype.
+
+    `generator`, `seed` and `offset` are as in `normal_`.
 
     >>> bool(fastnoise.uniform_(torch.empty(10000, dtype=torch.bfloat16)).max() < 1)
     True
@@ -61,7 +63,11 @@ def rand(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Tensor:
-    """A new tensor of uniform values, `0 <= x < 1`. The key comes as in `normal_`."""
+    """A new tensor of uniform values, `0 <= x < 1`.
+
+    The shape is `sizes` or `size`. `dtype`, `device` and `requires_grad` are as in torch.
+    `generator`, `seed` and `offset` are as in `normal_`.
+    """
     out = allocate(sizes, dtype, device, size)
     out = fill(out, UNIFORM, (0.0, 1.0), generator, seed, offset, True)
     return out.requires_grad_() if requires_grad else out
@@ -78,7 +84,11 @@ def rand_like(
     seed: Seed = None,
     offset: SupportsIndex = 0,
 ) -> Tensor:
-    """As `rand`, shaped like `input`. The values do not depend on its memory layout."""
+    """As `rand`, shaped like `input`. The values do not depend on its memory layout.
+
+    `dtype`, `device`, `requires_grad` and `memory_format` are as in torch. `generator`, `seed` and
+    `offset` are as in `normal_`.
+    """
     out = allocate_like(input, dtype, device, memory_format)
     out = fill(out, UNIFORM, (0.0, 1.0), generator, seed, offset, True)
     return out.requires_grad_() if requires_grad else out

@@ -1,5 +1,6 @@
 """Turns a draw into a line of the trace. Call `draw` only while there are `tracers`."""
 
+import contextlib
 import functools
 import json
 import math
@@ -16,9 +17,9 @@ from .._backends.job import Key
 from .._torch.checkpoints import recomputation
 from .._torch.devices import capturing
 from .._torch.stack import users_line
-from .._torch.tracing import in_compiler, unwatched
+from .._torch.tracing import eager, in_compiler, unwatched
 from . import files
-from .writer import Writer
+from .writer import Later, Writer
 
 # While a trace is on, it holds the function that the shortcut calls after a draw.
 tracers: list[Callable[..., None]] = []
@@ -88,36 +89,32 @@ def draw(
     # A compiled checkpoint does not draw again, and a compiler's own draws are not the program's.
     if recomputation() or in_compiler():
         return
-    if outcomes is not None:
-        with unwatched():
-            outcomes = outcomes.detach().reshape(-1)[:_MOST_OUTCOMES]
-    found = Draw(_head(name, shape, tuple(numbers)), key, outcomes, _quoted(users_line()))
+    found = _head(name, shape, tuple(numbers)), key, outcomes, _quoted(users_line())
     if device is None or not capturing(device):
-        add(found)
+        add(*found)
     elif captured and (draws := captured.get(capture_id(device)[0])) is not None:
-        draws.append(found._replace(key=_kept(key), outcomes=_kept(outcomes)))
+        draws.append(Draw(found[0], _kept(key, None), _kept(outcomes, _MOST_OUTCOMES), found[3]))
 
 
-def add(draw: Draw) -> None:
+def add(head: str, key: Key, outcomes: Tensor | None, at: str) -> None:
     """Also call it for each of a graph's draws, after a replay."""
-    head, key, outcomes, at = draw
     if writer is None:
         return
     if outcomes is None and isinstance(key, tuple):
-        return writer.add_draw(lambda: f'{head}[{key[0]}, {key[1]}, {key[2]}], "at": {at}}}')
-    device = next((x.device for x in (key, outcomes) if isinstance(x, Tensor) and x.is_cuda), None)
-    with unwatched():
-        copies = _on_host(key), _on_host(outcomes)
-    ready = device and torch.cuda.current_stream(device).record_event()
-    writer.add_draw(functools.partial(_line, head, *copies, at), ready)
+        return writer.add_draw(f'{head}[{key[0]}, {key[1]}, {key[2]}], "at": {at}}}')
+    gpus = [each.device for each in (key, outcomes) if isinstance(each, Tensor) and each.is_cuda]
+    with contextlib.nullcontext() if eager() else unwatched():
+        arrays = _on_host(key, None), _on_host(outcomes, _MOST_OUTCOMES)
+    if not gpus:
+        return writer.add_draw(_line(head, *arrays, at))
+    ready = torch.cuda.current_stream(gpus[0]).record_event()
+    writer.add_draw(Later(functools.partial(_line, head, *arrays, at), ready))
 
 
-def _line(head: str, key: Key, outcomes: Tensor | None, at: str) -> str:
-    with unwatched():
-        words = key.flatten().tolist() if isinstance(key, Tensor) else key
-        checksum = "" if outcomes is None else zlib.crc32(outcomes.double().numpy().tobytes())
-    field = "" if outcomes is None else f' "outcomes": {checksum},'
-    return f'{head}{[word % 2**64 for word in words]},{field} "at": {at}}}'
+def _line(head: str, key: Any, outcomes: Any, at: str) -> str:
+    words = list(key) if isinstance(key, tuple) else key.view("uint64").tolist()
+    field = "" if outcomes is None else f' "outcomes": {zlib.crc32(outcomes.astype("<f8"))},'
+    return f'{head}{words},{field} "at": {at}}}'
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,19 +128,25 @@ def _quoted(line: tuple[str, int]) -> str:
     return json.dumps("{}:{}".format(*line))
 
 
-def _on_host(value: Any) -> Any:
-    """A copy, since the program may change the tensor before its line is written."""
+def _on_host(value: Any, most: int | None) -> Any:
+    """A tensor's first elements, as an array that a GPU may have yet to fill."""
     if not isinstance(value, Tensor):
         return value
-    copy = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=value.is_cuda)
-    return copy.copy_(value, non_blocking=value.is_cuda)
+    if value.dtype == torch.bfloat16:  # NumPy has no such type.
+        value = value.detach().reshape(-1)[:most].float()
+    if not value.is_cuda:
+        return value.numpy(force=True).ravel()[:most]
+    value = value.detach().reshape(-1)[:most]
+    copy = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
+    return copy.copy_(value, non_blocking=True).numpy()
 
 
-def _kept(value: Any) -> Any:
+def _kept(value: Any, most: int | None) -> Any:
     """During a capture: a copy that each replay refreshes, and that the graph will not reuse."""
     if not isinstance(value, Tensor):
         return value
     with unwatched():
+        value = value.detach().reshape(-1)[:most]
         with outside_capture(value.device):
-            copy = lasting(tuple(value.shape), value.dtype, value.device)
+            copy = lasting((len(value),), value.dtype, value.device)
         return copy.copy_(value)

@@ -13,7 +13,7 @@ import re
 import threading
 import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -24,6 +24,13 @@ from . import files
 # many first draws, and then once in this many.
 _INTERVAL = 64
 _MOST_WAITING = 256  # With more lines than this held up by a GPU, the host waits.
+
+
+class Later(NamedTuple):
+    """A line that can be made once a GPU has reached an event."""
+
+    line: Callable[[], str]
+    ready: Any
 
 
 def _global_generators() -> dict[str, int]:
@@ -45,8 +52,7 @@ class Writer:
         self._file: BinaryIO | None = None
         self._is_worker = False
         self._first_states = self._states = _global_generators()
-        # A function that gives a line, and the event after which it may be called.
-        self._waiting: collections.deque[tuple[Callable[[], str], Any]] = collections.deque()
+        self._waiting: collections.deque[str | Later] = collections.deque()
 
     def name(self) -> str:
         if not self._is_child:
@@ -77,8 +83,7 @@ class Writer:
     def close_at_exit(self) -> None:
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # Children skip atexit.
 
-    def add_draw(self, line: Callable[[], str], ready: Any = None) -> None:
-        """`ready` is the event of a GPU for which `line` has to wait."""
+    def add_draw(self, line: str | Later) -> None:
         # A spawned process imports its parent's script again, which a forked one does not.
         if self._file is None and hasattr(multiprocessing.current_process(), "_inheriting"):
             return
@@ -86,11 +91,11 @@ class Writer:
             if self._draws < _INTERVAL or self._draws % _INTERVAL == 0:
                 self.check_generators()
             self._draws += 1
-            self._add(line, ready)
+            self._add(line)
 
     def add(self, record: dict[str, Any]) -> None:
         with self._lock:
-            self._add(lambda: json.dumps(record), None)
+            self._add(json.dumps(record))
 
     def check_generators(self) -> None:
         with self._lock:
@@ -101,12 +106,12 @@ class Writer:
     def flush(self, most_left: int = 0) -> None:
         with self._lock:
             while self._waiting:
-                line, ready = self._waiting[0]
-                if ready is not None and not ready.query():
+                first = self._waiting[0]
+                if isinstance(first, Later) and not first.ready.query():
                     if len(self._waiting) <= most_left:
                         break
-                    ready.synchronize()
-                self._write(line())
+                    first.ready.synchronize()
+                self._write(first.line() if isinstance(first, Later) else first)
                 self._waiting.popleft()
 
     def close(self) -> None:
@@ -127,13 +132,13 @@ class Writer:
         if self._file is not None:
             self._file.close()
 
-    def _add(self, line: Callable[[], str], ready: Any) -> None:
+    def _add(self, line: str | Later) -> None:
         if self._is_closed:
             return
-        if ready is None and not self._waiting:
-            self._write(line())
+        if isinstance(line, str) and not self._waiting:
+            self._write(line)
         else:
-            self._waiting.append((line, ready))
+            self._waiting.append(line)
             self.flush(_MOST_WAITING)
 
     def _write(self, line: str) -> None:

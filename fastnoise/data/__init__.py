@@ -25,11 +25,11 @@ _AHEAD = "read_ahead"  # Only a state that cannot resume exactly has this key.
 
 
 class RandomSampler(Sampler[int]):
-    """Shuffles `data_source` in an order that depends on (seed, epoch, length) alone.
+    """Shuffles `data_source` in an order that depends on `seed`, the epoch and the length alone.
 
     Each pass takes the next epoch, from 0, when its first index is read. With `num_replicas`, every
-    rank makes the same order and takes its share as `DistributedSampler` does: the order is padded
-    with its own beginning until it divides evenly, or with `drop_last` is cut.
+    `rank` makes the same order and takes its share as `DistributedSampler` does: the order is
+    padded with its own beginning until it divides evenly, or with `drop_last` is cut.
 
     >>> sampler = fastnoise.data.RandomSampler(range(5), seed=0)
     >>> list(sampler), list(sampler)
@@ -79,7 +79,7 @@ class RandomSampler(Sampler[int]):
         return _Pass(self)
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
-        """Chooses the next pass's epoch. Naming the epoch of a loaded state keeps its position."""
+        """Chooses the next pass's `epoch`. Naming the epoch of a loaded state keeps its position."""
         epoch, callers = _checks.integer("epoch", epoch, 0, _LARGEST), loaders.read_stack()
         if callers.naming:
             self._bookmark.check_share(self.num_replicas, self.rank, callers)

@@ -34,8 +34,10 @@ class _FromScale:
 class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
     """`torch.distributions.MultivariateNormal`, sampled by fastnoise.
 
-    A diagonal matrix is noticed and never factorised, unless it needs a gradient. `scale_diag`
-    gives the standard deviations with no matrix at all. The other keywords are as in `Normal`.
+    `loc`, `covariance_matrix`, `precision_matrix`, `scale_tril` and `validate_args` are as in
+    torch. A diagonal matrix is noticed and never factorised, unless it needs a gradient.
+    `scale_diag` gives the standard deviations with no matrix at all. `generator`, `device` and
+    `dtype` are as in `Normal`.
 
     >>> d = fastnoise.distributions.MultivariateNormal(torch.zeros(2), 0.01 * torch.eye(2))
     >>> d.sample(generator=fastnoise.Generator(12345))
@@ -134,6 +136,7 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
             vars(self).setdefault(base.FACTOR, self._factor)
 
     def expand(self, batch_shape: Size, _instance: Any = None) -> "MultivariateNormal":
+        """The distribution with this `batch_shape`. It shares the generator."""
         new = base.blank(self, MultivariateNormal, _instance)
         batch_shape = torch.Size(batch_shape)
         new.generator, new.loc = self.generator, self.loc.expand(*batch_shape, -1)
@@ -189,14 +192,14 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
         return scale.square().expand(self.batch_shape + self.event_shape)
 
     def sample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
-        """`generator` stands in for the distribution's own, for this call."""
+        """A sample of `sample_shape`. `generator` stands in for the distribution's own."""
         with torch.no_grad():
             if generator is None:  # A subclass's rsample may take only torch's arguments.
                 return self.rsample(sample_shape)
             return self.rsample(sample_shape, generator=generator)
 
     def rsample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
-        """The same bits as `sample`, with gradients."""
+        """The same bits as `sample(sample_shape, generator=generator)`, with gradients."""
         generator = self.generator if generator is None else generator
         loc, scale, shape = self.loc, self._deviations(), base.full_shape(self, sample_shape)
         if scale is None:
@@ -213,6 +216,7 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
         return (self.loc + product).to(z.dtype).contiguous()
 
     def log_prob(self, value: Tensor) -> Tensor:
+        """The logarithm of the density at `value`."""
         if (scale := self._shortcut()) is None:
             return super().log_prob(value)  # type: ignore[no-any-return, no-untyped-call]
         base.validate_sample(self, value)

@@ -50,8 +50,9 @@ class _OnFirstRead:
 class Normal(_sampling.Stored, torch.distributions.Normal):
     """`torch.distributions.Normal`, sampled by fastnoise.
 
-    Without a `generator` the key comes from torch's CPU generator, as in `normal_`. `device` and
-    `dtype` place parameters that are numbers, and convert those that are tensors.
+    `loc`, `scale` and `validate_args` are as in torch. Without a `generator` the key comes from
+    torch's CPU generator, as in `normal_`. `device` and `dtype` place parameters that are numbers,
+    and convert those that are tensors.
 
     >>> fastnoise.Normal(0.0, 0.1, generator=fastnoise.Generator(12345)).sample((2,))
     tensor([ 0.0916, -0.0894])
@@ -107,13 +108,14 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
         return not start(self, shape, _NO_SHAPE, validate_args)
 
     def expand(self, batch_shape: Size, _instance: Any = None) -> "Normal":
+        """The distribution with this `batch_shape`. It shares the generator."""
         new = blank(self, Normal, _instance)
         super().expand(batch_shape, new)  # type: ignore[no-untyped-call]
         new.generator, new._numbers = self.generator, self._numbers
         return new
 
     def sample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
-        """`generator` stands in for the distribution's own, for this call."""
+        """A sample of `sample_shape`. `generator` stands in for the distribution's own."""
         if generator is None:
             generator = self.generator
         known = self.__dict__
@@ -127,7 +129,7 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
         return fill(out, SAMPLE, (sigma, mean), generator, None, 0, True)
 
     def rsample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
-        """The same bits as `sample`, with gradients to `loc` and `scale`."""
+        """The same bits as `sample(sample_shape, generator=generator)`, with gradients."""
         known = self.__dict__
         if "loc" in known or "scale" in known or "_like" not in known:
             generator = self.generator if generator is None else generator

@@ -30,6 +30,7 @@ class _Keyed(_sampling.Stored):
         self.generator = generator
 
     def expand(self, batch_shape: Size, _instance: Any = None) -> Any:
+        """The distribution with this `batch_shape`. It shares the generator."""
         new: Any = blank(self, self._ours, _instance)
         new.generator = self.generator
         return super().expand(batch_shape, new)  # type: ignore[misc]
@@ -51,7 +52,7 @@ class _Reparameterised:
     _sample: Any
 
     def rsample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
-        """The same bits as `sample`, with gradients to the parameters."""
+        """The same bits as `sample(sample_shape, generator=generator)`, with gradients."""
         return self._sample(sample_shape, generator)  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,4 @@
-"""What `torch.randn(..., device="cuda")` gave on a named GPU, on any device. See docs/replay.md."""
+"""What `torch.randn(..., device="cuda")` gave on a named GPU, on any device. See docs/patch.md."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -98,6 +98,7 @@ class Generator:
             return dict(version=_VERSION, seed=self._seed, offset=self.offset, **card)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Goes to the position in `state`, which `state_dict` gave."""
         self._move(lambda: self._load(state))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import torch
 
 import fastnoise
 
-from . import installed_layers, interface, more_draws  # noqa: F401  Importing them adds to the tables.
+from . import installed_layers, interface, more_draws, variates  # noqa: F401  They add to the tables.
 from .programs import PROGRAMS, results
 from .saved import SAVED, picklable_by_name, reopen
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from . import installed_layers, interface, more_draws  # noqa: F401  Importing them adds to the tables.
+from . import installed_layers, interface, more_draws, variates  # noqa: F401  They add to the tables.
 from .programs import PROGRAMS, results
 from .saved import reopen
 

@@ -1,4 +1,4 @@
-"""Two simulated GPUs for the real CUDA build of torch. See docs/simulated-gpu.md.
+"""Two simulated GPUs for the real CUDA build of torch. See docs/targets.md.
 
 A program that runs under tools/simulate_gpu.py can import this package, to count what it does.
 """

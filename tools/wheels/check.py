@@ -25,7 +25,10 @@ ON_LINUX = [*ON_QEMU, "tests/backends/test_cpu.py", "tests/engine/test_shortcut.
 ON_WINE = [
     *ON_LINUX,
     *(f"tests/backends/test_{name}.py" for name in ("cache", "nvrtc")),
-    *(f"tests/{name}" for name in ("cli/test_run.py", "install", "keys", "release")),
+    *(
+        f"tests/{name}"
+        for name in ("cli/test_run.py", "install", "keys", "release", "trace/test_diff.py")
+    ),
     "tests/operations/test_draws.py",
     "tests/test_checkpoint.py",
     "tests/test_data.py::test_noise_in_workers",
@@ -118,7 +121,7 @@ def main(work, name, torch, *tests):
 
         for each in ("tests", "tools", "benchmarks", "csrc", "docs", "examples"):
             shutil.copytree(ROOT / each, Path(folder, each))
-        for path in (wheel, ROOT / "README.md", ROOT / "pyproject.toml"):
+        for path in (wheel, ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "pyproject.toml"):
             shutil.copy(path, folder)
         install = "-m pip install -qq --no-index --no-deps --force-reinstall"
         python(*install.split(), wheel.name)

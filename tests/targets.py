@@ -13,6 +13,7 @@ from fastnoise import _backends
 from fastnoise._backends import cpu, cuda
 from fastnoise._backends.cuda import driver, nvrtc
 from fastnoise._backends.cuda.tuning import default_tuning
+from fastnoise._backends.job import TRAITS
 from fastnoise._engine import shortcut
 from fastnoise._torch.devices import raw_stream
 from simulated_gpu.ptx import Memory
@@ -75,7 +76,8 @@ def load_narrow(device, variant):
     """The CUDA back end, with blocks of an odd number of warps that take few turns."""
     api = driver.installed()
     tuning = default_tuning(variant, api.arch(device.index))
-    tuning = tuning._replace(view_threads=96, view_chunk=3, chunk=3)
+    chunk = 0 if TRAITS[variant.op].attempts else 3  # A variate has no transposing kernel.
+    tuning = tuning._replace(view_threads=96, view_chunk=3, chunk=chunk)
     return cuda.load_with(api, nvrtc.installed().compile, raw_stream, device.index, variant, tuning)
 
 

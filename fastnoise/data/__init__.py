@@ -79,7 +79,7 @@ class RandomSampler(Sampler[int]):
         return _Pass(self)
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
-        """Chooses the next pass's `epoch`. Naming the epoch of a loaded state keeps its position."""
+        """Chooses the next pass's `epoch`. Naming that of a loaded state keeps its position."""
         epoch, callers = _checks.integer("epoch", epoch, 0, _LARGEST), loaders.read_stack()
         if callers.naming:
             self._bookmark.check_share(self.num_replicas, self.rank, callers)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fastnoise
 import simulated_gpu
 
-from .calls import OPERATORS, arguments, assert_same, call, row_of, seeded
+from .calls import OPERATORS, arguments, assert_same, call, seeded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::RuntimeWarning")]
 # Before torch 2.13, its own checkpoint cannot read a GPU's generator during a capture.
@@ -75,7 +75,7 @@ def test_every_operator_that_has_a_kernel(installed):
     def draw(name, given):
         return call(name, {k: v.clone() if torch.is_tensor(v) else v for k, v in given.items()})
 
-    names = [name for name in OPERATORS if not row_of(name).needs_host]
+    names = list(OPERATORS)
     assert len(names) > 70
     given = {name: arguments(name, "cuda") for name in names}
     assert_replays_as_eager(lambda: [draw(*each) for each in given.items()])

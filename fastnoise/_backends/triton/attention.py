@@ -51,7 +51,8 @@ def default_tiles(kernel: str, variant: AttentionVariant, target: GPUTarget) -> 
     extras = (variant.mask is not None) + (
         variant.mask == torch.float32 or not variant.whole_blocks
     )
-    return Tiles(128, _KEYS[kernel, target.arch == 90][wide][extras], 8, 2)
+    stages = 1 if wide and target.arch == 120 and not variant.whole_blocks else 2
+    return Tiles(128, _KEYS[kernel, target.arch == 90][wide][extras], 8, stages)
 
 
 class _Constants:

@@ -124,6 +124,26 @@ def _compare(operands, name, or_unordered, order, combine, kind):
     return set_predicate(operands, test, combine, kind)
 
 
+@opcode("setp.(eq|ne|lt|le|gt|ge)(u?).(f16|bf16)x2")
+def _compare_pairs(operands, name, or_unordered, kind):
+    """The first predicate is for the low halves, and the second for the high ones."""
+    targets, *sources = operands.expect(3)
+    readers = [operands.reader(source, "b32") for source in sources]
+    writers = [operands.writer(target, "pred") for target in targets.split("|")]
+
+    def run(threads):
+        pairs = [read(threads) for read in readers]
+        for half, write in enumerate(writers):
+            halves = ((pair >> 16 * half).astype("uint16").view(dtype_of(kind)) for pair in pairs)
+            a, b = (widen(each, kind) for each in halves)
+            write(
+                threads,
+                np.where(np.isnan(a) | np.isnan(b), bool(or_unordered), COMPARE[name](a, b)),
+            )
+
+    return run
+
+
 @opcode(f"cvt(.rn)?.{SCALAR}.{SCALAR}")
 @opcode(f"cvt(.rn).{SCALAR}.{INTEGER}")
 def _to_float(operands, rounding, result, kind):

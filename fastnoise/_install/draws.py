@@ -138,7 +138,7 @@ def random_from(keys: Keys, tensor: Tensor, low: int = 0, to: Any = None) -> Ten
         dtype = tensor.dtype
         if dtype in _checks.REAL:
             to = int(2 / torch.finfo(dtype).eps) + 1
-        elif dtype in _checks.INTEGRAL:
+        elif dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool):
             to = 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
         else:
             raise RefusedTypeError("torch refuses this")

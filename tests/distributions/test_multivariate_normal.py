@@ -183,6 +183,7 @@ def test_scale_diag_can_be_read_back():
 
 
 @pytest.mark.parametrize("name", ["covariance_matrix", "precision_matrix", "scale_tril"])
+@scripted
 def test_a_diagonal_matrix_beneath_a_gpytorch_prior(name):
     priors = pytest.importorskip("gpytorch.priors")
     ours = fastnoise.distributions.MultivariateNormal

@@ -136,7 +136,7 @@ def test_none_needs_the_fallback(installed, device, monkeypatch):
         return [
             *(x.clone().normal_(0, math.inf), x.half().normal_(1, 1e39), x.cfloat().uniform_(2, 2)),
             *(x.half().exponential_(1e-4), x.clone().exponential_(math.inf)),
-            *(x.bfloat16().uniform_(1.001, 1.002), x.to(torch.uint32).random_().long()),
+            *(x.bfloat16().uniform_(1.001, 1.002), x.double().uniform_(0, 0)),
             *(torch.normal(x, math.inf), torch.normal(x.cfloat(), x * 2)),
         ]
 

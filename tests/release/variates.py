@@ -67,7 +67,7 @@ def installed_variates():
         yield torch.binomial(x * 16, x / 4), torch.distributions.Beta(x, 2.0).sample()
         for each in (x.to(dtype) for dtype in REAL):
             yield each.clone().cauchy_(1, 2), each.clone().log_normal_(), each.geometric_(0.1)
-        yield x.long().geometric_(0.1), x.to(torch.uint16).random_().long()
+        yield x.long().geometric_(0.1)
         yield x.half().exponential_(1e-4), x.clone().normal_(0, math.inf)
         yield torch.normal(x.cfloat(), 2.0), x.bfloat16().uniform_(1.001, 1.002)
         yield position_of_torch()

@@ -16,7 +16,7 @@ VARIATES = "gamma", "beta", "dirichlet", "poisson", "binomial", "log_normal", "c
 
 
 def test_the_constants_are_the_documented_hashes():
-    documented = dict(re.findall(r"\| `(\w+)` \| `(0x[0-9A-F]{16})` \|", PAGE))
+    documented = dict(re.findall(r"(?m)^\| `(\w+)` \| `(0x[0-9A-F]{16})` \|", PAGE))
     assert tuple(documented) == (*KINDS, *VARIATES, "rounding")
     for name, constant in documented.items():
         assert (

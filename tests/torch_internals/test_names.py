@@ -65,7 +65,8 @@ def test_no_module_imports_a_public_name_back_from_the_package():
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_name_that_torch_lacks_disables_only_what_needs_it():
     program = Path(__file__).with_name("without_a_name.py")
-    results = json.loads(subprocess.check_output([sys.executable, program], cwd=PACKAGE.parent))
+    output = subprocess.check_output([sys.executable, program], cwd=PACKAGE.parent, timeout=400)
+    results = json.loads(output)
     whole = results.pop("")
     assert not any(isinstance(result, str) for result in whole.values()), whole
     assert len(results) > 30

@@ -76,6 +76,7 @@ def features(fastnoise):
 
 
 def without(hidden):
+    torch.set_num_threads(1)  # After a fork, autograd's threads would race to renew torch's pool.
     asked, resolve = set(), pkgutil.resolve_name
 
     def resolve_name(name):

@@ -14,6 +14,7 @@ import fastnoise
 from fastnoise import Generator
 from fastnoise.distributions import MultivariateNormal, _diagonal
 from tests import targets
+from tests.distributions.test_drop_in import scripted
 
 NAMES = ["covariance_matrix", "precision_matrix", "scale_tril"]
 LAYOUTS = {

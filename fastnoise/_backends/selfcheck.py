@@ -59,7 +59,7 @@ _CHECKSUMS = {
     "log_normal": 0xFBA73B63,
     "cauchy": 0x6E19A30B,
     "geometric": 0x5623EB36,
-    "round": 0x21CFD59D,
+    "round": 0xA27F60CF,
     "add_round32": 0x4BD31BC2,
     "add_round16": 0x4BD31BC2,
     "randperm": 0x8F9147CE,
@@ -94,6 +94,8 @@ def checksums(kernel: Kernel) -> Iterator[tuple[str, int]]:
         for dtype in (code for code in range(len(DTYPES)) if traits.dtypes >> code & 1):
             results.append(out := fractions[dtype].copy())
             shifts = wholes if traits.attempts and not traits.scales else fractions
+            if traits.name == "round":  # It needs numbers that no 16-bit dtype holds.
+                shifts = [*_reals(scrambled * 4099 / 2**20)]
             inputs = wholes[traits.scale_type[dtype]], shifts[traits.shift_type[dtype]]
             for job in _jobs(op, dtype, out, *(each.ctypes.data * traits.input for each in inputs)):
                 kernel(job, *_KEY)

@@ -36,19 +36,22 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--seed", type=int, metavar="N", help="seed torch, NumPy and Python first")
     parser.add_argument(
-        "--trace", type=os.path.abspath, metavar="FOLDER", help="record every draw, for diff"
+        "--trace", type=_folder, metavar="FOLDER", help="record every draw, for diff"
     )
     start = 0
-    while start < len(argv) and argv[start] not in ("-m", "-c") and argv[start][:1] == "-":
+    while start < len(argv) and argv[start] not in ("-m", "-c", "--") and argv[start][:1] == "-":
         start += 1 + any(each.startswith(argv[start]) for each in _TAKE_A_VALUE)
     chosen = sitecustomize.options() | vars(parser.parse_args(argv[:start]))
+    start += list(argv[start : start + 1]) == ["--"]
     if start >= len(argv):
         parser.error("name a script or a module")
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("Python's -E, -I and -S would keep fastnoise out; call fastnoise.install()")
+    launch = {}
     if not 0 <= chosen.get("seed", 0) < 2**32:
         parser.error(f"--seed must be from 0 to 2**32 - 1, as NumPy's is; got {chosen['seed']}")
     if "trace" in chosen and not files.inherited(chosen["trace"]):
+        launch[files.RUN] = os.environ.get(files.RUN) or os.urandom(8).hex()
         try:
             files.prepare(chosen["trace"])
         except (OSError, ValueError) as error:
@@ -56,7 +59,7 @@ def main(argv: Sequence[str]) -> int:
 
     command = [*_program(argv[start]), *argv[start + 1 :]]
     path = os.pathsep.join(filter(None, (FOLDER, os.environ.get("PYTHONPATH"))))
-    environment = os.environ | {"PYTHONPATH": path, VARIABLE: json.dumps(chosen)}
+    environment = os.environ | launch | {"PYTHONPATH": path, VARIABLE: json.dumps(chosen)}
     if sys.platform == "win32":  # There exec would return to the shell at once.
         # Ctrl-C reaches both processes, and `call` would kill a program that is still saving.
         signal.signal(signal.SIGINT, lambda *_: None)
@@ -64,9 +67,27 @@ def main(argv: Sequence[str]) -> int:
     os.execve(command[0], command, environment)
 
 
+def _folder(text: str) -> str:
+    try:
+        return files.absolute(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
+def _is_for_python(name: str) -> bool:
+    """A file is, unless it is an executable for some other interpreter."""
+    if not os.path.isfile(name):
+        return name[:1] == "-" or os.path.isfile(f"{name}/__main__.py")
+    if name.endswith(".py") or not os.access(name, os.X_OK):
+        return True
+    with open(name, "rb") as file:
+        first = file.readline(256)
+    return not first.startswith(b"#!") or b"python" in first
+
+
 def _program(name: str) -> list[str]:
     """The start of the command line. This environment's console scripts come before the PATH's."""
-    if not (name[:1] == "-" or os.path.isfile(name) or os.path.isfile(f"{name}/__main__.py")):
+    if not _is_for_python(name):
         path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         if found := shutil.which(name, path=path):
             return [found]

@@ -11,7 +11,7 @@ import torch
 
 from .._torch import dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
-from .._trace import record
+from .._trace import files, record
 from . import compiled, cuda_graphs, kernels, notices, seeding, selective, sharded
 from .settings import Settings, settings
 from .table import Kind, row_of
@@ -48,7 +48,7 @@ def install(
     True
     """
     global _undo
-    folder = None if trace is None else os.path.abspath(os.fsdecode(trace))
+    folder = None if trace is None else files.absolute(trace)
     (asked := Settings(strict, attention, keep_cpu_generators, folder)).check()
     with _lock:
         if folder and settings.trace not in (None, folder):

@@ -31,13 +31,20 @@ def draw(keys: TorchKeys, operator: Any, given: dict[str, Any]) -> Any:
     if (key := keys.take()) != expected:
         result, copies = _on_cpu(operator, given, key)
     if record.tracers:
-        record.draw(operator.name().partition(".")[0], result.shape, (), key)
+        trace(operator, given, key)
     for name, target in targets.items():
         upload(target, copies[name])
     for name, target in targets.items():
         if copies[name] is result:
             return target
     return result.to(first.device)
+
+
+def trace(operator: Any, given: dict[str, Any], key: Any) -> None:
+    """Records a call of torch's own kernel, whose values depend on the dtype too."""
+    first = next(each for each in given.values() if isinstance(each, Tensor))
+    numbers = [each + 0 for each in given.values() if isinstance(each, int | float)]
+    record.draw(f"{operator.name().partition('.')[0]} of {first.dtype}", first.shape, numbers, key)
 
 
 def _on_cpu(operator: Any, given: dict[str, Any], key: Any) -> tuple[Any, Any]:

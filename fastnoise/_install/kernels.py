@@ -33,9 +33,9 @@ def stays_torchs(generator: torch.Generator | None) -> bool:
     return settings.keep_cpu_generators and generator is not None and generator.device.type == "cpu"
 
 
-def _trace_torchs(operator: Any, tensor: Tensor, generator: torch.Generator | None) -> None:
+def _trace_torchs(operator: Any, given: dict[str, Any], generator: torch.Generator | None) -> None:
     """For a draw of torch's own CPU kernel, whose key is the one that the generator would give."""
-    record.draw(operator.name().partition(".")[0], tensor.shape, (), peek(keys_from(generator)))
+    fallback.trace(operator, given, peek(keys_from(generator)))
 
 
 def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
@@ -57,7 +57,9 @@ def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
             if observers and is_default:
                 notify_observers()
             if record.tracers and args[0] is not per_thread.tensor:
-                _trace_torchs(operator, args[0], kwargs.get("generator"))
+                _trace_torchs(
+                    operator, dispatcher.by_name(operator, args, kwargs), kwargs.get("generator")
+                )
             if is_default and not args[0].is_cpu:
                 return _as_on_cpu(operator, *args)
             if not args[0].is_cpu:
@@ -124,7 +126,7 @@ def _general(operator: Any, original: Any, args: Any, kwargs: dict[str, Any]) ->
         )
     if stays_torchs(generator):
         if record.tracers:
-            _trace_torchs(operator, next(iter(tensors.values())), generator)
+            _trace_torchs(operator, given, generator)
         return original(*args, **kwargs)
     keys = keys_from(generator)
     if draw := row_of(operator.name()).draw:

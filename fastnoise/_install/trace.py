@@ -22,8 +22,7 @@ def start(undo: contextlib.ExitStack, folder: str) -> None:
 
 
 def _fetch(original: Any, /, *args: Any) -> Any:
-    """A dataset may draw only from NumPy or from Python's generator."""
     batch = original(*args)
     if record.writer is not None:
-        record.writer.check_generators()
+        record.writer.end_batch()
     return batch

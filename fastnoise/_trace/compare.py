@@ -54,24 +54,29 @@ def compare(folders: list[Path]) -> Comparison:
         # A worker may be stopped before its first batch, and a killed run starts no more processes.
         loaders = {_WORKER.sub(r"\1", name) for name in runs[other]}
         for name in runs[run].keys() - runs[other].keys():
-            was_cut = any(each[0] == other for each in result.cut) and "-" in name
+            cut = [_as_rank(process) for side, process, _ in result.cut if side == other]
+            was_cut = _as_rank(name).startswith(tuple(f"{process}-" for process in cut))
             if not (was_cut or _WORKER.sub(r"\1", name) in loaders):
                 found.append(Difference(runs[run][name].stem, 1, "process", [None, None], run))
     result.difference = min(filter(None, found), key=Difference.order, default=None)
     return result
 
 
+def _as_rank(name: str) -> str:
+    return re.sub("^main", "rank0", name)
+
+
 def _processes(folder: Path) -> dict[str, Path]:
     """A run of one process is compared as rank 0, and a launcher that never draws is left out."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder; name those that were given to --trace")
-    paths = {path.stem: path for path in folder.glob("*.jsonl") if path.stat().st_size}
+    paths = {path.stem: path for path in files.of_processes(folder) if path.stat().st_size}
     if not paths:
         raise ValueError(f"{folder} holds no trace; make one with `fastnoise run --trace`")
     for path in paths.values():
         files.header(path)
     if "rank0" not in paths:
-        return {re.sub("^main", "rank0", name): path for name, path in paths.items()}
+        return {_as_rank(name): path for name, path in paths.items()}
     if "main" in paths:
         with paths["main"].open("rb") as file:
             if not any(line.startswith(_DRAW) for line in file):
@@ -99,7 +104,7 @@ class _Reader:
         with contextlib.suppress(ValueError, AttributeError):
             fields = (record := json.loads(line)).keys()
             if fields >= {"draw", "shape", "numbers", "key", "at"} or (
-                len(fields) == 1 and fields <= {"generators", "uncovered", "end"}
+                len(fields) == 1 and fields <= {"generators", "uncovered", "batch", "end"}
             ):
                 return dict(record)
         raise ValueError(f"{self.path} is damaged; it has the line {line[:80]!r}")
@@ -122,7 +127,9 @@ def _compare_files(paths: list[Path], result: Comparison) -> Difference | None:
             a, b = first.line(), second.line()
             if not (a and b):
                 cut = [(run, paths[run].stem, draws) for run, line in enumerate((a, b)) if not line]
-                result.cut += [] if _WORKER.search(name) else cut  # Workers read ahead.
+                # Workers read ahead, and a pool ends its processes by killing them.
+                is_usual = _WORKER.search(name) or ("-process" in name and not (a or b))
+                result.cut += [] if is_usual else cut
                 return None
             if a.startswith(_DRAW) and (a == b or (parted and a.split(_AT)[0] == b.split(_AT)[0])):
                 draws += 1
@@ -201,8 +208,8 @@ def _run_with_extra_draws(a: list[Record], b: list[Record]) -> int | None:
         return _AHEAD if pairs and same == len(pairs) else same
 
     x, y = a[0], b[0]
-    if "end" in x or "end" in y:
-        return int("end" in x)
+    if "draw" not in x or "draw" not in y:  # One run has ended, or has finished a batch.
+        return int("draw" in y)
     for run, (own, other) in enumerate(
         ((a, b), (b, a))
     ):  # A Generator's draw leaves the others be.

@@ -11,6 +11,8 @@ MARK = "fastnoise trace"  # In a header, the field that holds the version.
 GENERATORS = "numpy", "python"
 # Tells the processes that a traced one starts that they belong to its run.
 VARIABLE = "FASTNOISE_TRACE"
+RUN = "FASTNOISE_TRACE_RUN"  # `run` names its launch, which may start Python more than once.
+_NAME = re.compile(r"(main|rank\d+)(-.+)?")
 _RANKS = "RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"
 _SIZES = "WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"
 
@@ -40,18 +42,40 @@ def pass_on(folder: str, name: str) -> None:
     os.environ[VARIABLE] = json.dumps([folder, name, rank_name()])
 
 
-def prepare(folder: str) -> None:
-    """Makes the folder, and refuses one that holds a trace other than of this run's other ranks."""
+def absolute(folder: str | os.PathLike[str]) -> str:
+    if not os.fsdecode(folder):
+        raise ValueError("trace must name a folder; got an empty string")
+    return os.path.abspath(os.fsdecode(folder))
+
+
+def of_processes(folder: Path) -> list[Path]:
+    """A program may keep logs of its own beside them."""
+    return [path for path in folder.glob("*.jsonl") if _NAME.fullmatch(path.stem)]
+
+
+def prepare(folder: str) -> bool:
+    """Makes the folder, and refuses one that holds another run's trace.
+
+    Returns whether this process is the first of its rank there.
+    """
+    if os.path.isfile(folder):
+        raise NotADirectoryError(f"{folder} is a file, and a trace needs a folder")
     os.makedirs(folder, exist_ok=True)
-    for path in Path(folder).glob("*.jsonl"):
-        if found := re.match(r"(main|rank\d+)(-|$)", path.stem):
-            is_own_place = "main" in (found[1], rank_name()) or found[1] == rank_name()
-            # Another rank's file may be so new that it is still empty.
-            if is_own_place or (path.stat().st_size and header(path).get("ranks") != ranks()):
-                raise FileExistsError(
-                    f"{folder} already holds a trace ({path.name}); delete it, or choose another"
-                    " folder"
-                )
+    is_first, launch = True, os.environ.get(RUN)
+    for path in of_processes(Path(folder)):
+        found = header(path) if path.stat().st_size else None  # Another rank may just have made it.
+        owner = path.stem.partition("-")[0]
+        if launch and found and found.get("run") == launch:
+            is_first = False
+        elif (
+            owner in ("main", rank_name())
+            or rank_name() == "main"
+            or (found and found.get("ranks") != ranks())
+        ):
+            raise FileExistsError(
+                f"{folder} already holds a trace ({path.name}); delete it, or choose another folder"
+            )
+    return is_first
 
 
 def header(path: Path) -> dict[str, Any]:

@@ -42,11 +42,11 @@ def start(folder: str) -> None:
     global writer
     if writer is not None and writer.folder == folder:
         return
-    if (name := files.inherited(folder)) is None:
-        files.prepare(folder)
+    name = files.inherited(folder)
+    is_first = name is None and files.prepare(folder)
     new = Writer(folder, name or files.rank_name())
     if name is None:
-        new.open(is_first=True)
+        new.open(is_first)
     new.close_at_exit()
     files.pass_on(folder, new.name())
     writer = new
@@ -65,6 +65,10 @@ def stop() -> None:
     old, writer = writer, None
     os.environ.pop(files.VARIABLE, None)
     if old is not None:
+        if files.RUN in os.environ:
+            old.add(
+                {"uncovered": "the program called fastnoise.uninstall(), which ended its trace"}
+            )
         old.close()
 
 

@@ -10,6 +10,7 @@ import multiprocessing.util
 import os
 import random
 import re
+import sys
 import threading
 import zlib
 from collections.abc import Callable
@@ -35,7 +36,10 @@ class Later(NamedTuple):
 
 def _global_generators() -> dict[str, int]:
     state: Any = np.random.get_state(legacy=False)
-    parts = (np.asarray(part).astype(np.uint64).tobytes() for part in state["state"].values())
+    parts = (
+        part.astype("<u8").tobytes() if isinstance(part, np.ndarray) else str(part).encode()
+        for part in state["state"].values()
+    )
     python = array.array("I", random.getstate()[1])
     return {"numpy": zlib.crc32(b"".join(parts)), "python": zlib.crc32(python)}
 
@@ -74,14 +78,21 @@ class Writer:
             with contextlib.suppress(*[FileExistsError] * (not is_first)):
                 self._file = open(path, "xb", buffering=0)  # noqa: SIM115
         self._is_worker = get_worker_info() is not None
-        header = {files.MARK: files.VERSION, "ranks": files.ranks(), **self._first_states}
-        self._write(json.dumps(header))
+        header = {
+            files.MARK: files.VERSION,
+            "run": os.environ.get(files.RUN),
+            "ranks": files.ranks(),
+        }
+        self._write(json.dumps(header | self._first_states))
         if self._is_child:
             self.close_at_exit()
         return self._file
 
     def close_at_exit(self) -> None:
-        multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # Children skip atexit.
+        def close() -> None:
+            self.close(is_whole=not hasattr(sys, "last_value"))  # An uncaught exception sets that.
+
+        multiprocessing.util.Finalize(None, close, exitpriority=0)  # Children skip atexit.
 
     def add_draw(self, line: str | Later) -> None:
         # A spawned process imports its parent's script again, which a forked one does not.
@@ -103,6 +114,12 @@ class Writer:
             if moved := {name: now for name, now in self._states.items() if now != before[name]}:
                 self.add({"generators": moved})
 
+    def end_batch(self) -> None:
+        """A dataset may draw only from NumPy or from Python's generator."""
+        self.check_generators()
+        if get_worker_info():  # Its file has no end, so this shows what a whole batch drew.
+            self.add({"batch": True})
+
     def flush(self, most_left: int = 0) -> None:
         with self._lock:
             while self._waiting:
@@ -114,13 +131,13 @@ class Writer:
                 self._write(first.line() if isinstance(first, Later) else first)
                 self._waiting.popleft()
 
-    def close(self) -> None:
+    def close(self, is_whole: bool = True) -> None:
         with self._lock:
             if self._is_closed:
                 return
             try:
                 self.flush()
-                if not self._is_worker:  # How far a worker has read ahead is a matter of chance.
+                if is_whole and not self._is_worker:  # How far a worker has read ahead is chance.
                     self.check_generators()
                     if self._file is not None:
                         self.add({"end": True})

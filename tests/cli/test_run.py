@@ -182,6 +182,19 @@ def test_the_seed_and_the_trace_reach_the_program_and_its_child(python, tmp_path
     assert "already holds a trace" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell")
+def test_a_shell_script_that_starts_python_twice(python, tmp_path, capsys):
+    endings = "import fastnoise; fastnoise.uninstall()", "raise KeyboardInterrupt"
+    lines = [f"{sys.executable} -c 'import torch; torch.rand(1); {each}'" for each in endings]
+    (tmp_path / "job").write_text("\n".join(["#!/bin/sh", *lines]))
+    (tmp_path / "job").chmod(0o755)
+    run("--trace", "trace", "--", "./job")
+    assert main(["diff", "trace", "trace"]) == 0
+    text = capsys.readouterr().out
+    assert "after 1 draws of process main-2, which was killed" in text
+    assert ("All 2 draws" in text, "called fastnoise.uninstall()" in text) == (True, True)
+
+
 @pytest.mark.parametrize("start", [["-m", "fastnoise"], ["-umfastnoise"]])
 def test_run_and_diff_do_not_import_torch(start):
     for command in (["run", "-c", "pass"], ["diff", "--help"]):

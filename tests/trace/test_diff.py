@@ -111,6 +111,8 @@ def test_workers(traced, diff):
     assert found(start=lambda k: k and torch.rand(9)) == ("extra", "main-at1-worker1of2")
     assert found(start=lambda _: np.random.seed()) == ("numpy", "main-at1-worker0of2")
     assert found(workers=1)[0] == "process"
+    for more_or_fewer in (lambda: (torch.rand(2), torch.rand(2)), lambda: 0):  # Each looks alike.
+        assert found(batch=more_or_fewer) == ("extra", "main-at1-worker0of2")
     seeds = (lambda _: np.random.seed(1), lambda _: np.random.seed(2))
     runs = [traced(program, np.random.rand, 1, start) for start in seeds]  # torch draws nothing.
     assert diff(*runs)[2]["difference"]["cause"] == "numpy"
@@ -152,6 +154,7 @@ def test_one_process_is_rank_0_and_a_launcher_is_left_out(traced, diff):
     plain, launched = traced(steps), traced(steps)
     (launched / "main.jsonl").rename(launched / "rank0.jsonl")
     (traced(random.random) / "main.jsonl").rename(launched / "main.jsonl")
+    (plain / "metrics.jsonl").write_text('{"loss": 1}\n')
     assert diff(plain, launched)[0] == 0
     (traced(steps) / "main.jsonl").rename(launched / "rank1.jsonl")
     assert diff(plain, launched)[2]["difference"]["process"] == "rank1"

@@ -47,12 +47,8 @@ def test_the_format(traced):
     at = f"{__file__}:{program.__code__.co_firstlineno + 1}"
     call = {"draw": "normal", "shape": [2, 3], "numbers": [0.5, 0.0]}
     assert first == call | {"key": [2**64 - 1, 0, 7], "at": at}
-    assert header == {
-        "fastnoise trace": 1,
-        "ranks": None,
-        "numpy": 3259810974,
-        "python": 3709682739,
-    }
+    assert list(header) == ["fastnoise trace", "run", "ranks", "numpy", "python"]
+    assert list(header.values())[:3] == [1, None, None]
     assert (list(moved["generators"]), end) == (["numpy"], {"end": True})
     assert (second["shape"], second["numbers"][-1]) == ([5], "inf")
     assert (third["key"], third["outcomes"]) == ([1, 0, 0, 2, 0, 0], 3971697493)
@@ -266,3 +262,27 @@ def test_a_second_call_cannot_move_the_trace(traced, tmp_path):
             fastnoise.install(trace=tmp_path / "other")
 
     assert len(draws(traced(program))) == 1
+
+
+def test_another_bit_generator_in_numpy(traced):
+    def program():
+        usual = np.random.get_bit_generator()
+        np.random.set_bit_generator(np.random.PCG64(0)), torch.rand(1)
+        np.random.set_bit_generator(usual)
+
+    assert "numpy" in records(traced(program))[1]["generators"]
+
+
+def test_a_draw_that_is_left_to_torch_has_its_arguments_and_dtype(traced):
+    def program(high, dtype):
+        torch.randint(high, (3,), dtype=dtype, generator=torch.Generator().manual_seed(1))
+
+    cases = (10, torch.int32), (11, torch.int32), (10, torch.int64)
+    first, *others = (traced(program, *case, keep_cpu_generators=True) for case in cases)
+    assert [compare([first, each]).difference.cause for each in others] == ["numbers", "draw"]
+
+
+def test_a_trace_needs_a_folder():
+    for path, error in (("", ValueError), (__file__, NotADirectoryError)):
+        with pytest.raises(error, match="folder"):
+            fastnoise.install(trace=path)

@@ -24,7 +24,7 @@ from .._keys.source import TAKEN, Key, Source, rows_of
 from .._keys.tables import from_tensors, key_table
 from .._torch import compilers
 from .._torch.devices import capturing, upload
-from .._torch.tensors import has_tangent, is_tracked, over
+from .._torch.tensors import has_tangent, is_tracked
 from .._torch.tracing import below_autograd, traced, transformed, uncompiled
 from .operation import BY_CODE, Request, Scalars, is_known
 from .plan import Plan, Window, positions
@@ -79,7 +79,7 @@ def _joined(halves: list[int]) -> list[int]:
 
 
 NO_GENERATOR = -1  # In place of a Generator's number, for a row that takes a default key.
-NO_HANDLE = over(bytearray(struct.pack("q", NO_GENERATOR)))
+NO_HANDLE = torch.frombuffer(bytearray(struct.pack("q", NO_GENERATOR)), dtype=torch.int64)
 
 
 def generators_of(handles: list[Tensor]) -> list[Any]:

@@ -82,7 +82,7 @@ def compiled(case: str, arch):
 @pytest.mark.parametrize("arch", [90, "gfx90a", "gfx942"])
 @pytest.mark.parametrize(
     ("case", "expected"),
-    [("exact", None), ("exp", "approximate"), ("divide", "approximate"), ("truncate", NEAREST)],
+    [("exact", None), ("exp", "approximate"), ("truncate", NEAREST)],
 )
 def test_triton(arch, case, expected):
     code = compiled(case, arch)
@@ -96,11 +96,17 @@ def test_amd_folds_an_fma_or_a_product_into_the_conversion_after_it(arch, case):
     assert reasons(audit_amdgcn(compiled(case, arch)["amdgcn"])) == {"fused with a conversion"}
 
 
-def test_amds_float64_reciprocal_passes_only_within_a_whole_division():
-    code = compiled("divide in float64", "gfx942")["amdgcn"]
-    assert "v_rcp_f64" in code
+def test_tritons_float32_division_is_approximate_on_nvidia():
+    assert "approximate" in reasons(audit_ptx(compiled("divide", 90)["ptx"]))
+
+
+@pytest.mark.parametrize(("case", "kind"), [("divide in float64", "f64"), ("divide", "f32")])
+def test_amds_reciprocal_passes_only_within_a_whole_division(case, kind):
+    code = compiled(case, "gfx942")["amdgcn"]
+    assert (f"v_rcp_{kind}" in code, f"v_div_fixup_{kind}" in code) == (True, True)
     assert audit_amdgcn(code) == []
-    assert reasons(audit_amdgcn(code.replace("v_div_scale_f64", "v_fma_f64"))) == {"approximate"}
+    broken = code.replace(f"v_div_scale_{kind}", f"v_fma_{kind}")
+    assert reasons(audit_amdgcn(broken)) == {"approximate"}
 
 
 @pytest.mark.parametrize(

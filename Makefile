@@ -120,6 +120,12 @@ $(VENV)/test $(VENV)/lint $(VENV)/docs $(VENV)/peers: $(VENV)/base
 	$(BIN)/python $(PIP) --no-build-isolation "$(TORCH)" --editable ".[$(@F)]"
 	touch $@
 
+# All that .ci/run needs, in one installation.
+$(VENV)/all: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP) "$(TORCH)" "setuptools>=77" --editable ".[test,lint,docs]"
+	touch $@ $(VENV)/base $(VENV)/test $(VENV)/lint $(VENV)/docs
+
 $(EXTENSION): setup.py $(shell find csrc -name '*.cpp' -o -name '*.h') | $(VENV)/base
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@

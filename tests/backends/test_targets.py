@@ -25,19 +25,23 @@ def triton_code(variant, arch):
     return simulated_triton.program(variant, arch).asm
 
 
-WHOLE = ["cuda-sm90", "triton-sm90", "triton-gfx942"]
+WHOLE = ["cuda-sm90", "triton-sm90"]
 ARCHS = 50, 61, 75, 80, 90, 120
 # `make matrix-check` takes the rest of their kernels.
-IN_PART = [*(name for name in targets.GPU_MODELS if name not in WHOLE), "triton-gfx90a"]
+IN_PART = [
+    *(name for name in targets.GPU_MODELS if name not in WHOLE),
+    "triton-gfx90a",
+    "triton-gfx942",
+]
 
 
 def covering(turn):
-    """A variant of each operation, in the dtype that has had fewest. Each turn gets other ones."""
+    """A variant of every other operation, in the dtype that has had fewest. Each turn differs."""
     chosen, uses = [], collections.Counter()
-    for op in sorted(range(len(TRAITS)), key=lambda op: TRAITS[op].dtypes.bit_count()):
+    for op in sorted(range(turn % 2, len(TRAITS), 2), key=lambda op: TRAITS[op].dtypes.bit_count()):
         own = [variant for variant in VARIANTS if variant.op == op]
         first = (3 * turn + op) % len(own)
-        strided = (turn + op) % 2
+        strided = (turn // 2 + op // 2) % 2
         own = own[first:] + own[:first]
         chosen.append(min(own, key=lambda each: (uses[each.dtype], each.strided != strided)))
         uses[chosen[-1].dtype] += 1
@@ -64,8 +68,8 @@ def answers_from(variant):
 
 
 def test_the_subsets_cover_every_operation_and_dtype_and_the_variants_every_answer():
-    for turn in range(len(IN_PART)):
-        ops, dtypes, layouts = map(set, zip(*covering(turn), strict=True))
+    for turn in range(len(IN_PART) - 1):
+        ops, dtypes, layouts = map(set, zip(*covering(turn), *covering(turn + 1), strict=True))
         assert (len(ops), len(dtypes), len(layouts)) == (len(TRAITS), len(DTYPES), 2)
     shared_out = [each for variant in VARIANTS for each in answers_from(variant)]
     assert len(shared_out) == len(list(answers.known_answers()))

@@ -91,6 +91,31 @@ def _store(operands, space, policy, count, kind):
     return run
 
 
+@opcode("atom.global.gpu.relaxed.add(?:.v([24]))?.f32")
+def _atomic_add(operands, count):
+    """Inductor uses it for an embedding's gradient. Threads with one address take turns."""
+    destination, place, source = operands.expect(3)
+    writers = [operands.writer(name, "f32") for name in _vector(destination, count)]
+    readers = [operands.reader(name, "f32") for name in _vector(source, count)]
+    address, width = operands.address(place), 4 * len(readers)
+
+    def run(threads):
+        addresses, waiting = threads.spread(address(threads)), np.flatnonzero(threads.mask)
+        terms = np.stack([threads.spread(read(threads)) for read in readers], axis=1)
+        old = np.zeros_like(terms)
+        while len(waiting):
+            who = waiting[np.unique(addresses[waiting], return_index=True)[1]]
+            rows = gather(threads, "global", who, addresses[who], width)
+            old[who] = rows.view(np.float32).reshape(len(who), -1)
+            sums = (old[who] + terms[who]).ravel().view(f"V{width}")
+            scatter(threads, "global", who, addresses[who], sums)
+            waiting = np.setdiff1d(waiting, who)
+        for write, column in zip(writers, old.T.copy(), strict=True):
+            write(threads, column)
+
+    return run
+
+
 @opcode("createpolicy.fractional.L2::evict_(?:normal|unchanged|first|last).b64")
 def _cache_policy(operands):
     write = operands.writer(operands.texts[0], "b64")

@@ -198,10 +198,13 @@ class StandIn final : public c10::OperatorKernel {
     if (!stream.defers()) return adopt(results, inputs, on_cpu, device, /*write=*/true);
 
     if (!results) results = adopt(results, inputs, map_tensors(on_cpu, copy), device, false);
-    stream.submit([op = on_cpu_, on_cpu, outputs = tensors_in(map_tensors(*results, cpu_alias))] {
+    stream.submit([op = on_cpu_, on_cpu, outputs = map_tensors(*results, cpu_alias)] {
       const c10::InferenceMode may_write_any_tensor;
-      const auto values = tensors_in(compute(op, on_cpu));
-      for (size_t i = 0; i < outputs.size(); ++i) store(outputs[i], values[i]);
+      const Stack values = compute(op, on_cpu);
+      for (size_t r = 0; r < values.size(); ++r) {  // The CPU leaves some results to the host code.
+        const auto to = tensors_in({outputs[r]}), from = tensors_in({values[r]});
+        for (size_t i = 0; i < std::min(to.size(), from.size()); ++i) store(to[i], from[i]);
+      }
       return 0;
     });
     return *results;

@@ -43,11 +43,10 @@ def default_tiles(kernel: str, variant: AttentionVariant, target: GPUTarget) -> 
     wide = max(variant.width, variant.value_width) > 64
     if kernel == "keys":
         stages = 2 if variant.whole_blocks and variant.mask != torch.float32 else 1
-        return (
-            Tiles(32, 64, 8, stages)
-            if wide and target.backend == "cuda"
-            else Tiles(64, 32, 4, stages)
-        )
+        if wide and target.backend == "cuda":
+            return Tiles(32, 64, 8, stages)
+        is_tight = stages == 1 and target.backend == "cuda" and target.arch != 90
+        return Tiles(32 if is_tight else 64, 32, 4, stages)
     extras = (variant.mask is not None) + (
         variant.mask == torch.float32 or not variant.whole_blocks
     )

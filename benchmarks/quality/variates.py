@@ -57,6 +57,9 @@ def fits(name: str, sample: Sample, count: int, law: Any) -> Iterator[Result]:
     is_discrete = isinstance(law, HugeCounts) or hasattr(law, "pmf")
     if not is_discrete:
         edges = np.union1d(edges[(edges != 0) & (edges != 1)], real.type(1e-30))
+        # Narrower cells would measure the last bit, which `last_bits` judges by itself.
+        stretch = np.abs(edges).astype(real).view(f"i{real.itemsize}") // 1024
+        edges = edges[np.diff(stretch, prepend=-1) != 0]
     below = law.cdf((edges.astype(float) + np.nextafter(edges, real.type(np.inf))) / 2)
     below = law.cdf(edges.astype(float)) if is_discrete else below
     usable = (below > 1e-7) & (below < 1 - 1e-7)
@@ -119,6 +122,17 @@ def laws(g: fastnoise.Generator) -> Iterator[tuple[str, Sample, Any]]:
         yield f"binomial({n:g}, {p:g})", of(fastnoise.binomial, dtype, n, p), counts_law(n, p)
 
 
+def last_bits() -> Iterator[Result]:
+    """Where a law is narrow, float32 has few values in it. float64 draws from the same noise."""
+    x = torch.full((CHUNK,), 1e6)
+    for name, draw in (
+        ("Gamma(1e+06)", fastnoise.gamma),
+        ("Beta(1e+06, 1e+06)", partial(fastnoise.beta, 1e6)),
+    ):
+        error = (draw(x, seed=1) / draw(x.double(), seed=1) - 1).abs().max().item()
+        yield at_most(f"float32 {name}: relative distance from float64", error, 2**-21)
+
+
 def steadiness() -> Iterator[Result]:
     x = torch.logspace(-2, 6, CHUNK)
     p = fastnoise.rand(CHUNK, seed=2) * 0.999
@@ -133,6 +147,7 @@ def run(scale: float) -> Iterator[Result]:
     g, count = fastnoise.Generator(15), scaled(24, scale, CHUNK)
     for name, sample, law in laws(g):
         yield from fits(name, sample, count, law)
+    yield from last_bits()
     yield from steadiness()
     for dtype, low, step in (
         (torch.bfloat16, 1, 2**-7),

@@ -7,13 +7,11 @@
 namespace fastnoise {
 namespace {
 
-// Loops take this many elements at a time. Their arithmetic is one long chain, and a CPU is kept
-// busy only if the steps of several vectors alternate.
-constexpr int kTogether = 32;
-
-// Before such a loop. GCC does the same for a loop that also stores a byte for each element.
+// Loops take kTogether elements at a time. Their arithmetic is one long chain, and a CPU is kept
+// busy only if the steps of several vectors alternate. This goes before such a loop. GCC does the
+// same for a loop that also stores a Flag for each element.
 #if defined(__clang__)
-#define FASTNOISE_TOGETHER _Pragma("clang loop vectorize_width(32) interleave_count(1)")
+#define FASTNOISE_TOGETHER _Pragma("clang loop vectorize_width(kTogether) interleave_count(1)")
 #else
 #define FASTNOISE_TOGETHER
 #endif
@@ -34,18 +32,13 @@ struct Batch {
     size = count;
   }
 
-  // Adds harmless elements, up to a multiple of kTogether, and returns that.
-  FASTNOISE_METHOD int pad() {
-    const int whole = (size + kTogether - 1) & -kTogether;
+  // Adds harmless elements, up to a multiple of a power of two, and returns that.
+  FASTNOISE_METHOD int pad(int multiple) {
+    const int whole = (size + multiple - 1) & -multiple;
     for (int i = size; i < whole; ++i) position[i] = 0, a[i] = b[i] = 1;
     return whole;
   }
 };
-
-// With 16 registers, more than four vectors of float64 at a time would spill. A wider flag has GCC
-// take fewer.
-template <class Isa, class Real>
-using Flag = typename Either<sizeof(Real) == 8 && Isa::kLanes <= 8, u16, u8>::Type;
 
 using BatchWords = u32[4][kBatch];
 
@@ -96,6 +89,13 @@ class Sampler {
   }
 
  private:
+#if defined(__AVX512F__)
+  using Flag = u8;
+#else  // In narrower registers, 32 float64s at a time would spill.
+  using Flag = typename Either<sizeof(Real) == 8, u16, u8>::Type;
+#endif
+  static constexpr int kTogether = 32 / sizeof(Flag);
+
   void make_noise(const Batch<Real>& batch, int size, u32 attempt) {
     for (u32 n = 0; n != Op::kBlocks; ++n) {
       u32 counter[4];
@@ -124,11 +124,11 @@ class Sampler {
 
   // Leaves the rejected elements in the batch.
   void attempt(Batch<Real>& batch, u32 number, const Real* constants) {
-    const int size = batch.size, whole = batch.pad();
+    const int size = batch.size, whole = batch.pad(kTogether);
     make_noise(batch, whole, number);
     const Real c[] = {constants[0], constants[1], constants[2], constants[3]};
     alignas(64) Result values[kBatch];
-    alignas(64) Flag<Isa, Real> rejected[kBatch];
+    alignas(64) Flag rejected[kBatch];
     FASTNOISE_TOGETHER
     for (int i = 0; i < whole; ++i) {
       values[i] = Op::attempt(noise(i), batch.a[i], batch.b[i], c);
@@ -143,10 +143,10 @@ class Sampler {
   }
 
   void search(Batch<Real>& batch, const Real* c) {
-    const int whole = batch.pad();
+    const int whole = batch.pad(kTogether);
     make_noise(batch, whole, 0);
     alignas(64) Real rest[kBatch], term[kBatch], count[kBatch], factor[kBatch], slope[kBatch];
-    alignas(64) u8 goes_on[kBatch];
+    alignas(64) Flag goes_on[kBatch];
     FASTNOISE_TOGETHER
     for (int i = 0; i < whole; ++i) {
       const auto s = Op::start(noise(i).words[0], batch.a[i], batch.b[i]);
@@ -154,7 +154,7 @@ class Sampler {
       goes_on[i] = s.rest > 0;
     }
     for (int first = 0; first < whole; first += kTogether) {
-      u8 any = 0;
+      Flag any = 0;
       for (int i = first; i < first + kTogether; ++i) any |= goes_on[i];
       for (u32 k = 1; any && k <= Op::kSteps; k += 4) {
         any = 0;

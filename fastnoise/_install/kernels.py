@@ -91,6 +91,11 @@ def native(operator: Any, original_kernel: Kernel) -> Kernel:
 
 
 def _require_one_device(operator: Any, *arguments: Any) -> None:
+    for each in arguments:
+        if isinstance(each, Tensor) and not each.is_cpu:
+            break
+    else:  # Making devices would show in a small draw.
+        return
     if len(devices := {each.device for each in arguments if isinstance(each, Tensor)}) > 1:
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {operator} got"

@@ -106,6 +106,8 @@ def add(head: str, key: Key, outcomes: Tensor | None, at: str) -> None:
         return
     if outcomes is None and isinstance(key, tuple):
         return writer.add_draw(f'{head}[{key[0]}, {key[1]}, {key[2]}], "at": {at}}}')
+    if isinstance(key, tuple) and outcomes is not None and outcomes.is_cpu and eager():  # Usually.
+        return writer.add_draw(_line(head, key, _on_host(outcomes, _MOST_OUTCOMES), at))
     gpus = [each.device for each in (key, outcomes) if isinstance(each, Tensor) and each.is_cuda]
     with contextlib.nullcontext() if eager() else unwatched():
         arrays = _on_host(key, None), _on_host(outcomes, _MOST_OUTCOMES)
@@ -139,7 +141,8 @@ def _on_host(value: Any, most: int | None) -> Any:
     if value.dtype == torch.bfloat16:  # NumPy has no such type.
         value = value.detach().reshape(-1)[:most].float()
     if not value.is_cuda:
-        return value.numpy(force=True).ravel()[:most]
+        is_plain = value.is_cpu and not (value.requires_grad or value.is_neg())
+        return value.numpy(force=not is_plain).ravel()[:most]
     value = value.detach().reshape(-1)[:most]
     copy = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
     return copy.copy_(value, non_blocking=True).numpy()

@@ -109,10 +109,13 @@ def _aligned(tensor: Tensor, multiple: int) -> Tensor:
     return padded
 
 
-@unwatched()
-@torch.no_grad()
 def check(kernels: Any, device: torch.device, variant: AttentionVariant) -> None:
     """Raises unless the output and the gradients agree with those of the CPU's chunks."""
+    with unwatched(), torch.no_grad():
+        _compare(kernels, device, variant)
+
+
+def _compare(kernels: Any, device: torch.device, variant: AttentionVariant) -> None:
     dtype, width, value_width, causal, mask_dtype, whole_blocks = variant
     length, key_length = 137, 140 if whole_blocks else 139  # Whole tiles, and a part of one.
 

@@ -182,7 +182,9 @@ def test_a_bad_value_stops_the_gpu(case):
         ["the valid draw has run"],
         True,
     )
-    assert re.search("Assertion.*fastnoise", done.stderr + done.stdout), done.stderr
+    assert re.search("(Assertion|assert triggered).*fastnoise", done.stderr + done.stdout), (
+        done.stderr
+    )
 
 
 def test_a_bad_probability_is_refused_on_the_way_through_the_cpu(installed):

@@ -29,7 +29,7 @@ def fastnoise_attention(q, k, v, mask, out, sums, sizes, numbers, key, C: tl.con
     place = _head(k, batch, head // sizes[1]), _head(v, batch, head // sizes[1])
     tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
     top = tl.full([C.queries], -INFINITY, tl.float32)
-    state = top, tl.zeros_like(top), tl.zeros([C.queries, _padded(C.value_width)], tl.float32)
+    state = top, tl.zeros_like(top), tl.full([C.queries, _padded(C.value_width)], 0, tl.float32)
     whole, end = _key_range(first, sizes, C)
     for start in range(0, whole, C.keys):
         state = _attend(state, queries, place, tile, first, start, False, C)
@@ -138,7 +138,8 @@ def fastnoise_attention_keys(
 @triton.jit
 def _tile_gradients(rows, keys, values, tile, first, start, EDGE: tl.constexpr, C: tl.constexpr):
     """The probabilities that were kept, unscaled, and the gradients of the scaled scores."""
-    (queries, grads, sums, delta), numbers = rows, tile[3]
+    queries, grads, sums, delta = rows
+    numbers = tile[3]
     scores = _scores(queries, keys, tile, first, start, EDGE, C)
     if C.additive:
         weights = tl.exp2((scores - sums[1][:, None]) * LOG2_E - sums[0][:, None])
@@ -201,7 +202,8 @@ def _noise(key, sizes, batch, head, C: tl.constexpr):
 
 @triton.jit
 def _kept(tile, first, start, C: tl.constexpr):
-    _, (seed, stream, origin), sizes, numbers = tile
+    _, key, sizes, numbers = tile
+    seed, stream, origin = key
     position = origin + (first + tl.arange(0, C.queries)).to(tl.int64) * sizes[3] + start
     block, within = _blocks(C)
     block, within = (position >> 2)[:, None] + block[None, :], within[None, :]

@@ -143,6 +143,11 @@ def test_no_draw_launches_more_than_torchs_call_and_one_kernel():
         }.items():
             calls[name, dtype, shape] = functools.partial(draw, x)
     allowed = {name: launches(function) + 1 for name, function in calls.items()}
+    if torch.__version__ < "2.14":
+        # There torch reads a tensor std back, and the simulation counts no launch after that.
+        for name in calls:
+            if re.search(r"normal\.\w+_Tensor|'normal'|Normal$|float64 std", str(name)):
+                allowed[name] += 3  # Its normal_, mul_ and add_.
     fastnoise.install()
     made = {name: launches(function) for name, function in calls.items()}
     over = {name for name, count in made.items() if count > allowed[name]}

@@ -42,7 +42,8 @@ def main(argv: Sequence[str]) -> int:
     while start < len(argv) and argv[start] not in ("-m", "-c", "--") and argv[start][:1] == "-":
         start += 1 + any(each.startswith(argv[start]) for each in _TAKE_A_VALUE)
     chosen = sitecustomize.options() | vars(parser.parse_args(argv[:start]))
-    start += list(argv[start : start + 1]) == ["--"]
+    if start < len(argv) and argv[start] == "--":
+        start += 1
     if start >= len(argv):
         parser.error("name a script or a module")
     if sys.flags.ignore_environment or sys.flags.no_site:

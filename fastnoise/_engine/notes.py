@@ -14,7 +14,8 @@ from .._trace import record
 from . import library
 from .operation import Operation, Request, Scalars
 
-_ANY_TENSOR = torch.empty(0, device="cpu")  # The cache must hold on to none of the caller's.
+# It stands for each tensor argument in the cache of `_scalars`, which must not keep those alive.
+_ANY_TENSOR = torch.empty(0, device="cpu")
 
 
 def after_shortcut(target: Any, operation: Operation, arguments: tuple[Any, ...], key: Key) -> None:

@@ -43,7 +43,7 @@ def _unwrap_if_unused() -> None:
 
 def _begin(original: Any, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> None:
     if record.writer is not None:
-        record.writer.flush()  # It may not ask a GPU's events during a capture.
+        record.writer.flush()  # Querying an event later would invalidate the capture.
     original(graph, *args, **kwargs)
     _captures[graph] = capture = Capture()
     if record.tracers:

@@ -94,7 +94,7 @@ def _require_one_device(operator: Any, *arguments: Any) -> None:
     for each in arguments:
         if isinstance(each, Tensor) and not each.is_cpu:
             break
-    else:  # Making devices would show in a small draw.
+    else:  # All are on the CPU. Reading `device` would slow a small draw.
         return
     if len(devices := {each.device for each in arguments if isinstance(each, Tensor)}) > 1:
         raise RuntimeError(

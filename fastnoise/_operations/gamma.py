@@ -32,17 +32,17 @@ from .parameters import (
 )
 
 
-def least(dtype: torch.dtype) -> float:
-    """No value is below it. float16's least normal value would be too large for a long row."""
+def least_value(dtype: torch.dtype) -> float:
+    """The floor of these draws. float16's least normal value would make a long row sum past 1."""
     return 2.0**-24 if dtype == torch.float16 else torch.finfo(dtype).tiny
 
 
 def _positive(dtype: torch.dtype) -> Scalars:
-    return 1.0, 0.0, least(dtype), torch.finfo(dtype).max
+    return 1.0, 0.0, least_value(dtype), torch.finfo(dtype).max
 
 
 def _fraction(dtype: torch.dtype) -> Scalars:
-    return 1.0, 0.0, least(dtype), 1 - torch.finfo(dtype).eps / 2
+    return 1.0, 0.0, least_value(dtype), 1 - torch.finfo(dtype).eps / 2
 
 
 def _operation(
@@ -178,11 +178,11 @@ def _with_gradients(kind: str, sample: Tensor, given: Sequence[Tensor]) -> Tenso
     if not (tracing.transformed() or any(is_tracked(each) for each in given)):
         return sample
     first, second = (each.to(sample.device).expand(sample.shape) for each in (given[0], given[-1]))
-    # Only an operator keeps its gradient in an exported graph.
-    is_recorded = (is_dynamo_compiling() or tracing.exporting()) and not tracing.transformed()
-    if tracing.transformed() and not (is_dynamo_compiling() or tracing.allows_functions()):
-        is_recorded = True
-    apply = _reparameterised if is_recorded else _Reparameterised.apply
+    if tracing.transformed():  # torch.func.functionalize refuses an autograd.Function.
+        needs_operator = not (is_dynamo_compiling() or tracing.allows_functions())
+    else:  # Only an operator keeps its gradient in an exported graph.
+        needs_operator = is_dynamo_compiling() or tracing.exporting()
+    apply = _reparameterised if needs_operator else _Reparameterised.apply
     return apply(sample, first, second if kind == "beta" else None, kind)  # type: ignore[no-any-return]
 
 

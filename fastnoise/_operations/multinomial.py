@@ -280,7 +280,8 @@ def _traced(weights: Tensor, call: _Call) -> Tensor:
     result = cast(Tensor, _operator(weights, table, samples, replacement))
     if tracers:
         outcomes = result if traced.is_ordinary(weights) and not transformed() else None
-        numbers = Request(INTEGERS, call.numbers())  # Its numbers are exact too.
+        # INTEGERS serves only to pass the two numbers through the graph as integers.
+        numbers = Request(INTEGERS, call.numbers())
         notes.traced("multinomial", weights.shape, numbers, keys, table, outcomes)
     return result
 

@@ -53,9 +53,9 @@ def compare(folders: list[Path]) -> Comparison:
     for run, other in ((0, 1), (1, 0)):
         # A worker may be stopped before its first batch, and a killed run starts no more processes.
         loaders = {_WORKER.sub(r"\1", name) for name in runs[other]}
+        cut = tuple(f"{_as_rank(process)}-" for side, process, _ in result.cut if side == other)
         for name in runs[run].keys() - runs[other].keys():
-            cut = [_as_rank(process) for side, process, _ in result.cut if side == other]
-            was_cut = _as_rank(name).startswith(tuple(f"{process}-" for process in cut))
+            was_cut = _as_rank(name).startswith(cut)
             if not (was_cut or _WORKER.sub(r"\1", name) in loaders):
                 found.append(Difference(runs[run][name].stem, 1, "process", [None, None], run))
     result.difference = min(filter(None, found), key=Difference.order, default=None)
@@ -95,10 +95,12 @@ class _Reader:
 
     def line(self) -> bytes:
         """Empty at the end. A killed run's last line may be incomplete."""
-        while (line := self._file.readline()).startswith(b'{"uncovered"') and line[-1] == 10:
+        while (line := self._file.readline()).endswith(b"\n"):
+            if not line.startswith(b'{"uncovered"'):
+                return line
             if (message := self.parse(line)["uncovered"]) not in self._uncovered:
                 self._uncovered.append(message)
-        return line if line.endswith(b"\n") else b""
+        return b""
 
     def parse(self, line: bytes) -> Record:
         with contextlib.suppress(ValueError, AttributeError):
@@ -210,14 +212,14 @@ def _run_with_extra_draws(a: list[Record], b: list[Record]) -> int | None:
     x, y = a[0], b[0]
     if "draw" not in x or "draw" not in y:  # One run has ended, or has finished a batch.
         return int("draw" in y)
-    for run, (own, other) in enumerate(
-        ((a, b), (b, a))
-    ):  # A Generator's draw leaves the others be.
+    orders = (a, b), (b, a)
+    # An extra draw with a key of its own shifts no other key, so the next one may match exactly.
+    for run, (own, other) in enumerate(orders):
         if any(_is_same_noise(each, other[0]) for each in own[1 : 1 + _MOST_EXTRA]):
             return run
     scores = [
         (agreement(own[skipped:], other), -skipped, run)
-        for run, (own, other) in enumerate(((a, b), (b, a)))
+        for run, (own, other) in enumerate(orders)
         for skipped in range(1, _MOST_EXTRA + 1)
     ]
     (best, _, run), in_step = max(scores), agreement(a[1:], b[1:])

@@ -56,7 +56,7 @@ def of_processes(folder: Path) -> list[Path]:
 def prepare(folder: str) -> bool:
     """Makes the folder, and refuses one that holds another run's trace.
 
-    Returns whether this process is the first of its rank there.
+    Returns False if the same launch by `run` has already written there.
     """
     if os.path.isfile(folder):
         raise NotADirectoryError(f"{folder} is a file, and a trace needs a folder")

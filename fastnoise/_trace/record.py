@@ -106,7 +106,8 @@ def add(head: str, key: Key, outcomes: Tensor | None, at: str) -> None:
         return
     if outcomes is None and isinstance(key, tuple):
         return writer.add_draw(f'{head}[{key[0]}, {key[1]}, {key[2]}], "at": {at}}}')
-    if isinstance(key, tuple) and outcomes is not None and outcomes.is_cpu and eager():  # Usually.
+    # The same as below for an eager draw on the CPU, which is usual and must stay quick.
+    if isinstance(key, tuple) and outcomes is not None and outcomes.is_cpu and eager():
         return writer.add_draw(_line(head, key, _on_host(outcomes, _MOST_OUTCOMES), at))
     gpus = [each.device for each in (key, outcomes) if isinstance(each, Tensor) and each.is_cuda]
     with contextlib.nullcontext() if eager() else unwatched():

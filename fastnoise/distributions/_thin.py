@@ -8,7 +8,7 @@ from torch import Tensor
 from .._engine import tensors
 from .._keys.source import Generators
 from .._operations.counts import poisson
-from .._operations.gamma import beta, dirichlet, gamma, least
+from .._operations.gamma import beta, dirichlet, gamma, least_value
 from .._operations.multinomial import multinomial
 from .._torch.distributions import Size, blank, full_shape
 from . import _sampling
@@ -61,7 +61,7 @@ class Gamma(_Keyed, _Reparameterised, torch.distributions.Gamma):  # type: ignor
 
     def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
         value = gamma(self.concentration.expand(shape), generator=generator) / self.rate
-        value.detach().clamp_(min=least(value.dtype))
+        value.detach().clamp_(min=least_value(value.dtype))
         return value
 
 

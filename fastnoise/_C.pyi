@@ -101,6 +101,12 @@ winners = choose = first_refused
 def small_rows(input: Any, samples: Any, replacement: Any, /) -> tuple[int, int, int, int] | None:
     """Those steps' first arguments, if a multinomial draw is small, eager and right as it is."""
 
+def as_doubles(tensor: Any, most: int, /) -> bytes | None:
+    """A plain CPU tensor's first elements as float64s, sooner than NumPy could give them.
+
+    None unless it is contiguous, and of float32, float64 or int64.
+    """
+
 def exactly(function: Callable[..., _T], args: tuple[Any, ...], /) -> _T:
     """Calls `function(*args)` while this thread rounds to nearest and keeps subnormals."""
 

@@ -131,7 +131,8 @@ inline bool take_each(const Few<Words*, 8>& generators, u64 count, Few<Key, 8>& 
 }
 
 using Function = PyObject*(PyObject* const* args);
-Function py_configure, py_shortcut, py_small_rows, py_fill_kernel, py_randperm_kernel, py_plain_key;
+Function py_configure, py_shortcut, py_fill_kernel, py_randperm_kernel, py_plain_key;
+Function py_small_rows, py_as_doubles;
 Function py_plan, py_is_backed, py_shares_memory, py_normal_constants;
 Function py_is_eager_memory, py_cpu_fill, py_cuda_kernel, py_cuda_launch;
 

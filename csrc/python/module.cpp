@@ -144,6 +144,7 @@ PyMethodDef methods[] = {
     method<py_rows<winners>, 7>("winners"),
     method<py_rows<choose>, 7>("choose"),
     method<py_small_rows, 3>("small_rows"),
+    method<py_as_doubles, 2>("as_doubles"),
     method<py_exactly, 2>("exactly"),
     method<py_advise_huge_pages, 2>("advise_huge_pages"),
     {},

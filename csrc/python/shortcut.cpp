@@ -1,4 +1,7 @@
 // The ways into call.h: from fastnoise's own functions, and from torch's dispatcher under install.
+#include <algorithm>
+#include <cstring>
+
 #include "../cpu/categories.h"
 #include "../cpu/sort.h"
 #include "call.h"
@@ -12,6 +15,17 @@ CachedObject twister_given("twister"), exports_given("exports");
 // Anything else, such as KeyboardInterrupt, must pass.
 bool may_decline() {
   return !PyErr_Occurred() || (PyErr_ExceptionMatches(PyExc_Exception) && (PyErr_Clear(), true));
+}
+
+template <class T>
+PyObject* as_doubles(u64 address, u64 count) {
+  PyObject* bytes = PyBytes_FromStringAndSize(nullptr, Py_ssize_t(count * sizeof(double)));
+  char* const out = bytes ? PyBytes_AsString(bytes) : nullptr;
+  for (u64 i = 0; out && i < count; ++i) {
+    const double value = double(reinterpret_cast<const T*>(address)[i]);
+    std::memcpy(out + i * sizeof value, &value, sizeof value);
+  }
+  return bytes;
 }
 
 // Returns None if it declines.
@@ -119,6 +133,19 @@ PyObject* py_small_rows(PyObject* const* args) {
     if (first_refused(job) == job.rows) {
       return Py_BuildValue("KKKK", job.input, job.rows, job.n, job.size);
     }
+  }
+  return may_decline() ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyObject* py_as_doubles(PyObject* const* args) {
+  Layout t;
+  u64 most;
+  if (exchange && read(args[1], most) && is_eager() && Tensor().read(args[0], t) &&
+      t.device == kCpu && t.contiguous) {
+    const u64 count = std::min<u64>(t.count, most);
+    if (t.type == kFloat32) return as_doubles<float>(t.address, count);
+    if (t.type == kFloat64) return as_doubles<double>(t.address, count);
+    if (t.type == kInt64) return as_doubles<i64>(t.address, count);
   }
   return may_decline() ? Py_NewRef(Py_None) : nullptr;
 }

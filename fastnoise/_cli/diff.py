@@ -59,7 +59,7 @@ def diff(first: Path, second: Path) -> tuple[dict[str, Any], list[str]]:
         for each in cut
     ]
     text += [f"The traces do not cover this noise: {message}." for message in found.uncovered]
-    report = {"ok": not found.difference, **dataclasses.asdict(found), "cut": cut, "runs": runs}
+    report = {"ok": not found.difference, "runs": runs, **dataclasses.asdict(found), "cut": cut}
     return report, text
 
 
@@ -71,10 +71,10 @@ def _described(found: Difference, runs: list[str]) -> list[str]:
         pairs = zip(runs, found.records, strict=True)
         text += [f"  {run + ':':{width}} {_draw(record)}" for run, record in pairs]
     text.append(f"Likely cause: {_CAUSES[found.cause].format(run=runs[found.run or 0])}.")
-    if found.lines_parted and found.cause == "extra":
+    if found.other_lines and found.cause == "extra":
         text.append(
             "It may come as early as draw {:,}, which the runs made alike, but at {} and at"
-            " {}.".format(*found.lines_parted)
+            " {}.".format(*found.other_lines)
         )
     return text
 

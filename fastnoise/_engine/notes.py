@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._keys.source import Key, Source
 from .._torch import compilers, tracing
-from .._torch.tensors import in_memory
 from .._trace import record
 from . import library
 from .operation import Operation, Request, Scalars
@@ -32,10 +31,10 @@ def _scalars(operation: Operation, *arguments: Any) -> Scalars:
 
 def filled(tensors: Sequence[Tensor], operation: Operation, scalars: Scalars, key: Key) -> None:
     """Call it after an eager draw."""
-    first = tensors[0]
-    has_outcomes = operation.picks and len(tensors) == 1 and in_memory(first)
-    device, outcomes = None if first.is_cpu else first.device, first if has_outcomes else None
     if operation.title:
+        first = tensors[0]
+        device = None if first.is_cpu else first.device
+        outcomes = first if operation.picks and len(tensors) == 1 else None
         record.draw(operation.title, shape_of(tensors), scalars, key, device, outcomes)
 
 

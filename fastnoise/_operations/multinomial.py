@@ -44,18 +44,16 @@ class _Call(NamedTuple):
     samples: int
     replacement: bool
     key: tuple[Any, Any, Any]  # generator, seed and offset.
+    kept: list[Key] | None  # It gets the key, while a trace is on.
     zeros: bool = False  # Whether it goes on to the zero weights when the others run out.
-    kept: list[Key] | None = None  # It gets the key, while a trace is on.
 
     def draw(self, out: Tensor, operation: Operation, input: Tensor) -> None:
         fill(out, operation, (input,), *self.key, True, None, self.kept)
 
     def noted(self, weights: Tensor, result: Tensor) -> Tensor:
         if self.kept:
-            numbers, outcomes = self.numbers(), result if in_memory(result) else None
-            record.draw(
-                "multinomial", weights.shape, numbers, self.kept[0], weights.device, outcomes
-            )
+            device = None if weights.is_cpu else weights.device
+            record.draw("multinomial", weights.shape, self.numbers(), self.kept[0], device, result)
         return result
 
     def numbers(self) -> tuple[int, int]:
@@ -82,24 +80,26 @@ def multinomial(
             [0]])
     """
     samples: Any = num_samples
+    key = generator, seed, offset
+    kept: list[Key] | None = [] if tracers else None
     usual = not is_dynamo_compiling() and rows_of(generator, seed, offset) is None
     # In a small draw, Python is most of the cost.
     if usual and (rows := _C.small_rows(input, samples, replacement)):
-        if _races(samples, replacement) or tracers:
-            kept: list[Key] | None = [] if tracers else None
-            call = _Call(samples, replacement, (generator, seed, offset), False, kept)
+        if _races(samples, replacement):
+            call = _Call(samples, replacement, key, kept)
             return call.noted(input, _sample(input, samples, replacement, call.draw))
         points = WIDEST.new_empty(samples) if input.ndim == 1 else _empty(input, samples)
-        fill(points, CHOICE, (WIDEST,), generator, seed, offset, True)
+        fill(points, CHOICE, (WIDEST,), generator, seed, offset, True, None, kept)
         _C.choose(*rows, points.data_ptr(), samples, 1)
-        return points
+        return _Call(samples, replacement, key, kept).noted(input, points) if kept else points
     samples = _checks.integer("num_samples", samples, 1, 2**63 - 1)
-    return _general(input, _Call(samples, replacement, (generator, seed, offset)))
+    return _general(input, _Call(samples, replacement, key, kept))
 
 
 def ranking(weights: Tensor, samples: int, generator: Any) -> Tensor:
     """torch's draw without replacement, which goes on to the zero weights if it has to."""
-    return _general(weights, _Call(samples, False, (generator, None, 0), zeros=True))
+    call = _Call(samples, False, (generator, None, 0), [] if tracers else None, zeros=True)
+    return _general(weights, call)
 
 
 def _general(input: Tensor, call: _Call) -> Tensor:
@@ -113,12 +113,13 @@ def _general(input: Tensor, call: _Call) -> Tensor:
 
 
 def _eager(weights: Tensor, call: _Call) -> Tensor:
-    call = call._replace(kept=[]) if tracers else call
     if whole := _whole_draw(weights, call.samples, call.replacement):
         keys, device = source(*call.key), weights.device
         count = _positions(weights, call.samples, call.replacement, keys.by_row)
         whole[1](on_device(key := keys.take(count, {device}), device))
-        return call._replace(kept=[key]).noted(weights, whole[0]) if tracers else whole[0]
+        if call.kept is not None:
+            call.kept.append(key)
+        return call.noted(weights, whole[0])
     checked = _checked(weights, call.samples, call.replacement, call.zeros)
     result = _sample(checked, call.samples, call.replacement, call.draw)
     return call.noted(weights, result).to(weights.device)
@@ -226,8 +227,7 @@ def _sharded(weights: Any, call: _Call) -> Tensor:
     """Each rank samples whole rows. The rows stay where they are, and the rest is gathered."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    call = call._replace(kept=[]) if tracers else call
-    samples, replacement, key, zeros, kept = call
+    samples, replacement, key, kept, zeros = call
     mesh, rows, n = weights.device_mesh, weights.shape[:-1], weights.shape[-1]
     placements = [
         p if rows and getattr(p, "dim", 1) == 0 else Replicate() for p in weights.placements

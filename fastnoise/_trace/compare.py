@@ -25,7 +25,7 @@ class Difference:
     records: list[Record | None]  # That draw in each run, if the run has it.
     run: int | None = None  # The one that has the extra draw or process: 0 or 1.
     # If the runs drew alike from other lines before it, the first such draw's number and lines.
-    lines_parted: tuple[int, str, str] | None = None
+    other_lines: tuple[int, str, str] | None = None
 
     def order(self) -> tuple[list[float], str]:
         """A child's draws come between those that its parent made before and after starting it."""
@@ -140,7 +140,7 @@ def _compare_files(paths: list[Path], result: Comparison) -> Difference | None:
             if not _are_same(x, y):
                 ahead = [x, *first.ahead()], [y, *second.ahead()]
                 difference = _explain(name, draws + 1, ahead, unseeded)
-                difference.lines_parted = parted if parted and parted[0] > 1 else None
+                difference.other_lines = parted if parted and parted[0] > 1 else None
                 return difference
             if "end" in x:
                 return None

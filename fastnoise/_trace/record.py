@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _C
 from .._backends.capture import capture_id, lasting, outside_capture
 from .._backends.job import Key
 from .._torch.checkpoints import recomputation
 from .._torch.devices import capturing
 from .._torch.stack import users_line
+from .._torch.tensors import in_memory
 from .._torch.tracing import eager, in_compiler, unwatched
 from . import files
 from .writer import Later, Writer
@@ -30,7 +32,7 @@ _MOST_OUTCOMES = 2**16  # A draw's checksum covers its first results, up to this
 class Draw(NamedTuple):
     head: str  # The line up to the key.
     key: Key
-    outcomes: Tensor | None
+    outcomes: Tensor | bytes | None
     at: str
 
 
@@ -93,22 +95,24 @@ def draw(
     # A compiled checkpoint does not draw again, and a compiler's own draws are not the program's.
     if recomputation() or in_compiler():
         return
-    found = _head(name, shape, tuple(numbers)), key, outcomes, _quoted(users_line())
+    head, at = _head(name, shape, tuple(numbers)), _quoted(users_line())
+    values = None if outcomes is None else _readable(outcomes)
     if device is None or not capturing(device):
-        add(*found)
+        add(head, key, values, at)
     elif captured and (draws := captured.get(capture_id(device)[0])) is not None:
-        draws.append(Draw(found[0], _kept(key, None), _kept(outcomes, _MOST_OUTCOMES), found[3]))
+        draws.append(Draw(head, _kept(key, None), _kept(values, _MOST_OUTCOMES), at))
 
 
-def add(head: str, key: Key, outcomes: Tensor | None, at: str) -> None:
+def _readable(outcomes: Tensor) -> Tensor | bytes | None:
+    return _C.as_doubles(outcomes, _MOST_OUTCOMES) or (outcomes if in_memory(outcomes) else None)
+
+
+def add(head: str, key: Key, outcomes: Tensor | bytes | None, at: str) -> None:
     """Also call it for each of a graph's draws, after a replay."""
     if writer is None:
         return
-    if outcomes is None and isinstance(key, tuple):
-        return writer.add_draw(f'{head}[{key[0]}, {key[1]}, {key[2]}], "at": {at}}}')
-    # The same as below for an eager draw on the CPU, which is usual and must stay quick.
-    if isinstance(key, tuple) and outcomes is not None and outcomes.is_cpu and eager():
-        return writer.add_draw(_line(head, key, _on_host(outcomes, _MOST_OUTCOMES), at))
+    if isinstance(key, tuple) and (outcomes is None or isinstance(outcomes, bytes)):
+        return writer.add_draw(_line(head, key, outcomes, at))
     gpus = [each.device for each in (key, outcomes) if isinstance(each, Tensor) and each.is_cuda]
     with contextlib.nullcontext() if eager() else unwatched():
         arrays = _on_host(key, None), _on_host(outcomes, _MOST_OUTCOMES)
@@ -119,9 +123,12 @@ def add(head: str, key: Key, outcomes: Tensor | None, at: str) -> None:
 
 
 def _line(head: str, key: Any, outcomes: Any, at: str) -> str:
-    words = list(key) if isinstance(key, tuple) else key.view("uint64").tolist()
-    field = "" if outcomes is None else f' "outcomes": {zlib.crc32(outcomes.astype("<f8"))},'
-    return f'{head}{words},{field} "at": {at}}}'
+    """The key is a tuple or an array, and the outcomes are an array or the bytes of float64s."""
+    words = [*key] if isinstance(key, tuple) else key.view("uint64").tolist()
+    if outcomes is None:
+        return f'{head}{words}, "at": {at}}}'
+    checksum = zlib.crc32(outcomes if isinstance(outcomes, bytes) else outcomes.astype("<f8"))
+    return f'{head}{words}, "outcomes": {checksum}, "at": {at}}}'
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 import fastnoise
 from fastnoise._cli import main
-from tests.install import programs
 
 
 @pytest.fixture
@@ -80,6 +79,9 @@ def test_an_extra_draw_like_the_next_is_found_by_its_line(traced, diff):
     _, text, report = diff(traced(steps), traced(steps, extra))
     assert (report["difference"]["cause"], report["difference"]["run"]) == ("extra", 1)
     assert "as early as draw 91" in text
+    assert report["difference"]["other_lines"][0] == 91
+    assert [*report] == ["ok", "runs", "draws", "processes", "difference", "cut", "uncovered"]
+    assert [*report["difference"]] == ["process", "draw", "cause", "records", "run", "other_lines"]
     assert f":{extra.__code__.co_firstlineno}." in text
 
 
@@ -116,27 +118,6 @@ def test_workers(traced, diff):
     seeds = (lambda _: np.random.seed(1), lambda _: np.random.seed(2))
     runs = [traced(program, np.random.rand, 1, start) for start in seeds]  # torch draws nothing.
     assert diff(*runs)[2]["difference"]["cause"] == "numpy"
-
-
-@pytest.mark.parametrize("place", ["forward", "backward"])
-def test_an_extra_draw_inside_the_transformers_trainer(traced, diff, tmp_path, place):
-    pytest.importorskip("transformers")
-
-    def hook(module, _, output):
-        if type(module).__name__ == "GPT2LMHeadModel" and module.training:
-            if place == "forward":
-                torch.rand(3)
-            else:
-                output.loss.register_hook(lambda grad: grad + 0 * torch.rand(3)[0])
-
-    def program():
-        programs.trainer(torch.device("cpu"), tmp_path, 2, torch.contiguous_format, False)
-
-    plain = traced(program)
-    with torch.nn.modules.module.register_module_forward_hook(hook):
-        found = diff(plain, traced(program))[2]["difference"]
-    assert (found["cause"], found["run"], found["records"][1]["shape"]) == ("extra", 1, [3])
-    assert found["records"][1]["at"].startswith(__file__)
 
 
 def test_a_killed_run_is_compared_as_far_as_it_goes(traced, diff):

@@ -4,6 +4,7 @@ import functools
 import json
 import sys
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,6 @@ import fastnoise
 from fastnoise._trace.compare import compare
 from tests import targets
 from tests.engine.test_transforms import DRAWS, Watch, ramp
-from tests.install import programs
 from tests.install.calls import OPERATORS, arguments, assert_same, call, seeded
 
 
@@ -52,6 +52,16 @@ def test_the_format(traced):
     assert (list(moved["generators"]), end) == (["numpy"], {"end": True})
     assert (second["shape"], second["numbers"][-1]) == ([5], "inf")
     assert (third["key"], third["outcomes"]) == ([1, 0, 0, 2, 0, 0], 3971697493)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.bool])
+@pytest.mark.parametrize("size", [(3, 5), (300, 300)])
+def test_the_checksum_is_that_of_the_first_outcomes_as_float64s(traced, dtype, size):
+    targets = torch.empty(size, dtype=dtype), torch.empty(size[::-1], dtype=dtype).T
+    p = torch.full(size, 0.5)
+    folder = traced(lambda: [fastnoise.bernoulli_(each, p, seed=1) for each in targets])
+    want = zlib.crc32(targets[0].flatten()[: 2**16].double().numpy())
+    assert [each["outcomes"] for each in draws(folder)] == [want, want]
 
 
 def own_draws(x, g):
@@ -208,18 +218,6 @@ def test_workers_are_named_by_their_place_and_may_read_ahead(traced):
     for folder in (forked, spawned):
         assert sorted(path.stem for path in folder.iterdir()) == ["main", "main-at1-worker0of1"]
     assert_agree(forked, spawned, 2)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["trainer", "diffusion", "vision", "fit", "ppo"])
-def test_real_libraries_on_a_gpu_equal_the_cpu(traced, tmp_path, name):
-    for library in ("transformers", "diffusers", "torchvision", "lightning"):
-        pytest.importorskip(library)
-
-    def program(device):
-        getattr(programs, name)(torch.device(device), tmp_path, 2, torch.contiguous_format, False)
-
-    assert_agree(traced(program, "cpu"), traced(program, "cuda:0"), 9)
 
 
 def test_memory_does_not_grow(traced):

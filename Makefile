@@ -16,20 +16,25 @@ PIP := -m pip install --quiet --no-compile
 PYTEST_ARGUMENTS := -m pytest -q -n auto --dist worksteal
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python $(PYTEST_ARGUMENTS)
 SIMULATE := OMP_WAIT_POLICY=passive $(BIN)/python tools/simulate_gpu.py
+TRY_SIMULATION := $(SIMULATE) -c "import torch; torch.ones(1, device='cuda').item()"
 # pip compiles no bytecode here, so each import of torch would otherwise compile it afresh.
 unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
-.PHONY: demo test simulated-test lint cpu-check matrix-check package-check torch-check gpu-check gpu-tune
-.PHONY: docs bench host-time instructions quality wheels linux-check aarch64-check windows-check
+.PHONY: demo test simulated-gpu simulated-test lint docs cpu-check matrix-check package-check
+.PHONY: torch-check gpu-check gpu-tune
+.PHONY: bench host-time instructions quality wheels linux-check aarch64-check windows-check
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
 
 test: $(EXTENSION) $(VENV)/test build/nvrtc12
 	$(PYTEST) -m "not (gpu or cross or matrix)"
-	if $(SIMULATE) -c "import torch; torch.ones(1, device='cuda').item()"; \
-	then $(MAKE) --no-print-directory simulated-test; else $(PYTEST) -m gpu; fi
+	if $(TRY_SIMULATION); then $(MAKE) --no-print-directory simulated-test; else $(PYTEST) -m gpu; fi
+
+# Builds the simulated GPU, and fails where it cannot run.
+simulated-gpu: $(EXTENSION) $(VENV)/test
+	$(TRY_SIMULATION)
 
 # The GPU tests on the simulated GPU. Those of the kernels themselves have them interpreted.
 simulated-test: $(EXTENSION) $(VENV)/test

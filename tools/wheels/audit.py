@@ -64,7 +64,7 @@ def main():
     sources = output("git", "ls-files", "fastnoise", "csrc").split()
     with tarfile.open(sdist) as archive:
         assert not set(sources) - {name.partition("/")[2] for name in archive.getnames()}
-    cpu_only = tuple(f"csrc/{name}/" for name in ("cpu", "python", "replay"))
+    cpu_only = tuple(f"csrc/{name}/" for name in ("cpu", "plan", "python", "replay"))
     needed = {
         name.replace("csrc/", "fastnoise/_csrc/")
         for name in sources
@@ -75,7 +75,7 @@ def main():
         extension = "fastnoise/_C.pyd" if tag.startswith("win") else "fastnoise/_C.abi3.so"
         with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
             files = {name for name in archive.namelist() if ".dist-info/" not in name}
-            assert files == needed | {extension}, files ^ needed
+            assert files == needed | {extension}, files ^ (needed | {extension})
             (about,) = (name for name in archive.namelist() if name.endswith("/WHEEL"))
             assert f"Tag: cp310-abi3-{tag}\n" in archive.read(about).decode()
             check = {"man": linux, "win": windows, "mac": macos}[tag[:3]]

@@ -6,10 +6,13 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 pytest.importorskip("triton")
+
+import triton
 
 import fastnoise
 from benchmarks import sass
@@ -57,6 +60,10 @@ def test_every_variant_fits_its_gpu_and_spills_nothing(arch, variant):
         assert program.metadata.shared <= SHARED_BYTES[arch], kernel
 
 
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="Triton 3.6's interpreter cannot run a loop with this NumPy",
+)
 def test_they_agree_with_the_chunks_in_tritons_interpreter():
     command = [sys.executable, "-m", "tests.backends.in_tritons_interpreter"]
     environment = os.environ | {"TRITON_INTERPRET": "1"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
 from torch.nn import functional
 
 import fastnoise
@@ -243,6 +243,8 @@ def test_tensors_without_values_are_as_with_torch_and_take_no_key(device):
         return found
 
     want = outcomes()
+    if want["_standard_gamma"] is UnsupportedOperatorException:  # torch 2.11 cannot fake it.
+        want |= dict.fromkeys(["_standard_gamma", "_standard_gamma.out"], want["poisson"])
     fastnoise.install(strict=True)
     got, state = seeded(outcomes)
     assert got == want

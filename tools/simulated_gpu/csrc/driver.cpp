@@ -97,6 +97,10 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUresult(cudaThreadExchangeStreamCaptureMode((cudaStreamCaptureMode*)mode));
 }
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return CUresult(cudaStreamIsCapturing(stream, (cudaStreamCaptureStatus*)status));
+}
+
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, cudaStreamCaptureStatus* status,
                                    unsigned long long* id) {
   return CUresult(cudaStreamGetCaptureInfo(stream, status, id));

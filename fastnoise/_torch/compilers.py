@@ -21,7 +21,7 @@ _SETTINGS = (
     "torch._inductor.config:unsafe_marked_cacheable_functions",
 )
 # Part of the key of each graph on disk. Change it whenever a draw is traced differently.
-_CACHE_KEY = {"torch.ops.higher_order.with_effects": "fastnoise 2"}
+_CACHE_KEY = {"torch.ops.higher_order.with_effects": "fastnoise 3"}
 
 _stateful: list[Any] = []  # The operators that `run_once` has been told of.
 _twins: dict[Any, Any] = {}
@@ -91,8 +91,8 @@ def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
     configure_compiler()
     from torch._functorch import config
 
-    if torch.__version__ < "2.16" and (lowering := sys.modules.get("torch._inductor.lowering")):
-        _keep_order(lowering, operator)
+    if lowering := sys.modules.get("torch._inductor.lowering"):
+        _register_lowering(lowering, operator)
     meta = traceback.current_meta
     before = meta.get("recompute")
     regional = meta.get("custom", {}).get("_region_activation_memory_budget")
@@ -112,19 +112,30 @@ def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
             meta["recompute"] = before
 
 
-def _keep_order(lowering: Any, operator: Any) -> None:
-    """Before torch 2.16, Inductor mislays the order of effects, and swaps them to save memory."""
-
+def _register_lowering(lowering: Any, operator: Any) -> None:
     def lower(*args: Any, **kwargs: Any) -> Any:
         graph = lowering.V.graph
+        _hide_tokens(graph.current_node)
         first = len(graph.operations)
         result = lowering.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
-        if before := graph.effectful_ops.get(private(_EFFECT, _FEATURE)):
+        # Before torch 2.16, Inductor mislays the order of effects, and swaps them to save memory.
+        before = graph.effectful_ops.get(private(_EFFECT, _FEATURE))
+        if before and torch.__version__ < "2.16":
             for each in graph.operations[first:]:
                 graph.additional_buffer_deps[each.get_operation_name()].add(before.get_name())
         return result
 
     lowering.lowerings[operator] = lower
+
+
+def _hide_tokens(node: Any) -> None:
+    """The tokens that order effects are empty CPU tensors, which the compiled code never makes.
+
+    torch 2.16 takes them for a second device, and would leave the draw out of its CUDA graphs.
+    """
+    if node.target is torch.ops.higher_order.with_effects:
+        node.args[0].meta["val"] = token = torch.empty(0, device="meta")
+        node.meta["val"] = token, *node.meta["val"][1:]
 
 
 def _choose_kept(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

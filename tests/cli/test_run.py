@@ -151,8 +151,8 @@ def test_bad_usage(python, arguments, capsys):
 
 
 def test_a_console_script_runs(python):
-    status, output, _ = run("pytest", "--version")
-    assert (status, output.split()[0]) == (0, "pytest")
+    status, output, _ = run("fastnoise", "diff", "--help")
+    assert (status, output.split()[:3]) == (0, ["usage:", "fastnoise", "diff"])
 
 
 SEEDED = """

@@ -75,7 +75,7 @@ WAYS = {
     "checkpointed": checkpointed,
     "selective": selective,
     "watched": counted_in_forward,
-    "compiled": functools.partial(torch.compile, fullgraph=True),
+    "inductor": functools.partial(torch.compile, fullgraph=True),
     "compiled checkpoint": lambda function: torch.compile(
         checkpointed(function), backend="aot_eager", fullgraph=True, dynamic=True
     ),
@@ -142,7 +142,7 @@ def test_without_dropout_it_is_torchs_kernel(installed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", ["eager", "checkpointed", "compiled"])
+@pytest.mark.parametrize("way", ["eager", "checkpointed", "inductor"])
 def test_torchs_attention_warns_and_takes_the_key(way):
     fastnoise.install()
     block = WAYS[way](lambda x: attend(x, x, x))

@@ -45,7 +45,7 @@ MACHINES = {
 }
 PACKAGES = ["expecttest", "mpmath", "numpy", "pip", "psutil", "pytest", "scipy", "tqdm"]
 # The simulated GPUs and Inductor need a compiler, and the largest tensor 10 GB.
-CHOSEN = "not (sm90 or inductor or 2_to_the_32)"
+CHOSEN = "not (sm90 or inductor or warm_start or 2_to_the_32)"
 NEOVERSE_N1 = """processor : {}
 Features : fp asimd
 CPU implementer : 0x41

@@ -91,11 +91,11 @@ def _store(operands, space, policy, count, kind):
     return run
 
 
-@opcode("atom.global.gpu.relaxed.add(?:.v([24]))?.f32")
-def _atomic_add(operands, count):
+@opcode("(atom|red).global.gpu.relaxed.add(?:.v([24]))?.f32")
+def _atomic_add(operands, kind, count):
     """Inductor uses it for an embedding's gradient. Threads with one address take turns."""
-    destination, place, source = operands.expect(3)
-    writers = [operands.writer(name, "f32") for name in _vector(destination, count)]
+    *results, place, source = operands.expect(3 if kind == "atom" else 2)
+    writers = [operands.writer(name, "f32") for each in results for name in _vector(each, count)]
     readers = [operands.reader(name, "f32") for name in _vector(source, count)]
     address, width = operands.address(place), 4 * len(readers)
 
@@ -110,7 +110,7 @@ def _atomic_add(operands, count):
             sums = (old[who] + terms[who]).ravel().view(f"V{width}")
             scatter(threads, "global", who, addresses[who], sums)
             waiting = np.setdiff1d(waiting, who)
-        for write, column in zip(writers, old.T.copy(), strict=True):
+        for write, column in zip(writers, old.T.copy(), strict=False):  # `red` has no result.
             write(threads, column)
 
     return run

@@ -220,7 +220,9 @@ def test_exported():
 
 
 def on_gpu(test):
-    return pytest.mark.gpu(pytest.mark.kernels(test))
+    reason = "the fast simulation has no flash kernels"
+    unless_fast = pytest.mark.skipif(simulated_gpu.MODE == "fast", reason=reason)
+    return pytest.mark.gpu(pytest.mark.kernels(unless_fast(test)))
 
 
 @contextlib.contextmanager

@@ -514,8 +514,6 @@ class Writer {
     typename TypesOf<Op, dtype>::Constant c[kHighest + 1];  // A copy that `out` cannot alias.
     if constexpr (Op::kWords != 0) memcpy(c, draw_.integers, sizeof draw_.integers);
     else memcpy(c, c_, sizeof c);
-    // It has this value already, but clang lifts the branch out of the loop only if it can see so.
-    if constexpr (std::is_base_of_v<Round, Op>) c[Round::kIsFloat16] = dtype == kFloat16;
     if constexpr (dtype == kFloat16) {
       alignas(64) u16 half[kBatch];
       alignas(64) float y[kBatch];

@@ -3,7 +3,6 @@
 python -m benchmarks.tracing
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import fastnoise
-from benchmarks.report import table
+from benchmarks.report import duration, table
 
 TURNS, CALLS = 21, 1000
 
@@ -66,9 +65,8 @@ def main():
                 (seconds(function, None), seconds(function, tempfile.mkdtemp(dir=folder)))
                 for _ in range(TURNS)
             ]
-            plain = statistics.median(off for off, _ in turns)
-            added = statistics.median(on - off for off, on in turns)
-            lines.append([name, f"{plain * 1e6:.1f} µs", f"{added * 1e6:.1f} µs"])
+            plain, added = [off for off, _ in turns], [on - off for off, on in turns]
+            lines.append([name, duration(plain), duration(added)])
         print(table(["Call under `install`", "With no trace", "A trace adds"], lines))
         print(f"diff took {diff_seconds(Path(folder), 10**6):.1f} s.")
 

@@ -1,9 +1,10 @@
 """Records the imported fastnoise in a new folder here, which test_release.py then holds to.
 
 Run it at each release, from tests/, on the oldest supported torch (whose files newer ones open),
-with the release's build first on the path:
+with the release's build first on the path. The second command adds the programs that need a GPU.
 
     PYTHONPATH=path/to/the/release python -m release.record
+    PYTHONPATH=path/to/the/release python ../tools/simulate_gpu.py -m release.record
 """
 
 import functools
@@ -19,6 +20,7 @@ import torch
 import fastnoise
 
 from . import installed_layers, interface, more_draws, variates  # noqa: F401  They add to the tables.
+from .on_gpu import GPU_PROGRAMS, gpu_results
 from .programs import PROGRAMS, results
 from .saved import SAVED, picklable_by_name, reopen
 
@@ -56,7 +58,7 @@ def as_json(sections):
     return "{\n" + ",\n".join(parts) + "\n}\n"
 
 
-def main():
+def record_cpu(folder):
     names = list(interface.public_names())
     files = {name: dump(name, make()) for name, (make, _) in SAVED.items()}
     by_name = {n: pkgutil.resolve_name(n) for n in names if picklable_by_name(n)}
@@ -70,12 +72,25 @@ def main():
         # What each does when it is loaded, which for a sampler is not quite what the original does.
         "saved": {name: results(functools.partial(reopen, name, files[name])) for name in SAVED},
     }
-    folder = Path(__file__).parent / fastnoise.__version__
     folder.mkdir()  # A record is never made again.
     (folder / "record.json").write_text(as_json(record), "utf-8")
     with zipfile.ZipFile(folder / "saved.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in files.items():
             archive.writestr(name, data)
+
+
+def record_gpu(folder):
+    record = {
+        "versions": {"fastnoise": fastnoise.__version__, "torch": torch.__version__},
+        "programs": {name: gpu_results(name) for name in GPU_PROGRAMS},
+    }
+    with (folder / "gpu.json").open("x", encoding="utf-8") as file:
+        file.write(as_json(record))
+
+
+def main():
+    folder = Path(__file__).parent / fastnoise.__version__
+    (record_gpu if torch.cuda.is_available() else record_cpu)(folder)
     print(f"Recorded {fastnoise.__file__} in {folder}")
 
 

@@ -10,22 +10,35 @@ from pathlib import Path
 import pytest
 import torch
 
-from . import installed_layers, interface, more_draws, variates  # noqa: F401  They add to the tables.
-from .programs import PROGRAMS, results
+from . import installed_layers, interface, more_draws, programs, variates
+from .on_gpu import gpu_results
+from .programs import PROGRAMS, position_of_torch, results
 from .saved import reopen
 
-RECORDS = {
-    path.parent: json.loads(path.read_text("utf-8"))
-    for path in sorted(Path(__file__).parent.glob("*/record.json"))
+
+def records(name):
+    paths = sorted(Path(__file__).parent.glob(f"*/{name}.json"))
+    return {path.parent: json.loads(path.read_text("utf-8")) for path in paths}
+
+
+RECORDS = records("record")
+# These put tensors or a torch.Generator on the CPU, whatever the default device.
+NEED_THE_CPU = {
+    "checkpoint",
+    "each_fallback_takes_one_key",
+    "installed",
+    "installed_lstm",
+    "patch_with_a_torch_generator",
 }
 each_release = pytest.mark.parametrize("folder", RECORDS, ids=lambda folder: folder.name)
 
 
-def each(section):
+def each(section, records=RECORDS, skip=()):
     cases = [
         pytest.param(folder, name, want, id=f"{folder.name}-{name}")
-        for folder, record in RECORDS.items()
+        for folder, record in records.items()
         for name, want in record[section].items()
+        if name not in skip
     ]
     assert cases
     return pytest.mark.parametrize(("folder", "name", "want"), cases)
@@ -66,6 +79,31 @@ def test_operators_take_the_same_arguments(folder, name, want):
 @each("programs")
 def test_programs_give_the_same_results(folder, name, want):
     assert_same(results(PROGRAMS[name]), want)
+
+
+@pytest.mark.gpu
+@each("programs", {folder: RECORDS[folder] for folder in records("gpu")}, skip=NEED_THE_CPU)
+def test_so_they_do_with_a_gpu_as_the_default_device(folder, name, want, monkeypatch):
+    def on_cpu(function):
+        def call(*args):
+            with torch.device("cpu"):
+                return function(*args)
+
+        return call
+
+    for module in (programs, installed_layers, more_draws, variates):
+        monkeypatch.setattr(module, "position_of_torch", on_cpu(position_of_torch))
+    monkeypatch.setattr(programs, "_plain", on_cpu(programs._plain))
+    torch.manual_seed(2024)
+    with torch.device("cuda"):
+        got = results(PROGRAMS[name])
+    assert_same(got, want)
+
+
+@pytest.mark.gpu
+@each("programs", records("gpu"))
+def test_programs_for_a_gpu_give_the_same_results(folder, name, want):
+    assert_same(gpu_results(name), want)
 
 
 @each("saved")

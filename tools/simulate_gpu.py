@@ -70,7 +70,7 @@ def build() -> Path:
             compile_library(
                 "operators.so",
                 *(sources / "operators.cpp", f"-I{torch}/include", f"-L{torch}/lib"),
-                *("-lc10", "-ltorch_cpu", "libcuda.so.1"),
+                *("-lc10", "-ltorch_cpu", "-ltorch_cuda", "libcuda.so.1"),
             )
     return folder
 

@@ -112,6 +112,76 @@ def test_waiting_invalidates_a_capture():
     assert "previous error during capture" in errors
 
 
+def python(code, **variables):
+    options = {"env": os.environ | variables, "text": True}
+    return subprocess.check_output([sys.executable, "-c", code], **options).split()
+
+
+def test_torchs_unbounded_integers_are_a_cards():
+    """The words are those of Random123's first known answer, whose key and counter are zero."""
+    x, graph = torch.empty(2, dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.random_(-(2**63), None)
+    for draw in (lambda: x.random_(-(2**63), None), graph.replay):
+        torch.manual_seed(0), x.zero_(), draw()
+        assert x[0] == 0x6627E8D5_E169C58D
+        assert torch.cuda.default_generators[0].get_offset() == 4
+    torch.manual_seed(0)
+    assert x.random_(1000)[0] == 0x6627E8D5 % 1000
+    # The second device has 2048 threads, so there the first thread also writes element 2048.
+    assert torch.empty(2049, dtype=torch.int64, device="cuda:1").random_()[-1] == 0x3C57AC4C9B00DBD8
+
+
+@pytest.mark.parametrize("draw", [functional.dropout, torch.rand_like])
+def test_torchs_draws_follow_the_gpus_generator_alone(draw):
+    x, graph = torch.ones(99, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = draw(x), draw(x)
+    torch.manual_seed(0), torch.cuda.manual_seed(1)
+    first, second = draw(x), draw(x)
+    assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
+    torch.manual_seed(1), graph.replay()
+    assert torch.equal(torch.stack(captured), torch.stack([first, second]))
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot read a state during a capture")
+def test_a_state_that_is_restored_inside_a_capture_repeats_the_noise():
+    x, graph = torch.ones(99, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with torch.random.fork_rng(devices=[0]):
+            first = torch.rand_like(x)
+        second = torch.rand_like(x)
+    graph.replay()
+    assert torch.equal(first, second)
+
+
+def test_only_the_visible_devices_count_also_once_cuda_has_started():
+    code = """if True:
+        import os, torch
+        os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+        before, x = torch.cuda.device_count(), torch.ones(1, device="cuda")
+        print(before, torch.cuda.device_count())
+        print(torch.cuda.get_device_properties(0).multi_processor_count)"""
+    assert python(code, SIMULATED_GPU_MULTIPROCESSORS="3,5") == ["1", "1", "5"]
+
+
+def test_a_process_waits_for_autograds_thread_before_it_exits():
+    """That thread often frees the callback after backward has returned, which here takes time."""
+    code = """if True:
+        import hashlib, torch
+        class Slow:
+            def __call__(self):
+                pass
+            def __del__(self):
+                hashlib.pbkdf2_hmac("sha256", b"", b"", 10**6)
+                print("freed")
+        x = torch.ones(1, device="cuda", requires_grad=True)
+        x.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(Slow()))
+        x.sum().backward()"""
+    assert python(code) == ["freed"]
+
+
 def with_gradients(function, device, *inputs):
     leaves = [each.to(device).requires_grad_() for each in map(torch.clone, inputs)]
     result = function(*leaves)

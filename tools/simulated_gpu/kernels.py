@@ -18,15 +18,9 @@ class _Driver(StandInDriver):
     """The preloaded library keeps the contexts and streams, which torch's runtime calls share."""
 
     def __init__(self) -> None:
-        def attribute(device: int, which: int) -> int:
-            native.library.cuDeviceGetAttribute(ctypes.byref(out := ctypes.c_int()), which, device)
-            return out.value
-
-        native.library.cuDeviceGetCount(ctypes.byref(count := ctypes.c_int()))
-        devices = [
-            ((attribute(d, 75), attribute(d, 76)), attribute(d, 16)) for d in range(count.value)
-        ]
-        super().__init__(devices, _decode)
+        # The library answers for the devices' attributes, and knows which devices are visible.
+        device = divmod(native.library.simulated_arch(), 10), 0
+        super().__init__([device] * native.library.simulated_devices(), _decode)
         self._initialised = True
         self._running = threading.RLock()
 

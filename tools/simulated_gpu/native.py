@@ -10,6 +10,8 @@ from .shim import Result
 
 _Run, _Visit = ctypes.CFUNCTYPE(c_int, c_long), ctypes.CFUNCTYPE(None, c_size_t, c_size_t)
 _SIGNATURES = {  # The result, and then the parameters.
+    "devices": [c_int],
+    "arch": [c_int],
     "launches": [c_long],
     "waits": [c_long],
     "count_launch": [None],
@@ -19,6 +21,7 @@ _SIGNATURES = {  # The result, and then the parameters.
     "hold": [None, c_void_p],
     "defers": [c_bool, c_void_p],
     "submit": [None, c_void_p, _Run, c_long],
+    "wait_for_autograd": [None],
     "each_allocation": [None, c_int, _Visit],
     "set_handler": [None, c_char_p, c_void_p],
 }

@@ -1,5 +1,6 @@
 """Makes torch's operators run on the simulated GPUs."""
 
+import atexit
 import ctypes
 import os
 from typing import Any
@@ -16,6 +17,7 @@ def attach(torch: Any) -> None:
 
     cuda_only.register()
     operators().simulated_register_operators()
+    atexit.register(native.library.simulated_wait_for_autograd)
 
     # There is no cuDNN, NCCL or NVML. Without NVML, counting the devices would forbid a fork.
     torch.backends.cudnn.enabled = False

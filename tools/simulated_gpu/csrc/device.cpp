@@ -5,8 +5,12 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <string>
 
 namespace simulated {
@@ -27,7 +31,43 @@ size_t used[kDevices], next_offset[kDevices];
   setenv("PYTHONPATH", path && *path ? (std::string(folder) + ":" + path).c_str() : folder, true);
 }
 
+// The numbers in a variable of the environment, up to the first entry that is not one.
+std::vector<int> numbers_in(const char* variable, const char* otherwise) {
+  std::istringstream text(getenv(variable) ? getenv(variable) : otherwise);
+  std::vector<int> numbers;
+  for (int number; text >> number; text.ignore()) numbers.push_back(number);
+  return numbers;
+}
+
+const std::vector<int>& visible_devices() {
+  static const auto& visible = *new std::vector<int>([] {
+    auto listed = numbers_in("CUDA_VISIBLE_DEVICES", "0,1");
+    const auto is_invalid = [](int device) { return device < 0 || device >= kDevices; };
+    listed.erase(std::ranges::find_if(listed, is_invalid), listed.end());
+    listed.resize(std::min<size_t>(listed.size(), kDevices));
+    return listed;
+  }());
+  return visible;
+}
+
+bool is_autograd_running() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string number, name, state;
+    std::ifstream(thread.path() / "stat") >> number >> name >> state;
+    if (name.starts_with("(pt_autograd") && state != "S") return true;
+  }
+  return false;
+}
+
 }  // namespace
+
+int device_count() { return int(visible_devices().size()); }
+
+int multiprocessors(int device) {
+  static const auto& counts =
+      *new std::vector<int>(numbers_in("SIMULATED_GPU_MULTIPROCESSORS", "2,1"));
+  return counts.at(visible_devices().at(device));
+}
 
 Context contexts[kDevices] = {{0}, {1}};
 std::atomic<long> launches, waits;
@@ -142,7 +182,7 @@ int device_attribute(int attribute, int device) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return kArch / 10;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return kArch % 10;
-    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return kMultiprocessors[device];
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return multiprocessors(device);
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
     case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
@@ -172,6 +212,8 @@ int device_attribute(int attribute, int device) {
 using namespace simulated;
 extern "C" {
 
+int simulated_devices() { return kDevices; }
+int simulated_arch() { return kArch; }
 long simulated_launches() { return launches; }
 long simulated_waits() { return waits; }
 void simulated_count_launch() { ++launches; }
@@ -188,6 +230,13 @@ int simulated_device_of_stream(void* stream) {
 
 void simulated_submit(void* stream, int (*run)(long), long argument) {
   stream_of(stream).submit([=] { return run(argument); });
+}
+
+// After a backward pass, autograd's thread for a GPU still has Python objects to free. If Python is
+// exiting by then, it kills that thread, which aborts the process. Call this first, without the GIL.
+void simulated_wait_for_autograd() {
+  do std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  while (is_autograd_running());
 }
 
 void simulated_each_allocation(int device, void (*visit)(uintptr_t, size_t)) {

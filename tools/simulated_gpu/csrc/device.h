@@ -14,8 +14,14 @@
 namespace simulated {
 
 constexpr int kDevices = 2, kArch = 90;
-constexpr int kMultiprocessors[kDevices] = {2, 1};  // They differ, so launches do too.
 constexpr size_t kMemoryBytes = size_t(8) << 30, kMostSharedBytes = 227 << 10;
+
+// How many of the devices CUDA_VISIBLE_DEVICES shows. As with CUDA, it is read once, at the start.
+int device_count();
+inline bool is_device(int device) { return 0 <= device && device < device_count(); }
+// By default 2 and 1, so that the devices' launches differ. The variable
+// SIMULATED_GPU_MULTIPROCESSORS may list other numbers.
+int multiprocessors(int device);
 
 // Nothing is mapped at a device address, so the host crashes if it reads one, as it would with a
 // GPU. Each device has a range of addresses, and the bytes themselves lie kToHost higher.

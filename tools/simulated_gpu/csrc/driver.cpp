@@ -27,8 +27,6 @@ CUresult in_python(const char* name, Arguments... arguments) {
   return reinterpret_cast<CUresult (*)(Arguments...)>(found->second)(arguments...);
 }
 
-bool is_device(CUdevice device) { return 0 <= device && device < kDevices; }
-
 }  // namespace
 
 extern "C" {
@@ -39,7 +37,7 @@ void simulated_set_handler(const char* name, void* handler) { handlers[name] = h
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* out) { return give(out, CUDA_VERSION); }
-CUresult cuDeviceGetCount(int* out) { return give(out, kDevices); }
+CUresult cuDeviceGetCount(int* out) { return give(out, device_count()); }
 CUresult cuCtxGetCurrent(CUcontext* out) { return give(out, this_thread().context()); }
 CUresult cuCtxSetCurrent(CUcontext context) { return give(&this_thread().context(), context); }
 

@@ -3,8 +3,7 @@
 //    layouts, allocations, waits, launch counts and generator offsets.
 // 2. torch's CPU kernel computes the values, on CPU tensors that alias the device's memory. If the
 //    stream is captured or held, that step is what is recorded.
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Context.h>
+#include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
@@ -14,6 +13,7 @@
 #include <set>
 
 #include "device.h"
+#include "draws.h"
 
 namespace simulated {
 namespace {
@@ -22,7 +22,6 @@ using at::Tensor;
 using c10::DispatchKey;
 using c10::IValue;
 using c10::OperatorHandle;
-using Stack = std::vector<IValue>;
 
 IValue map_tensors(const IValue& value, const std::function<Tensor(const Tensor&)>& change) {
   if (value.isTensor()) return value.toTensor().defined() ? IValue(change(value.toTensor())) : value;
@@ -82,8 +81,12 @@ Stack call_cpu_kernel(const OperatorHandle& op, Stack stack) {
 }
 
 // Some CPU kernels refuse the 16-bit types that a GPU's take. Those are given float32 copies.
-Stack compute(const OperatorHandle& op, const Stack& arguments) {
+Stack compute(const OperatorHandle& op, Stack arguments, const std::optional<Draw>& draw) {
   const AsOnDevice guard;
+  if (draw) {
+    if (const auto results = draw->results(op.schema(), arguments)) return *results;
+    draw->seed(op.schema(), arguments);
+  }
   const auto is_16_bit = [](const Tensor& t) { return t.is_floating_point() && t.itemsize() == 2; };
   const auto given = tensors_in(arguments);
   try {
@@ -93,20 +96,6 @@ Stack compute(const OperatorHandle& op, const Stack& arguments) {
   }
   const auto widen = [&](const Tensor& t) { return is_16_bit(t) ? t.to(at::kFloat) : t; };
   return call_cpu_kernel(op, map_tensors(arguments, widen));
-}
-
-// torch's own draws follow the seed and offset of the GPU's generator, but are not a GPU's values.
-at::Generator cpu_generator_for(const Stack& arguments, c10::Device device, bool capturing) {
-  static std::atomic<uint64_t> captured_draws;
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  for (const IValue& value : arguments) {
-    if (value.isGenerator()) generator = value.toGenerator();
-  }
-  const bool has_offset = !capturing && generator.device().is_cuda();
-  const uint64_t state = has_offset ? generator.current_seed() * 0x9E3779B97F4A7C15 +
-                                          generator.get_offset()
-                                    : ++captured_draws;
-  return at::detail::createCPUGenerator((state * 0xD1342543DE82EF95 >> 32) + 1);
 }
 
 // Whether a dry run failed only because it is one: it read back zeros, or needed a library.
@@ -174,10 +163,8 @@ class StandIn final : public c10::OperatorKernel {
     const c10::DeviceGuard current(device);
     const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
     Stream& stream = stream_of(cuda.getStream(device).native_handle());
-    std::optional<at::Generator> generator;  // Read before the dry run moves the GPU's.
-    if (op.hasTag(at::Tag::nondeterministic_seeded)) {
-      generator = cpu_generator_for(arguments, device, stream.capture());
-    }
+    std::optional<Draw> draw;
+    if (op.hasTag(at::Tag::nondeterministic_seeded)) draw.emplace(arguments, device);
     std::optional<Stack> results = dry_run(op, keys, arguments, stream.capture());
     if (!results && !this_thread().dry_run_read_back) {
       for (const Tensor& tensor : inputs) {
@@ -191,16 +178,15 @@ class StandIn final : public c10::OperatorKernel {
       // A real launch takes a scalar on the host by value.
       return tensor.is_cpu() && stream.defers() ? copy(tensor) : cpu_alias(tensor);
     });
-    for (size_t i = 0; i < on_cpu.size(); ++i) {
-      if (on_cpu[i].isDevice()) on_cpu[i] = c10::Device(at::kCPU);
-      if (generator && op.schema().arguments()[i].name() == "generator") on_cpu[i] = *generator;
+    for (IValue& value : on_cpu) {
+      if (value.isDevice()) value = c10::Device(at::kCPU);
     }
-    if (!stream.defers()) return adopt(results, inputs, on_cpu, device, /*write=*/true);
+    if (!stream.defers()) return adopt(results, inputs, on_cpu, draw, device, /*write=*/true);
 
-    if (!results) results = adopt(results, inputs, map_tensors(on_cpu, copy), device, false);
-    stream.submit([op = on_cpu_, on_cpu, outputs = map_tensors(*results, cpu_alias)] {
+    if (!results) results = adopt(results, inputs, map_tensors(on_cpu, copy), draw, device, false);
+    stream.submit([op = on_cpu_, on_cpu, draw, outputs = map_tensors(*results, cpu_alias)] {
       const c10::InferenceMode may_write_any_tensor;
-      const Stack values = compute(op, on_cpu);
+      const Stack values = compute(op, on_cpu, draw);
       for (size_t r = 0; r < values.size(); ++r) {  // The CPU leaves some results to the host code.
         const auto to = tensors_in({outputs[r]}), from = tensors_in({values[r]});
         for (size_t i = 0; i < std::min(to.size(), from.size()); ++i) store(to[i], from[i]);
@@ -213,14 +199,15 @@ class StandIn final : public c10::OperatorKernel {
   // Runs the CPU kernel, and returns its results as tensors on the device: those of the dry run if
   // there was one, resized where a size depends on values. Without `write` they stay unwritten.
   Stack adopt(const std::optional<Stack>& dry, const std::vector<Tensor>& inputs,
-              const Stack& on_cpu, c10::Device device, bool write) {
+              const Stack& on_cpu, const std::optional<Draw>& draw, c10::Device device,
+              bool write) {
     const auto assign = [&](const Tensor& to, const Tensor& from) {
       if (!to.is_cuda()) return;
       if (const AsOnDevice guard; to.sizes() != from.sizes()) to.resize_(from.sizes());
       if (write) store(cpu_alias(to), from);
     };
     const auto given = tensors_in(on_cpu);
-    Stack results = compute(on_cpu_, on_cpu);
+    Stack results = compute(on_cpu_, on_cpu, draw);
     for (size_t i = 0; i < inputs.size(); ++i) assign(inputs[i], given[i]);  // An out= may grow.
     for (size_t r = 0; r < results.size(); ++r) {
       const auto allocated = dry ? tensors_in({(*dry)[r]}) : std::vector<Tensor>();

@@ -38,8 +38,6 @@ cudaError_t give(T* out, Value value) {
   return cudaSuccess;
 }
 
-bool is_device(int device) { return 0 <= device && device < kDevices; }
-
 cudaError_t invalidate(Capture* capture) {
   if (!capture) return cudaSuccess;
   capture->invalidated = true;
@@ -91,7 +89,11 @@ extern "C" {
 
 // Devices and errors.
 
-cudaError_t cudaGetDeviceCount(int* out) { return give(out, kDevices); }
+cudaError_t cudaGetDeviceCount(int* out) {
+  *out = device_count();
+  return report(*out ? cudaSuccess : cudaErrorNoDevice);
+}
+
 cudaError_t cudaGetDevice(int* out) { return give(out, current_device()); }
 cudaError_t cudaDriverGetVersion(int* out) { return give(out, CUDART_VERSION); }
 cudaError_t cudaRuntimeGetVersion(int* out) { return give(out, CUDART_VERSION); }

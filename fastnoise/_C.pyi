@@ -76,8 +76,14 @@ def fill_kernel(
 def randperm_kernel(operation: Any, general: Callable[..., _T], /) -> Callable[..., _T]:
     """The same for a small randperm with `out=`. The operation makes the keys that it sorts."""
 
-def plain_key(provider: Any, /) -> tuple[int, int, int] | None:
-    """A TorchKeys' next key, if that may come straight from torch's generator."""
+def twister_key(visible: bool, /) -> tuple[int, int, int] | None:
+    """Takes a key from torch's default CPU generator, if it may be read from that one's memory."""
+
+def gpu_key(seed: int, offset: int, /) -> tuple[int, int, int]:
+    """The key that a GPU's generator gives in this state."""
+
+def take_gpu_state(generator: Any, /) -> tuple[int, int]:
+    """Reads its seed and offset and adds 4 to that, in one step that no other thread interrupts."""
 
 def is_eager_memory(tensor: Any, /) -> bool:
     """Whether it is quickly seen that this call is eager, and the tensor plain and not empty."""

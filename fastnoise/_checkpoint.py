@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _patch
 from ._keys import tape
-from ._keys.default import per_thread
+from ._keys.threads import per_thread
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     if not callable(function):
         raise TypeError(f"function must be callable; got {type(function).__name__}")
     first: list[Any] = []
-    # Default keys come from torch's CPU generator, and are repeated whatever torch is told.
+    # Default keys are repeated whatever torch is told: the CPU's from this state, a GPU's by tape.
     unsaved = not (kwargs.get("preserve_rng_state", True) or is_dynamo_compiling())
     state = torch.get_rng_state() if unsaved else None
 
@@ -45,7 +45,7 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         try:
             if now is not None and state is not None:
                 torch.set_rng_state(state)
-            result: T = tape.call(lambda: patched(*args, **kwargs), entries, replay)
+            result: T = tape.call(lambda: patched(*args, **kwargs), entries, replay, not unsaved)
             return result
         finally:
             per_thread.generator = outer

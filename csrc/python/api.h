@@ -99,6 +99,10 @@ PyCFunction erased(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
+inline PyObject* key_tuple(const Key& key) {
+  return Py_BuildValue("KKK", key.seed, key.stream, key.offset);
+}
+
 // The bytes of a Generator's `_words`.
 struct Words {
   Key key;
@@ -131,7 +135,8 @@ inline bool take_each(const Few<Words*, 8>& generators, u64 count, Few<Key, 8>& 
 }
 
 using Function = PyObject*(PyObject* const* args);
-Function py_configure, py_shortcut, py_fill_kernel, py_randperm_kernel, py_plain_key;
+Function py_configure, py_shortcut, py_fill_kernel, py_randperm_kernel;
+Function py_twister_key, py_gpu_key, py_take_gpu_state;
 Function py_small_rows, py_as_doubles;
 Function py_plan, py_is_backed, py_shares_memory, py_normal_constants;
 Function py_is_eager_memory, py_cpu_fill, py_cuda_kernel, py_cuda_launch;

@@ -1,25 +1,16 @@
 // The key of a draw in the shortcut. The usual kinds are taken here, and Python takes the rest.
 #pragma once
 
-#include "torch.h"
-#include "twister.h"
+#include "torch_keys.h"
 
 namespace fastnoise {
 namespace {
 
-CachedObject generator_type("Generator"), taken("taken"), take_in_python("take");
-CachedObject default_keys("default_keys"), hidden_keys("hidden_keys");
-CachedObject per_thread("per_thread"), observers("observers"), tapes("tapes");
-CachedObject tracers("tracers");
-Twister twister;
+CachedObject generator_type("Generator"), source_type("Source"), take_in_python("take");
+CachedObject per_thread("per_thread"), tracers("tracers");
 
-// Whether a TorchKeys' next key may come straight from torch's generator, with nobody told.
-bool may_take_directly(PyObject* provider) {
-  return twister && !PySet_Size(observers) &&
-         (provider == hidden_keys || (provider == default_keys && no(function_modes())));
-}
-
-// A draw's `generator`, `seed` and `offset`. fastnoise/_keys/source.py says what they may be.
+// A draw's `generator`, `seed` and `offset`, or in place of the first a Source, which holds all
+// three. fastnoise/_keys/source.py says what they may be.
 class Keys {
  public:
   Key key{};
@@ -28,17 +19,26 @@ class Keys {
   u64 start = 0;  // Where the draw begins, counted from a key's offset.
 
   Keys(PyObject* generator, PyObject* seed, PyObject* offset)
-      : generator_(generator), seed_(seed), offset_(offset) {}
+      : given_(generator), generator_(generator), seed_(seed), offset_(offset) {}
 
   // False if they are unusual or wrong.
   bool read() {
-    u64 offset;
-    if (generator_ == Py_None && seed_ != Py_None && (is_by_row(seed_) || is_by_row(offset_))) {
+    if (source_type.is_type_of(given_)) {
+      kind_ = Kind(PyLong_AsLong(PyTuple_GetItem(given_, 0)));
+      generator_ = PyTuple_GetItem(given_, 1);
+      seed_ = PyTuple_GetItem(given_, 2), offset_ = PyTuple_GetItem(given_, 3);
+    } else {
+      kind_ = seed_ != Py_None ? kSeed : generator_ != Py_None ? kGenerator : kDefault;
+    }
+    if (kind_ == kSeed && generator_ == Py_None && (is_by_row(seed_) || is_by_row(offset_))) {
       return true;  // Python checks them, and makes the table.
     }
+    u64 offset;
     if (!(fastnoise::read(offset_, offset) && offset <= 1ull << 63)) return false;
-    if (generator_ == taken) return start = offset, read_key(object_.hold(Py_NewRef(seed_)));
-    if (seed_ != Py_None) {
+    if (kind_ == kTaken) {
+      return start = offset, read_key(object_.hold(Py_NewRef(PyTuple_GetItem(given_, 4))));
+    }
+    if (kind_ == kSeed) {
       return key.offset = offset, generator_ == Py_None && fastnoise::read(seed_, key.seed);
     }
     if (!PyList_Check(generator_) && !PyTuple_Check(generator_)) return !offset;
@@ -48,20 +48,21 @@ class Keys {
 
   // Whether a key that has been given can serve `count` positions on a device.
   bool serves(u64 count, int device) const {
-    if (generator_ == taken) return !table || table_device_ == device;
-    return seed_ == Py_None || rows || fits_stream(key.offset, count);
+    if (kind_ == kTaken) return !table || table_device_ == device;
+    return kind_ != kSeed || rows || fits_stream(key.offset, count);
   }
 
   // Moves the generators. With `kept`, the key is appended to that list. False after an error.
   bool take(u64 count, int device, PyObject* kept) {
     const bool may_use_host_table = device == kCpu && kept == Py_None && !is_traced();
-    const bool is_done = seed_ == Py_None
-                             ? is_not_capturing(device) && take_here(count, may_use_host_table)
-                             : generator_ == taken || !rows;
+    const bool is_done = kind_ == kTaken ||
+                         (kind_ == kSeed ? !rows
+                                         : is_not_capturing(device) &&
+                                               take_here(count, device, may_use_host_table));
     if (!is_done) {
       if (PyErr_Occurred()) return false;
       const u64 planned_rows = rows;
-      object_.hold(PyObject_CallFunction(take_in_python, "OOOKi", generator_, seed_, offset_, count,
+      object_.hold(PyObject_CallFunction(take_in_python, "OOOKi", given_, seed_, offset_, count,
                                          device));
       if (!(object_ && read_key(object_) && rows == planned_rows)) {
         if (!PyErr_Occurred()) PyErr_SetString(PyExc_SystemError, "fastnoise cannot read its key");
@@ -72,15 +73,17 @@ class Keys {
   }
 
   // A draw that repeats another's key is left out of a trace.
-  bool is_traced() const { return PyList_Size(tracers) && generator_ != taken; }
+  bool is_traced() const { return PyList_Size(tracers) && kind_ != kTaken; }
 
   // The key that has been taken, as a borrowed reference. Null after an error.
   PyObject* in_python() {
-    if (!object_) object_.hold(Py_BuildValue("KKK", key.seed, key.stream, key.offset));
+    if (!object_) object_.hold(key_tuple(key));
     return object_;
   }
 
  private:
+  enum Kind { kDefault, kTorchDefault, kTorchGenerator, kPatched, kGenerator, kSeed, kTaken };
+
   // Whether a seed or an offset is a tensor with an element for each row.
   bool is_by_row(PyObject* value) {
     Layout t;
@@ -103,16 +106,13 @@ class Keys {
   }
 
   // False if Python has to take the key, or after an error.
-  bool take_here(u64 count, bool may_use_host_table) {
-    static Attribute block_generator{"generator"}, take{"take_slowly"}, words{"_words"};
-    if (generator_ == Py_None || generator_ == hidden_keys) {
-      PyObject* const provider = generator_ == Py_None ? default_keys : generator_;
-      if (generator_ == Py_None && block_generator.of(per_thread) != Py_None) return false;
-      if (may_take_directly(provider)) return twister.take(key), true;
-      if (PyErr_Occurred()) return false;
-      const Ref given = take.call(provider);
-      return given && read_key(given);
+  bool take_here(u64 count, int device, bool may_use_host_table) {
+    static Attribute block_generator{"generator"}, words{"_words"};
+    if (kind_ == kTorchDefault) return take_default_key(device, true, key);
+    if (kind_ == kDefault) {
+      return block_generator.of(per_thread) == Py_None && take_default_key(device, false, key);
     }
+    if (kind_ != kGenerator) return false;
     // A checkpoint, or a backward pass that may be recomputing one, needs to see the draw.
     if ((rows && !may_use_host_table) || PySet_Size(tapes) || !is_negative(backward_pass())) {
       return false;
@@ -130,7 +130,8 @@ class Keys {
     return true;
   }
 
-  PyObject *generator_, *seed_, *offset_;
+  PyObject *given_, *generator_, *seed_, *offset_;
+  Kind kind_;
   Ref listed_;  // The generators, in a tuple that no other thread can change.
   Ref object_;  // The key as Python has it, if it does.
   Few<Key, 8> host_table_;

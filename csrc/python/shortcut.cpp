@@ -10,6 +10,7 @@ namespace fastnoise {
 namespace {
 
 CachedObject twister_given("twister"), exports_given("exports");
+CachedObject torch_default("torch_default"), low_rank_calls("low_rank_calls");
 
 // A bad argument or an unusual tensor may have raised, and Python's own checks will explain why.
 // Anything else, such as KeyboardInterrupt, must pass.
@@ -38,7 +39,7 @@ PyObject* attempt(PyObject* const* args) {
 // The same for one of torch's operators. torch has seen to the version of the tensor.
 PyObject* attempt_for_torch(PyObject* tensor, PyObject* operation, PyObject* arguments) {
   const Ref zero(PyLong_FromLong(0));
-  PyObject* const args[] = {tensor, operation, arguments, hidden_keys, Py_None,
+  PyObject* const args[] = {tensor, operation, arguments, torch_default, Py_None,
                             zero,   Py_True,   Py_None,   Py_None};
   return arguments && zero ? attempt(args) : nullptr;
 }
@@ -48,6 +49,7 @@ PyObject* fill_kernel(PyObject* self, PyObject* args, PyObject* kwargs) {
   PyObject* const defaults = PyTuple_GetItem(self, 1);
   const Py_ssize_t given = PyTuple_Size(args) - 1, count = PyTuple_Size(defaults);
   if ((kwargs && PyDict_Size(kwargs)) || given < 0 || given > count) return Py_NewRef(Py_None);
+  if (PyList_Size(low_rank_calls)) return Py_NewRef(Py_None);  // Python looks at who is calling.
   const bool reverse = yes(PyTuple_GetItem(self, 2));
   const Ref arguments(make_tuple(size_t(count), [&](size_t place) {
     const Py_ssize_t k = reverse ? count - 1 - Py_ssize_t(place) : Py_ssize_t(place);
@@ -108,11 +110,23 @@ PyObject* py_configure(PyObject* const* args) {
                        PyBool_FromLong(!!twister));
 }
 
-PyObject* py_plain_key(PyObject* const* args) {
-  Key key;
-  if (!may_take_directly(args[0])) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+PyObject* py_twister_key(PyObject* const* args) {
+  Key key{};
+  if (!may_read_twister(yes(args[0]))) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
   twister.take(key);
-  return Py_BuildValue("KKi", key.seed, key.stream, 0);
+  return key_tuple(key);
+}
+
+PyObject* py_gpu_key(PyObject* const* args) {
+  const Key key = gpu_key(integer(args[0]), integer(args[1]));
+  check_python();
+  return key_tuple(key);
+}
+
+PyObject* py_take_gpu_state(PyObject* const* args) {
+  u64 seed, offset;
+  if (take_gpu_state(args[0], seed, offset)) return Py_BuildValue("KK", seed, offset);
+  return require(false, "the generator's seed and offset are not integers"), nullptr;
 }
 
 PyObject* py_is_eager_memory(PyObject* const* args) {

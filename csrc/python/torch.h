@@ -62,6 +62,9 @@ struct Attribute {
   Ref call(PyObject* object) {
     return Ref(PyObject_CallMethodObjArgs(object, interned(), nullptr));
   }
+  Ref call(PyObject* object, PyObject* argument) {
+    return Ref(PyObject_CallMethodObjArgs(object, interned(), argument, nullptr));
+  }
 };
 
 CachedObject tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");
@@ -69,6 +72,7 @@ CachedObject dispatch_modes("dispatch_modes"), function_modes("function_modes");
 CachedObject transformed("transformed"), jit_tracing("jit_tracing");
 CachedObject forward_ad("forward_ad"), dual_level("dual_level"), backward_pass("backward_pass");
 CachedObject grad_enabled("grad_enabled"), inference_mode("inference_mode");
+CachedObject forward_grad_enabled("forward_grad_enabled"), saved_hooks("saved_hooks");
 CachedObject implementation("implementation"), version("version");
 CachedObject increment_version("increment_version");
 CachedObject raw_stream("raw_stream"), current_device("current_device"), capturing("capturing");
@@ -110,14 +114,24 @@ bool is_eager() {
 
 bool has_no_duals() { return is_negative(PyDict_GetItemWithError(forward_ad, dual_level)); }
 
+// Whether it is quickly seen that no checkpoint is running or being recomputed. One kind saves
+// tensors through hooks, and the other is an autograd.Function, inside which forward grad is off.
+bool is_outside_checkpoints() {
+  if (!is_negative(backward_pass())) return false;
+  return yes(forward_grad_enabled()) ? saved_hooks(Py_True) == Py_None : yes(inference_mode());
+}
+
+bool is_current(int device) {
+  u64 current;
+  return !PyErr_Occurred() && read(current_device(), current) && current == u64(device);
+}
+
 // Whether it is quickly seen that no CUDA graph is capturing a device's current stream.
 bool is_not_capturing(int device) {
   if (device == kCpu) return true;
   const Ref index(PyLong_FromLong(device));
   if (index && no(raw_stream(index))) return true;  // Nothing can capture the default stream.
-  u64 current;
-  return !PyErr_Occurred() && read(current_device(), current) && current == u64(device) &&
-         no(capturing());
+  return is_current(device) && no(capturing());
 }
 
 // Version 1 of DLPack's tensor, and of its table of functions for exchanging them.

@@ -18,7 +18,7 @@ from torch.autograd import set_multithreading_enabled
 
 from .._torch.stack import warn
 from . import cpu, cuda, guard, sampler
-from .capture import outside_capture
+from .capture import outside_capture, waiting_allowed
 from .cuda import sampler as cuda_sampler
 from .job import AttentionVariant, Kernel, Variant
 
@@ -146,18 +146,6 @@ def _any_gpu() -> bool:
     return torch.accelerator.device_count() > 0
 
 
-@contextlib.contextmanager
-def _waiting_allowed(device: torch.device) -> Iterator[None]:
-    """A first use waits for the GPU on purpose, which torch's sync-debug mode would refuse."""
-    if mode := device.type == "cuda" and torch.cuda.get_sync_debug_mode():
-        torch.cuda.set_sync_debug_mode(0)
-    try:
-        yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)
-
-
 def _refusal(name: str, device: torch.device) -> str:
     return f"fastnoise cannot use its {name} back end on {device}: {failures[name, device]}"
 
@@ -176,7 +164,7 @@ def _loaded(key: tuple[str, torch.device, Any], load: Any, check: Any) -> bool:
     name, device, variant = key
     if key not in _kernels and (name, device) not in failures:
         cpu.load()  # The check compares with it, and its fault would be none of this back end's.
-        with _loading, _waiting_allowed(device), outside_capture(device):
+        with _loading, waiting_allowed(device), outside_capture(device):
             try:
                 if key not in _kernels:
                     check(code := load(device, variant), device, variant)

@@ -74,3 +74,15 @@ def lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(allocate, torch.cuda.current_stream(device)).result()
+
+
+@contextlib.contextmanager
+def waiting_allowed(device: torch.device) -> Iterator[None]:
+    """A first use waits for the GPU on purpose, which torch's sync-debug mode would refuse."""
+    if mode := device.type == "cuda" and torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -121,9 +121,10 @@ class Job(NamedTuple):
     row: int = 0  # The index of the first element's key.
 
 
-# (seed, stream, offset), or those words in an int64 tensor on any device. Such a table has the
+Words = tuple[int, int, int]  # A key on the host: a seed, a stream and an offset.
+# Those words, or the same in an int64 tensor on any device. Such a table has the
 # shape (3,), or with a key for each row (rows, 3).
-Key = tuple[int, int, int] | torch.Tensor
+Key = Words | torch.Tensor
 # (job, seed, stream, offset, keys). Unless it is 0, `keys` is the address on the device of rows of
 # three 64-bit words (seed, stream, offset), which replace the three arguments before it.
 # A kernel reads the job by position, since the planner makes plain tuples.

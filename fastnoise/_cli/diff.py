@@ -10,6 +10,11 @@ from .._trace.compare import Difference, Record, compare
 _CAUSES = {
     "extra": "an extra draw in {run}",
     "process": "only {run} has this process. Check the numbers of ranks and of workers",
+    "device": (
+        "one run drew this on a GPU, from that GPU's generator, and the other on the CPU. To make"
+        " such runs equal, start both with `fastnoise run --match-cpu`"
+    ),
+    "options": "the runs had other options: {options}",
     "shape": "another shape",
     "numbers": "other arguments",
     "draw": "another kind of draw",
@@ -70,13 +75,23 @@ def _described(found: Difference, runs: list[str]) -> list[str]:
     if any(found.records):
         pairs = zip(runs, found.records, strict=True)
         text += [f"  {run + ':':{width}} {_draw(record)}" for run, record in pairs]
-    text.append(f"Likely cause: {_CAUSES[found.cause].format(run=runs[found.run or 0])}.")
+    cause = _CAUSES[found.cause].format(run=runs[found.run or 0], options=_options(found, runs))
+    text.append(f"Likely cause: {cause}.")
     if found.other_lines and found.cause == "extra":
         text.append(
             "It may come as early as draw {:,}, which the runs made alike, but at {} and at"
             " {}.".format(*found.other_lines)
         )
     return text
+
+
+def _options(found: Difference, runs: list[str]) -> str:
+    first, second = found.settings or ({}, {})
+    return ", and ".join(
+        f"{name}={first[name]!r} in {runs[0]} but {second[name]!r} in {runs[1]}"
+        for name in first
+        if name != "device" and first[name] != second.get(name, first[name])
+    )
 
 
 def _draw(record: Record | None) -> str:

@@ -30,9 +30,12 @@ def main(argv: Sequence[str]) -> int:
         "--attention", choices=("fastnoise", "torch"), help="whose attention a GPU runs"
     )
     parser.add_argument(
+        "--match-cpu", action="store_true", help="give a GPU the CPU's noise, as release 1 did"
+    )
+    parser.add_argument(
         "--keep-cpu-generators",
-        action="store_true",
-        help="leave to torch the draws that are given a CPU torch.Generator",
+        action=argparse.BooleanOptionalAction,
+        help="leave to torch the draws that are given a CPU torch.Generator; on unless --match-cpu",
     )
     parser.add_argument("--seed", type=int, metavar="N", help="seed torch, NumPy and Python first")
     parser.add_argument(

@@ -16,6 +16,7 @@ from .._errors import RefusedValueError
 from .._keys.source import Key
 from .._keys.tables import key_table
 from .._torch.dtensor import is_strided, shard, shard_order
+from .._torch.dtensor import share_gpu_state as share_gpu_state
 from .operation import Operand
 from .plan import Window
 from .tensors import writable

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _C
 from .._C import shortcut  # In csrc/python/shortcut.cpp.
 from .._keys.generator import Generator
-from .._keys.source import Key, Source, source
+from .._keys.source import Key, Kind, Source, keyed_device, source
 from .._torch import compilers, tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from .._trace.record import tracers
@@ -45,7 +45,8 @@ def fill(
     arithmetic rounds differently from the kernels', and from one device to the next, so the formula
     is there only for autograd to record.
 
-    An eager draw appends its key to `kept`, if it takes one. `TAKEN` repeats a draw from that.
+    An eager draw appends its key to `kept`, if it takes one. `source.taken` repeats a draw from
+    that.
     """
     if not is_dynamo_compiling():
         done = shortcut(target, operation, arguments, generator, seed, offset, new, formula, kept)
@@ -82,7 +83,7 @@ def _general(
             if value is not None:
                 checks.operand(operand.name, value, targets)
     for tensor in tensors if keys.by_row else ():
-        checks.rows(keys.rows(), tensor.shape)
+        checks.rows(keys.key_count, tensor.shape)
     involved, draw = tensors + request.tensors(), (tensors, request, keys, formula, kept, new)
     result = route(involved, _fill_now, _fill_now, traced.fill, *draw)  # `_Draw` knows DTensors.
     if formula is None:
@@ -175,7 +176,7 @@ def _fill_now(
         unscaled.write(key)
         out = formula(tensors[0])
         _Draw([out.detach()], request, keys).write(key)
-    if tracers and keys.taken is None:
+    if tracers and keys.kind != Kind.TAKEN:
         notes.filled(tensors, request.operation, request.scalars, key)
     return out
 
@@ -190,10 +191,10 @@ class _Draw:
     def __init__(self, tensors: Sequence[Tensor], request: Request, keys: Source) -> None:
         operation, scalars, _ = request
         self._keys, self.count = keys, 0
-        self._devices: set[torch.device] = set()
+        self._devices: list[torch.device] = []
         self._sharded: list[Tensor] = []
         self._cleared = [t for t in tensors if not operation.reads_output and is_tracked(t)]
-        rows = keys.rows()
+        rows = keys.key_count
         windows: list[Window] = []
         for index, tensor in enumerate(tensors):
             checks.writable(tensor)
@@ -202,7 +203,7 @@ class _Draw:
                 continue
             window = Window(tensor, self.count, request.of_target(index).operands)
             self.count += positions(tensor) // rows
-            self._devices.add(tensor.device)
+            self._devices += [tensor.device] * (tensor.device not in self._devices)
             if is_dtensor(tensor):
                 from . import dtensor
 
@@ -216,12 +217,15 @@ class _Draw:
             request.with_operands(_local).check_values()
 
     def take(self) -> Key:
-        key = self._keys.take(self.count, self._devices)
-        if self._sharded and self._keys.is_shared():
-            from . import dtensor
+        if not self._sharded:
+            return self._keys.take(self.count, self._devices)
+        from . import dtensor
 
-            return dtensor.agree(key, self._sharded)
-        return key
+        if self._keys.is_broadcast(keyed_device(self._devices)):
+            return dtensor.agree(self._keys.take(self.count, self._devices), self._sharded)
+        if self._keys.is_default() and self._keys.kind != Kind.TORCH_DEFAULT:
+            dtensor.share_gpu_state(self._sharded[0])  # torch's operators: only when torch would.
+        return self._keys.take(self.count, self._devices)
 
     def write(self, key: Key) -> None:
         for tensor in self._cleared:

@@ -18,10 +18,10 @@ from torch.compiler import is_dynamo_compiling
 from .. import _C, _checks
 from .._backends.job import working_type
 from .._errors import Refusal, RefusedValueError
-from .._keys.default import check_block_is_recomputed, per_thread
 from .._keys.generator import by_number
-from .._keys.source import TAKEN, Key, Source, rows_of
+from .._keys.source import Key, of_generators, rows_of, taken
 from .._keys.tables import from_tensors, key_table
+from .._keys.threads import check_block_is_recomputed, per_thread
 from .._torch import compilers
 from .._torch.devices import capturing, upload
 from .._torch.tensors import has_tangent, is_tracked
@@ -100,7 +100,7 @@ def _take(
     generators = generators_of(handles)
     if per_thread.generator is not None and per_thread.generator in generators:
         check_block_is_recomputed()
-    source, devices = Source(generators, by_row), {like.device}
+    source, devices = of_generators(generators, by_row), [like.device]
     table = _table(like, len(handles)) if by_row else _table(like)
     draws = math.prod(like.shape[:-1]) if count else 0
     return _gather([source.take(count, devices) for _ in range(draws)], table)
@@ -248,7 +248,8 @@ def _fill_(tensors: list[Tensor], key: Tensor, start: int, *rest: Any) -> None:
 def _write(tensors: list[Tensor], key: Tensor, start: int, request: Request, new: bool) -> None:
     operation, scalars, operands = request
     target, arguments = tensors[0] if new else tensors, request.arguments()
-    if _C.shortcut(target, operation, arguments, TAKEN, key, start, new, None, None) is not None:
+    source = taken(key, start)
+    if _C.shortcut(target, operation, arguments, source, None, 0, new, None, None) is not None:
         return
     if key.dtype != torch.int64 or key.shape[-1:] != (3,):
         raise RefusedValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._backends.job import working_type
-from .._keys.source import TAKEN, Key, source
+from .._keys.source import Key, Kind, source, taken
 from .._torch import tracing
 from .._torch.tensors import in_memory, is_tracked, is_virtual
 from .._trace.record import tracers
@@ -34,7 +34,10 @@ def _eager(input: Tensor, draw: Draw) -> Tensor:
         return _write(input, draw, None)
     if draw[2]:
         checks.writable(input)  # Autograd would object only after the write.
-    return _apply_eager(input, draw)
+    # It is drawn first, since inside an autograd.Function a draw has to look for checkpoints.
+    kept: list[Key] = []
+    result = _write(input.detach() if draw[2] else input, draw, kept)
+    return _apply_eager(input, (draw, kept, result))
 
 
 def _sharded(input: Tensor, draw: Draw) -> Tensor:
@@ -50,14 +53,17 @@ def _write(input: Tensor, draw: Draw, kept: list[Key] | None) -> Tensor:
 
 
 class _Eager(torch.autograd.Function):
-    """It has no `setup_context`, which would double the cost of a small draw."""
+    """Attaches a gradient to a draw that has been made.
+
+    It has no `setup_context`, which would double the cost of a small draw.
+    """
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, draw: Draw) -> Tensor:
-        ctx.draw, ctx.kept = draw[:3], []
+    def forward(ctx: Any, input: Tensor, made: tuple[Draw, list[Key], Tensor]) -> Tensor:
+        draw, ctx.kept, result = made
+        ctx.draw = draw[:3]
         if not draw[2]:
-            return _write(input, draw, ctx.kept)
-        _write(input.detach(), draw, ctx.kept)
+            return result
         ctx.mark_dirty(input)
         return input
 
@@ -83,7 +89,7 @@ def again(
         ones = torch.ones(input.shape, dtype=working_type(input.dtype), device=input.device)
         return (input.to(ones.dtype) * again(ones, operation, scalars, False, kept)).to(input.dtype)
     how = _traced if is_virtual(input) else multiply
-    return how(input, (operation, scalars, inplace, TAKEN, kept[0], 0))
+    return how(input, (operation, scalars, inplace, taken(kept[0]), None, 0))
 
 
 def _traced(input: Tensor, draw: Draw) -> Tensor:
@@ -91,14 +97,14 @@ def _traced(input: Tensor, draw: Draw) -> Tensor:
     request, keys = operation.request((*scalars, input)), source(*key_arguments)
     checks.listed(input, operation.dtypes)
     if keys.by_row:
-        checks.rows(keys.rows(), input.shape)
-    if not is_dynamo_compiling() and keys.taken is None:
+        checks.rows(keys.key_count, input.shape)
+    if not is_dynamo_compiling() and keys.kind != Kind.TAKEN:
         traced.check_now([input], request, keys, inplace)
         if inplace and not in_memory(input):
             input.copy_(input)  # Moves nothing, but raises if torch forbids writing to it.
-    if input.is_meta or not keys.rows():
+    if input.is_meta or not keys.key_count:
         return input if inplace else input.clone()
-    key = traced.checked_key([input], request, keys, input.numel() // keys.rows(), False)
+    key = traced.checked_key([input], request, keys, input.numel() // keys.key_count, False)
     if tracers:
         notes.traced(operation.title, input.shape, request, keys, key)
     op, scalars, _, _, _, variables, _ = library.encoded(request)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._keys.source import Key, Source
+from .._keys.source import Key, Kind, Source
 from .._torch import compilers, tracing
 from .._trace import record
 from . import library
@@ -52,7 +52,7 @@ def traced(
     outcomes: Tensor | None = None,
 ) -> None:
     """The operator runs once, in its turn, so a graph's lines come in the order of eager code's."""
-    if title and source.taken is None and not (tracing.exporting() or tracing.jit_tracing()):
+    if title and source.kind != Kind.TAKEN and not (tracing.exporting() or tracing.jit_tracing()):
         _, scalars, _, _, _, variables, halves = library.encoded(request)
         _note(key, title, list(shape), scalars, variables, halves, outcomes)
 

@@ -9,9 +9,10 @@ import torch
 
 from .. import _C, _backends
 from .._backends.job import SMALL, TYPES
-from .._keys import default, tape
+from .._keys import default, tape, torch_cpu
 from .._keys.generator import Generator
-from .._keys.source import TAKEN, Key, on_device, source
+from .._keys.source import TORCH_DEFAULT, Key, Source, on_device, source
+from .._keys.threads import per_thread
 from .._torch import shortcut
 from .._torch.tracing import uncompiled
 from .._trace.record import tracers
@@ -25,11 +26,16 @@ class Way(NamedTuple):
     twister: bool = False
 
 
+# An entry for each call of torch.svd_lowrank that is running. Meanwhile `install`'s kernels in C
+# leave their draws to Python, for the sake of _install/stored.py.
+low_rank_calls: list[None] = []
+
+
 @uncompiled
 def _take(generator: Any, seed: Any, offset: Any, count: int, index: int) -> Key:
     """The shortcut calls this for any key that it cannot take by itself."""
     device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
-    return on_device(source(generator, seed, offset).take(count, {device}), device)
+    return on_device(source(generator, seed, offset).take(count, [device]), device)
 
 
 def configure(**replaced: Any) -> Way:
@@ -42,12 +48,15 @@ def configure(**replaced: Any) -> Way:
         "chosen": _backends.chosen,
         "chosen_paths": _backends.chosen_paths,
         "Generator": Generator,
-        "taken": TAKEN,
+        "Source": Source,
+        "torch_default": TORCH_DEFAULT,
         "take": _take,
-        "default_keys": default.DEFAULT_KEYS,
-        "hidden_keys": default.HIDDEN_KEYS,
-        "per_thread": default.per_thread,
-        "observers": default.observers,
+        "take_from_cpu": uncompiled(torch_cpu.take),
+        "default": vars(default),
+        "ready_gpus": default.ready,
+        "per_thread": per_thread,
+        "observers": torch_cpu.observers,
+        "low_rank_calls": low_rank_calls,
         "tapes": tape.running,
         "tracers": tracers,
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._backends.job import working_type
-from .._keys.source import Source
+from .._keys.source import Kind, Source
 from .._keys.tables import key_table
 from .._torch import checkpoints, tracing
 from .._torch.tensors import base, in_memory, is_stand_in, is_tracked
@@ -36,7 +36,7 @@ def fill(
         check_now(tensors, request, source)
     places = [index for index, tensor in enumerate(tensors) if not tensor.is_meta]
     tensors = [tensors[index] for index in places]
-    rows = source.rows()
+    rows = source.key_count
     if not tensors or not rows:
         return None
     adds = request.operation.reads_output
@@ -122,11 +122,11 @@ def checked_key(
 
 
 def take_key(source: Source, count: int, device: torch.device, after: Tensor | None) -> Tensor:
-    if source.taken is not None:  # By an eager draw, whose derivative is now being traced.
-        taken = source.taken if isinstance(source.taken, Tensor) else key_table([source.taken])
+    if source.kind == Kind.TAKEN:  # By an eager draw, whose derivative is now being traced.
+        taken = source.key if isinstance(source.key, Tensor) else key_table([source.key])
         return (taken if source.by_row else taken.view(3)).to(device)
     like, seed, offset = batched_empty(device), source.seed, source.offset
-    if source.generators and exporting():
+    if source.generators() and exporting():
         raise RuntimeError(
             "a fastnoise.Generator cannot be part of an exported program; pass the noise in as an"
             " input, or draw with no generator"
@@ -137,14 +137,17 @@ def take_key(source: Source, count: int, device: torch.device, after: Tensor | N
         key = library.window(like, count, library.halved(*numbers), *tensors)
     elif seed is not None:
         key = library.window(like, count, library.halved(seed, offset))
-    elif source.provider is not None and source.provider.generator is not None:
-        seed, stream, _ = source.provider.take()  # Its callers have ruled out a recording.
-        key = library.window(like, count, library.halved(seed, 0, stream))
+    elif source.kind in (Kind.TORCH_GENERATOR, Kind.PATCHED_GENERATOR):
+        with unwatched():  # Its callers have ruled out a recording.
+            words = source.take(count, [device])
+        if isinstance(words, Tensor):
+            return words
+        key = library.window(like, count, library.halved(words[0], 0, words[1]))
     elif is_dynamo_compiling():
-        handles = [library.NO_HANDLE if g is None else g._handle for g in source.generators]
+        handles = [library.NO_HANDLE if g is None else g._handle for g in source.generators()]
         key = library.take(like, count, handles, source.by_row, after)
     else:  # Made here, so that they are fake where they have to be.
-        numbers = [library.NO_GENERATOR if g is None else g._number for g in source.generators]
+        numbers = [library.NO_GENERATOR if g is None else g._number for g in source.generators()]
         handles = [torch.tensor([number], device="cpu") for number in numbers]
         key = library.take(like, count, handles, source.by_row)
     return cast(Tensor, key)

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .._torch import dispatcher, graphs
+from .._keys import default
+from .._torch import compilers, dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
 from .._trace import files, record
-from . import compiled, cuda_graphs, kernels, notices, seeding, selective, sharded
+from . import compiled, cuda_graphs, fused, kernels, notices, seeding, selective, sharded, stored
 from .settings import Settings, settings
 from .table import Kind, row_of
 from .trace import start as start_trace
@@ -25,19 +26,23 @@ _undo: contextlib.ExitStack | None = None
 def install(
     strict: bool = False,
     *,
+    match_cpu: bool = False,
+    keep_cpu_generators: bool | None = None,
     attention: str = "fastnoise",
-    keep_cpu_generators: bool = False,
     trace: str | os.PathLike[str] | None = None,
 ) -> None:
     """Makes torch's own random operators draw from fastnoise, in the whole process.
 
-    `torch.manual_seed` then gives the same random numbers on every device. The few draws that
-    still depend on the device warn, or with `strict` raise. With `attention="torch"`, a GPU keeps
-    torch's fused attention, whose dropout is one of those.
+    Each draw takes its key from the generator that torch would use, so a seed gives the same random
+    numbers on every GPU, and the same on every CPU. With `match_cpu`, a GPU's draws take their keys
+    from the CPU's generator, so that a run on a GPU also equals a run on the CPU, as in release 1.
 
     With `keep_cpu_generators`, a draw that is given a CPU `torch.Generator` keeps torch's values.
-    `trace` names a folder, which gets a record of every draw for `python -m fastnoise diff`. It
-    must not hold an earlier trace. A second call can only add options.
+    That is the default, unless `match_cpu` is set. The few draws that still depend on the device
+    warn, or with `strict` raise. With `attention="torch"`, a GPU keeps torch's fused attention,
+    whose dropout is one of those. `trace` names a folder, which gets a record of every draw for
+    `python -m fastnoise diff`. It must not hold an earlier trace. A second call can only add
+    options.
 
     >>> fastnoise.install()
     >>> _ = torch.manual_seed(0)
@@ -49,20 +54,19 @@ def install(
     """
     global _undo
     folder = None if trace is None else files.absolute(trace)
-    (asked := Settings(strict, attention, keep_cpu_generators, folder)).check()
+    (asked := Settings(strict, match_cpu, keep_cpu_generators, attention, folder)).check()
     with _lock:
         if folder and settings.trace not in (None, folder):
             raise ValueError(f"trace is {folder}, but this run is traced into {settings.trace}")
         with contextlib.ExitStack() as undo:
             if _undo is None:
-                undo.callback(settings.reset)
-                undo.callback(notices.reset)
-                _register(undo)
-                graphs.keep_apart(undo, compiled.TAG)
+                _start(undo)
+            if match_cpu and not settings.match_cpu:
+                undo.callback(default.set_rule, default.rule)
+                default.set_rule(default.Rule.MATCH_CPU)
+                graphs.keep_apart(undo, " match_cpu")
                 seeding.watch(undo)
                 cuda_graphs.watch(undo)
-                sharded.cover_factories(undo)
-                _pass_on(undo)
             if attention == "torch" != settings.attention:
                 graphs.keep_apart(undo, " attention=torch")
             if folder and not settings.trace:
@@ -70,6 +74,21 @@ def install(
             _undo = _undo or contextlib.ExitStack()
             _undo.push(undo.pop_all())
         vars(settings).update(asked.chosen())
+        record.set_options(settings.that_change_values())
+
+
+def _start(undo: contextlib.ExitStack) -> None:
+    undo.callback(settings.reset)
+    undo.callback(notices.reset)
+    undo.callback(default.set_rule, default.Rule.NO_INSTALL)
+    default.set_rule(default.Rule.OWN_GENERATOR)
+    undo.callback(setattr, compilers, "graphs_have_keys", False)
+    compilers.graphs_have_keys = torch.version.cuda is not None
+    _register(undo)
+    graphs.keep_apart(undo, compiled.TAG)
+    sharded.cover_factories(undo)
+    stored.watch_low_rank(undo)
+    _pass_on(undo)
 
 
 def uninstall() -> None:
@@ -123,9 +142,9 @@ def _take_over(undo: contextlib.ExitStack, library: Any, operator: Any, name: st
             intercept(TRANSFORMS, row.whole)
     elif row.is_fused_attention:
         for owner, attribute in dispatcher.ways_from_python(operator):
-            replace(undo, owner, attribute, functools.partial(kernels.warned, operator))
+            replace(undo, owner, attribute, functools.partial(fused.call, row.warning, operator))
     elif kind is Kind.WARNS:
-        intercept(EVERY_DEVICE, kernels.warning)
+        intercept(EVERY_DEVICE, functools.partial(fused.kernel, row.warning))
     elif kind is not Kind.NO_DRAW:
         if row.native:
             intercept(EVERY_DEVICE, kernels.native, with_keys=False)
@@ -133,8 +152,9 @@ def _take_over(undo: contextlib.ExitStack, library: Any, operator: Any, name: st
             intercept(EVERY_DEVICE, kernels.drawing)
         intercept(WRAPPERS, sharded.kernel)
         in_order = functools.partial(compiled.in_order, operator)
-        graphs.rewrite(library, operator, in_order, selective.keep_keys_in_step)
+        in_step = functools.partial(selective.keep_generator_in_step, operator)
+        graphs.rewrite(library, operator, in_order, in_step)
     if kind is Kind.COMPOSITE:  # Unless some maker's device has a kernel for the whole of it.
         for key in dispatcher.device_keys():
             if dispatcher.has_kernel(operator, key):
-                intercept(key, kernels.warning)
+                intercept(key, functools.partial(fused.kernel, row.warning))

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from .._errors import Refusal
-from .._keys.default import HIDDEN_KEYS
-from .._keys.source import Source
+from .._keys.source import TORCH_DEFAULT
 from .._operations import attention
 from .._operations.attention.plain import Inputs, Options
 from .._torch import dispatcher, tracing
 from .._torch.dispatcher import Kernel
 from .._torch.tensors import in_memory, is_stand_in
-from . import notices
+from . import fused, notices
 from .settings import settings
 
 FUSED = (
@@ -60,15 +59,17 @@ def _with_dropout(
                 Options(p, causal, scale),
                 functools.partial(torch.dropout, p=p, train=True),
             )
-            return attention.attend(inputs, options, enable_gqa, Source(provider=HIDDEN_KEYS), drop)
+            return attention.attend(inputs, options, enable_gqa, TORCH_DEFAULT, drop)
     arguments = *inputs, p, causal
     if tracing.exporting() or not dispatcher.fuses_attention(
         *arguments, scale=scale, enable_gqa=enable_gqa
     ):
         return original()  # It calls torch's dropout, which is ours.
     notices.not_reproduced(FUSED)
-    out = original()
-    torch.rand(1, device=query.device)  # It takes the key that the CPU's attention takes.
+    with fused.seeded_from_a_key(query):
+        out = original()
+    if settings.match_cpu:
+        torch.rand(1, device=query.device)  # It takes the key that the CPU's attention takes.
     return out
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._engine import library
-from .._keys.default import HIDDEN_KEYS
+from .._keys.source import TORCH_DEFAULT
 from .._torch import compilers, dispatcher
 from . import notices
 from .table import row_of
@@ -33,7 +33,7 @@ def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
     row = row_of(operator.name())
     if row.draw and row.traced:  # A checkpoint then need keep only the key.
         given.pop("generator", None)
-        return dispatcher.call(functools.partial(row.draw, HIDDEN_KEYS), operator, given)
+        return dispatcher.call(functools.partial(row.draw, TORCH_DEFAULT), operator, given)
     if dispatcher.results(operator) > 1:
         return dispatcher.decomposed(operator, *args, **kwargs)
     tensors: list[Tensor] = []

@@ -1,6 +1,7 @@
-"""Gives each torch.cuda.CUDAGraph its keys (see _keys/captured.py), by wrapping its methods.
+"""Under `match_cpu=True`, gives each torch.cuda.CUDAGraph its keys (see _keys/captured.py).
 
-torch 2.11 has no hooks for a graph, and later releases swallow what a hook raises.
+It wraps the methods, since torch 2.11 has no hooks for a graph, and later releases swallow what a
+hook raises.
 """
 
 import contextlib
@@ -11,15 +12,10 @@ import torch
 from torch.cuda import CUDAGraph
 
 from .._keys.captured import Capture
-from .._torch import compilers
 from .._torch.stack import is_called_by_torch
-from .._trace import record
-from . import notices
 from .wrappers import replace
 
 _captures: "weakref.WeakKeyDictionary[CUDAGraph, Capture]" = weakref.WeakKeyDictionary()
-# The draws that a trace records at each replay.
-_traced: "weakref.WeakKeyDictionary[CUDAGraph, list[record.Draw]]" = weakref.WeakKeyDictionary()
 _lasting: list[contextlib.ExitStack] = []  # Undoes the wrappers that a graph needs while it lives.
 
 
@@ -32,8 +28,6 @@ def watch(undo: contextlib.ExitStack) -> None:
             replace(lasting, CUDAGraph, name, wrapper)
     undo.callback(_unwrap_if_unused)
     replace(undo, CUDAGraph, "capture_begin", _begin)
-    undo.callback(setattr, compilers, "graphs_have_keys", False)
-    compilers.graphs_have_keys = True
 
 
 def _unwrap_if_unused() -> None:
@@ -42,12 +36,8 @@ def _unwrap_if_unused() -> None:
 
 
 def _begin(original: Any, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> None:
-    if record.writer is not None:
-        record.writer.flush()  # Querying an event later would invalidate the capture.
     original(graph, *args, **kwargs)
-    _captures[graph] = capture = Capture()
-    if record.tracers:
-        record.captured[capture.number] = _traced[graph] = []
+    _captures[graph] = Capture()
 
 
 def _end(original: Any, graph: CUDAGraph) -> None:
@@ -55,7 +45,6 @@ def _end(original: Any, graph: CUDAGraph) -> None:
         original(graph)
     finally:
         if (capture := _captures.get(graph)) is not None:
-            record.captured.pop(capture.number, None)
             capture.end()
             if not capture.is_needed():
                 del _captures[graph]
@@ -65,16 +54,10 @@ def _replay(original: Any, graph: CUDAGraph) -> None:
     if (capture := _captures.get(graph)) is not None:
         capture.refill()
     original(graph)
-    if record.tracers:
-        if capture is not None and graph not in _traced:
-            notices.uncovered("a CUDA graph that draws was captured before the trace began")
-        for draw in _traced.get(graph, ()):
-            record.add(*draw)
 
 
 def _reset(original: Any, graph: CUDAGraph) -> None:
     original(graph)
-    _traced.pop(graph, None)
     if (capture := _captures.pop(graph, None)) is not None:
         capture.end()
 
@@ -82,9 +65,9 @@ def _reset(original: Any, graph: CUDAGraph) -> None:
 def _handle(original: Any, graph: CUDAGraph) -> Any:
     if (capture := _captures.get(graph)) and capture.has_draws() and not is_called_by_torch():
         raise RuntimeError(
-            "under fastnoise.install this graph gets its keys from replay(), so a launch through"
-            " CUDA's own handle would repeat the noise; call replay(), or draw with"
-            " generator=fastnoise.Generator(seed)"
+            "under fastnoise.install(match_cpu=True) this graph gets its keys from replay(), so a"
+            " launch through CUDA's own handle would repeat the noise; call replay(), or leave out"
+            " match_cpu"
         )
     return original(graph)
 

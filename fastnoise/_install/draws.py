@@ -1,6 +1,6 @@
 """torch's random operators as fastnoise's draws. They run below autograd.
 
-Each takes the provider of its key, and then the operator's arguments but its generator. A Refusal
+Each takes the source of its key, and then the operator's arguments but its generator. A Refusal
 leaves the call to the fallback, which has torch's own errors. NotImplemented leaves it to torch.
 """
 
@@ -20,8 +20,7 @@ from .._engine.multiply import again
 from .._engine.operation import Operation
 from .._engine.tensors import check_memory, listed, unshared
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
-from .._keys.default import HIDDEN_KEYS
-from .._keys.source import Key
+from .._keys.source import TORCH_DEFAULT, Key
 from .._operations import bernoulli, derived, gamma, multinomial, permutation
 from .._operations.as_torch import check_std, resized
 from .._operations.counts import BINOMIAL, POISSON
@@ -34,7 +33,7 @@ from .._operations.uniform import SLOPES, UNIFORM
 from .._torch.tensors import in_memory
 from .._torch.tracing import uncompiled
 
-Keys = Any  # A TorchKeys, which the public functions accept although they do not say so.
+Keys = Any  # A Source, which the public functions accept although they do not say so.
 
 
 def _fill(
@@ -194,7 +193,7 @@ def variate_kernel(operation: Operation, general: Callable[..., Any]) -> Callabl
 
     @uncompiled
     def kernel(x: Tensor, *generator: Any) -> Any:
-        done = None if generator else _quickly(operation, HIDDEN_KEYS, x)
+        done = None if generator else _quickly(operation, TORCH_DEFAULT, x)
         return general(x, *generator) if done is None else done
 
     return kernel

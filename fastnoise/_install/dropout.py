@@ -11,11 +11,12 @@ from .._C import is_eager_memory
 from .._engine.multiply import again, multiply
 from .._engine.tensors import is_dense
 from .._errors import Refusal
-from .._keys.default import HIDDEN_KEYS
+from .._keys.source import TORCH_DEFAULT
 from .._operations.dropout import DROPOUT
 from .._torch import dispatcher, tracing
 from .._torch.dispatcher import Kernel
 from .._torch.tensors import in_memory, is_dtensor, is_stand_in, is_tracked
+from . import dtensors
 
 
 def kernel(operator: Any, original: Kernel) -> Kernel:
@@ -30,7 +31,9 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
         plain = is_usual or (in_memory(input) and not input.is_meta)
         if is_usual or ((plain or is_dtensor(input)) and tracing.eager()):
             try:
-                return multiply(input, (DROPOUT, (p,), inplace, HIDDEN_KEYS, None, 0))
+                if not plain:
+                    dtensors.before_draw(torch.ops.aten.native_dropout.default, input)
+                return multiply(input, (DROPOUT, (p,), inplace, TORCH_DEFAULT, None, 0))
             except Refusal:
                 return original(dispatch_keys, input, p, train)
         # A transform, a mode or a trace expects one of torch's operators.

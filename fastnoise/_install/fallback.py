@@ -9,26 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._keys.default import TorchKeys
-from .._keys.torch_generator import peek, twister_state
+from .._keys.source import Source, keyed_device
+from .._keys.torch_cpu import twister_state
 from .._operations.as_torch import resized
 from .._torch import dispatcher
-from .._torch.devices import upload
+from .._torch.devices import capturing, upload
 from .._trace import record
 
 _ANY_STATE = torch.Generator("cpu").get_state()
 
 
-def draw(keys: TorchKeys, operator: Any, given: dict[str, Any]) -> Any:
+def draw(keys: Source, operator: Any, given: dict[str, Any]) -> Any:
     """`given` holds the arguments by name. Neither their device nor their strides matter."""
     written = dispatcher.written(operator)
-    first = next(each for each in given.values() if isinstance(each, Tensor))
+    tensors = [each for each in given.values() if isinstance(each, Tensor)]
+    refuse_capture(operator, *tensors)
+    device = keyed_device([each.device for each in tensors])
     # torch's kernel may refuse the call, which must then move no generator. Rewinding one would
     # make other threads repeat their noise, so the key is taken only once the kernel has run.
-    expected = peek(keys)
+    expected = keys.peek(device)
     result, copies = _on_cpu(operator, given, expected)
     targets = {name: resized(given[name], copies[name].shape) for name in written}
-    if (key := keys.take()) != expected:
+    if (key := keys.take(1, [device])) != expected:
         result, copies = _on_cpu(operator, given, key)
     if record.tracers:
         trace(operator, given, key)
@@ -37,14 +39,24 @@ def draw(keys: TorchKeys, operator: Any, given: dict[str, Any]) -> Any:
     for name, target in targets.items():
         if copies[name] is result:
             return target
-    return result.to(first.device)
+    return result.to(device)
+
+
+def refuse_capture(operator: Any, *tensors: Tensor) -> None:
+    if any(capturing(each.device) for each in tensors):
+        raise RuntimeError(
+            f"under fastnoise.install, this call of {operator} draws on the CPU, so each replay of"
+            " this CUDA graph would repeat the noise; draw outside the graph, or call"
+            " fastnoise.uninstall()"
+        )
 
 
 def trace(operator: Any, given: dict[str, Any], key: Any) -> None:
     """Records a call of torch's own kernel, whose values depend on the dtype too."""
     first = next(each for each in given.values() if isinstance(each, Tensor))
     numbers = [each + 0 for each in given.values() if isinstance(each, int | float)]
-    record.draw(f"{operator.name().partition('.')[0]} of {first.dtype}", first.shape, numbers, key)
+    name = f"{operator.name().partition('.')[0]} of {first.dtype}"
+    record.draw(name, first.shape, numbers, key, first.device)
 
 
 def _on_cpu(operator: Any, given: dict[str, Any], key: Any) -> tuple[Any, Any]:
@@ -59,4 +71,4 @@ def _on_cpu(operator: Any, given: dict[str, Any], key: Any) -> tuple[Any, Any]:
             copies[name] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
         elif isinstance(value, Tensor):
             copies[name] = value.detach().to("cpu", copy=name in written).contiguous()
-    return dispatcher.call(dispatcher.on_cpu(operator), operator, copies), copies
+    return dispatcher.call(dispatcher.on_device(operator, "cpu"), operator, copies), copies

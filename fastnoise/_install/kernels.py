@@ -7,35 +7,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .._engine.shortcut import low_rank_calls
 from .._errors import Refusal
-from .._keys.default import HIDDEN_KEYS, TorchKeys, notify_observers, observers, per_thread
-from .._keys.torch_generator import GeneratorKeys, peek
-from .._operations.as_torch import resized
-from .._patch.strict import draws
-from .._torch import dispatcher, modes, tracing
-from .._torch.devices import capturing, upload
+from .._keys import torch_generator
+from .._keys.source import TORCH_DEFAULT, keyed_device, of_torch
+from .._torch import dispatcher, tracing
 from .._torch.dispatcher import Kernel
 from .._trace import record
-from . import fallback, notices
-from .settings import settings
+from . import fallback, words
+from .stored import keeps_original_values
 from .table import row_of
-
-_GPU_SEED = (
-    "an unbounded random_ from a GPU's torch.Generator depends on the device; give it bounds"
-)
-
-
-def keys_from(generator: torch.Generator | None) -> TorchKeys:
-    return HIDDEN_KEYS if generator is None else GeneratorKeys(generator, patched=False)
-
-
-def stays_torchs(generator: torch.Generator | None) -> bool:
-    return settings.keep_cpu_generators and generator is not None and generator.device.type == "cpu"
-
-
-def _trace_torchs(operator: Any, given: dict[str, Any], generator: torch.Generator | None) -> None:
-    """For a draw of torch's own CPU kernel, whose key is the one that the generator would give."""
-    fallback.trace(operator, given, peek(keys_from(generator)))
 
 
 def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
@@ -54,22 +35,14 @@ def drawing(operator: Any, original_kernel: Kernel) -> Kernel:
             _require_one_device(operator, *args, *kwargs.values())
         is_default = len(args) <= place and kwargs.get("generator") is None
         if may_be_unbounded and args[0].dtype is torch.int64 and (len(args) < 3 or args[2] is None):
-            if observers and is_default:
-                notify_observers()
-            if record.tracers and args[0] is not per_thread.tensor:
-                _trace_torchs(
-                    operator, dispatcher.by_name(operator, args, kwargs), kwargs.get("generator")
-                )
-            if is_default and not args[0].is_cpu:
-                return _as_on_cpu(operator, *args)
-            if not args[0].is_cpu:
-                notices.not_reproduced(_GPU_SEED)
-            # Keys and the seeds of workers are taken in this way, so it stays torch's.
-            return original_kernel(dispatch_keys, *args, **kwargs)
-        if draw and is_default:
+            original = functools.partial(original_kernel, dispatch_keys, *args, **kwargs)
+            given = dispatcher.by_name(operator, args, kwargs)
+            if (result := words.draw(operator, original, given)) is not NotImplemented:
+                return result
+        if draw and is_default and not low_rank_calls:
             out = {"out": kwargs["out"]} if "out" in kwargs else {}
             try:
-                if (result := draw(HIDDEN_KEYS, *args, **out)) is not NotImplemented:
+                if (result := draw(TORCH_DEFAULT, *args, **out)) is not NotImplemented:
                     return result
             except Refusal:
                 pass
@@ -103,42 +76,27 @@ def _require_one_device(operator: Any, *arguments: Any) -> None:
         )
 
 
-def _refuse_capture(operator: Any, *tensors: Tensor) -> None:
-    if any(capturing(each.device) for each in tensors):
-        raise RuntimeError(
-            f"under fastnoise.install, this call of {operator} draws on the CPU, so each replay of"
-            " this CUDA graph would repeat the noise; draw outside the graph, or call"
-            " fastnoise.uninstall()"
-        )
-
-
-def _as_on_cpu(operator: Any, tensor: Tensor, *args: Any) -> Tensor:
-    _refuse_capture(operator, resized(tensor, tensor.shape))
-    values = dispatcher.on_cpu(operator)(torch.empty_like(tensor, device="cpu"), *args)
-    return upload(tensor, values)
-
-
 def _general(operator: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dispatcher.by_name(operator, args, kwargs)
     generator = given.pop("generator", None)
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-    kind = next((each.device.type for each in tensors.values() if not each.is_cpu), "cpu")
     if _is_idle(given, tensors):
         return original(*args, **kwargs)
-    if generator is not None and generator.device.type != kind:
+    device, keys = keyed_device([each.device for each in tensors.values()]), of_torch(generator)
+    if generator is not None and generator.device.type != device.type:
         raise RuntimeError(
-            f"Expected a '{kind}' device type for generator but found '{generator.device.type}'"
+            f"Expected a '{device.type}' device type for generator but found"
+            f" '{generator.device.type}'"
         )
-    if stays_torchs(generator):
-        if record.tracers:
-            _trace_torchs(operator, given, generator)
-        return original(*args, **kwargs)
-    keys = keys_from(generator)
+    if keeps_original_values(generator, device):
+        if record.tracers and device.type == "cpu":  # Its key stands for the generator's state.
+            fallback.trace(operator, given, keys.peek(device))
+        given["generator"] = generator and torch_generator.as_at_first(generator)
+        return dispatcher.call(original, operator, given)
     if draw := row_of(operator.name()).draw:
         with contextlib.suppress(Refusal):
             result = dispatcher.call(functools.partial(draw, keys), operator, given)
             return original(*args, **kwargs) if result is NotImplemented else result
-    _refuse_capture(operator, *tensors.values())
     return fallback.draw(keys, operator, given)
 
 
@@ -147,28 +105,3 @@ def _is_idle(given: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
     if "noise" in given and not given.get("training"):
         return True
     return given.get("n") == 0 or any(not t.numel() for name, t in tensors.items() if name != "out")
-
-
-def warning(operator: Any, original_kernel: Kernel) -> Kernel:
-    """For a draw that stays torch's."""
-
-    def kernel(dispatch_keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return warned(operator, functools.partial(original_kernel, dispatch_keys), *args, **kwargs)
-
-    return kernel
-
-
-def warned(operator: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    rate = _place_of_rate(operator)
-    has_no_dropout = rate is not None and not (
-        any(args[rate : rate + 1]) or kwargs.get("dropout_p")
-    )
-    if not has_no_dropout and draws(*modes.describe(operator, args, kwargs), args):
-        notices.not_reproduced(row_of(operator.name()).warning)
-    return original(*args, **kwargs)
-
-
-@functools.cache
-def _place_of_rate(operator: Any) -> int | None:
-    names = dispatcher.parameters(operator)
-    return next((names.index(each) for each in ("dropout_p", "dropout") if each in names), None)

@@ -19,12 +19,13 @@ def warn_once(message: str) -> None:
         _said.add(message)
 
 
-def not_reproduced(message: str) -> None:
+def not_reproduced(message: str, warns: bool = True) -> None:
     """Call it before the draw."""
     if settings.strict:
         raise RuntimeError(f"under fastnoise.install(strict=True), {message}")
     uncovered(message)
-    warn_once(message)
+    if warns:
+        warn_once(message)
 
 
 def uncovered(message: str) -> None:

@@ -1,108 +1,79 @@
-"""Warns where a program still counts on each GPU having a generator of its own.
+"""Under `match_cpu=True`, refuses a GPU's draw after the program has set only a GPU's generator.
 
-It may set a GPU's without the CPU's. Programs set the two in either order, so that verdict waits
-for the next key. Or it may draw on one thread while a checkpoint replays the draws of another.
+That has no effect on the draw. Programs set the CPU's generator before or after a GPU's, so the
+verdict waits for the draw.
 """
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._keys.default import observers
-from .._torch.checkpoints import backward_pass
-from . import notices
+from .._keys import default
+from .._torch.seeds import last_seeding
 from .wrappers import replace
 
-# Since the last key: a GPU's "seed", the CPU's "state" when a GPU was last set, and whether the
-# "cpu" was restored. And for good, once a checkpoint has "replayed" a draw: the thread that was
-# last "replaying", which is to restore the CPU's state in a backward pass.
-events: dict[str, Any] = {}
-_drawing: set[int] = set()  # The threads that have drawn since then, outside backward.
-_SHARED = (
-    "every thread takes its keys from torch's CPU generator, and several have drawn while"
-    " activation checkpoints were in use. A checkpoint may then recompute with other noise, which"
-    " makes its gradients wrong. Give the other threads a torch.Generator each, or use processes"
-    " (DataLoader workers, DistributedDataParallel) in their place"
-)
+_WAY_OUT = "or leave out match_cpu, so that each GPU uses its own generator"
 
 
-def check() -> None:
-    """It observes the keys that are taken from torch's CPU generator, while there are `events`."""
-    if (replaying := events.get("replaying")) is not None:
-        _check_thread(replaying)
-    seed, state, cpu = events.pop("seed", None), events.pop("state", None), events.pop("cpu", None)
-    if not events:
-        observers.discard(check)
-    if cpu or state is None or not torch.equal(state, torch.get_rng_state()):
-        return
-    if seed is None:
-        notices.warn_once(
-            "every draw takes its key from torch's CPU generator, so restoring only a GPU's state"
-            " (torch.cuda.set_rng_state) replays nothing; save and restore torch.get_rng_state()"
-            " too, or use torch.random.fork_rng"
-        )
-    elif not torch.equal(torch.Generator("cpu").manual_seed(seed).get_state(), state):
-        notices.warn_once(
-            "every draw takes its key from torch's CPU generator, so a seed that is given only"
-            " to a GPU (torch.cuda.manual_seed) has no effect; call torch.manual_seed"
-        )
+class _Watcher:
+    """Each moment is a `last_seeding()`, so a later torch.manual_seed makes it out of date."""
 
+    def __init__(self) -> None:
+        self._seed: int | None = None  # The last that was given to a GPU. None after a state.
+        self._gpu_set_at: object = None
+        self._drew_at: object = None
+        self._is_cpu_restored = False  # Since a GPU last drew.
 
-def _check_thread(replaying: int) -> None:
-    if backward_pass() != -1:
-        events["replayed"] = True
-        if replaying != threading.get_ident():  # Each GPU has a thread for backward.
-            notices.warn_once(_SHARED)
-    elif "replayed" in events:
-        _drawing.add(threading.get_ident())
-    else:  # No noise is at stake, and watching makes small draws slower.
-        events.pop("replaying", None)
+    def gpu_seeded(self, seed: Any) -> None:
+        self._seed, self._gpu_set_at = int(seed) % 2**64, last_seeding()
 
+    def gpu_restored(self, *_: Any, **__: Any) -> None:
+        self._seed, self._gpu_set_at = None, None if self._is_cpu_restored else last_seeding()
 
-def _gpu_seeded(seed: Any) -> None:
-    events.update(seed=int(seed), state=torch.get_rng_state(), cpu=False)
+    def cpu_restored(self, *_: Any, **__: Any) -> None:
+        self._gpu_set_at, self._is_cpu_restored = None, True
 
+    def before_gpu_draw(self) -> None:
+        now = last_seeding()
+        if self._gpu_set_at == now and self._seed is None:
+            raise RuntimeError(
+                "under fastnoise.install(match_cpu=True) a GPU's keys come from the CPU's"
+                " generator, so restoring only a GPU's state repeats nothing; call"
+                f" torch.set_rng_state too, {_WAY_OUT}"
+            )
+        if self._gpu_set_at == now and not self._has_cpu_the_seed(self._drew_at == now):
+            raise RuntimeError(
+                "under fastnoise.install(match_cpu=True) a GPU's keys come from the CPU's"
+                f" generator, so the seed {self._seed}, which only a GPU was given, has no effect;"
+                f" call torch.manual_seed, {_WAY_OUT}"
+            )
+        self._gpu_set_at, self._drew_at, self._is_cpu_restored = None, now, False
 
-def _gpu_seeded_afresh() -> None:
-    _gpu_seeded(torch.Generator("cpu").seed())
-
-
-def _gpu_restored(*_: Any, **__: Any) -> None:
-    events.pop("seed", None)
-    events["state"] = torch.get_rng_state()
-
-
-def _cpu_restored(*_: Any, **__: Any) -> None:
-    events["cpu"] = True
-    if not torch.compiler.is_dynamo_compiling() and backward_pass() != -1:
-        events["replaying"], shared = threading.get_ident(), len(_drawing) > 1
-        _drawing.clear()
-        if shared:
-            notices.warn_once(_SHARED)
+    def _has_cpu_the_seed(self, must_be_fresh: bool) -> bool:
+        """A GPU that gets the same seed again after it has drawn is meant to repeat its noise."""
+        fresh = torch.Generator("cpu").manual_seed(torch.initial_seed()).get_state()
+        is_fresh = torch.equal(fresh, torch.get_rng_state())
+        return self._seed == torch.initial_seed() and (is_fresh or not must_be_fresh)
 
 
 def _noting(note: Callable[..., None], original: Any, /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     note(*args, **kwargs)
-    observers.add(check)
+    default.ready.clear()
 
 
 def watch(undo: contextlib.ExitStack) -> None:
-    undo.callback(observers.discard, check)
-    undo.callback(events.clear)
-    undo.callback(_drawing.clear)
-    gpus = torch.cuda, torch.cuda.random, torch.xpu, torch.xpu.random, torch.mps
-    for owners, name, note in (
-        ((torch, torch.random), "set_rng_state", _cpu_restored),
-        (gpus, "set_rng_state", _gpu_restored),
-        (gpus, "manual_seed", _gpu_seeded),
-        (gpus[:-1], "manual_seed_all", _gpu_seeded),
-        (gpus, "seed", _gpu_seeded_afresh),
-        (gpus[:-1], "seed_all", _gpu_seeded_afresh),
+    default.checks.append((watcher := _Watcher()).before_gpu_draw)
+    undo.callback(default.checks.clear)
+    for owner, name, note in (
+        (torch, "set_rng_state", watcher.cpu_restored),
+        (torch.random, "set_rng_state", watcher.cpu_restored),
+        (torch.cuda, "set_rng_state", watcher.gpu_restored),
+        (torch.cuda, "set_rng_state_all", watcher.gpu_restored),
+        (torch.cuda, "manual_seed", watcher.gpu_seeded),
+        (torch.cuda, "manual_seed_all", watcher.gpu_seeded),
     ):
-        for owner in owners:
-            replace(undo, owner, name, functools.partial(_noting, note))
+        replace(undo, owner, name, functools.partial(_noting, note))

@@ -5,26 +5,37 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._keys.default import HIDDEN_KEYS
+from .._keys import default, recomputed
 from .._keys.torch_generator import fingerprint
-from .._torch import checkpoints
+from .._torch import checkpoints, devices, dispatcher
+from .._torch.tracing import unwatched
 
 
-def keep_keys_in_step(mode: Any, draw: Callable[[], Any]) -> Any:
+def keep_generator_in_step(
+    operator: Any, mode: Any, draw: Callable[[], Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
     """Calls `draw`, which the checkpoint's `mode` may answer with a result that it has kept.
 
     The recomputation then takes no key for it, so each later draw would get the key of the one
-    before, and the gradients would be wrong. Here it takes the key that the forward pass took.
+    before, and the gradients would be wrong. Here the generator moves as it did at first.
     """
+    given = dispatcher.by_name(operator, args, kwargs)
+    places = (each.device for each in given.values() if isinstance(each, Tensor))
+    device = devices.indexed(given.get("device") or next(places, "cpu"))
+    generator = given.get("generator") or default.own_generator(device) or torch.default_generator
     number = next(checkpoints.notes(mode).setdefault(__name__, itertools.count()))
-    state = fingerprint(torch.default_generator)
+    before = fingerprint(generator)
     result = draw()
-    if fingerprint(torch.default_generator) != state:
-        for checkpoint in checkpoints.unfinished():
-            checkpoints.notes(checkpoint.owner)[number, state] = "took a key"
-    elif (found := checkpoints.recomputation()) and (number, state) in checkpoints.notes(
-        found.owner
-    ):
-        HIDDEN_KEYS.take()
+    with unwatched():
+        if fingerprint(generator) != before:
+            for checkpoint in checkpoints.unfinished():
+                checkpoints.notes(checkpoint.owner)[number, before] = generator.get_state()
+        elif (found := checkpoints.recomputation()) and (number, before) in (
+            notes := checkpoints.notes(found.owner)
+        ):
+            generator.set_state(notes[number, before])
+            if generator is torch.default_generator and default.rule is default.Rule.MATCH_CPU:
+                recomputed.skip(found)
     return result

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from .._errors import Refusal
-from .._patch import strict
+from .._keys.source import of_torch
+from .._operations.as_torch import draws
 from .._startup.sitecustomize import after_import
 from .._torch import compilers, dispatcher, modes, tracing
 from .._torch.dispatcher import DTENSOR_FACTORY, Kernel
 from .._torch.names import missing
 from .._torch.tensors import is_dtensor
-from . import notices
-from .kernels import keys_from, stays_torchs
+from . import dtensors, notices
+from .stored import keeps_original_values
 from .table import Kind, row_of
 from .wrappers import replace
 
@@ -42,15 +43,17 @@ def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
         if not any(is_dtensor(each) and not each.is_meta for each in tensors):
             return original()
         if tracing.eager() or not tracing.traced():
+            dtensors.before_draw(operator, first := next(filter(is_dtensor, tensors)))
             if row.kind is Kind.COMPOSITE:
                 return dispatcher.decomposed(operator, *args, **kwargs)
             given = dispatcher.by_name(operator, args, kwargs)
-            if row.draw and row.sharded and not stays_torchs(given.get("generator")):
-                draw = functools.partial(row.draw, keys_from(given.pop("generator", None)))
+            generator = given.pop("generator", None)
+            if row.draw and row.sharded and not keeps_original_values(generator, first.device):
+                draw = functools.partial(row.draw, of_torch(generator))
                 with contextlib.suppress(Refusal):
                     result = dispatcher.call(draw, operator, given)
                     return original() if result is NotImplemented else result
-        if strict.draws(*modes.describe(operator, args, kwargs), args):
+        if draws(*modes.describe(operator, args, kwargs), args):
             notices.not_reproduced(
                 f"this call of {operator} {_EACH_ALONE}; draw outside torch.compile, or on the"
                 " whole tensor"

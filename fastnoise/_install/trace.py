@@ -1,13 +1,23 @@
 """Turns the trace on, for as long as `install` lasts."""
 
 import contextlib
+import weakref
 from typing import Any
 
+import torch
+from torch.cuda import CUDAGraph
+
+from .._backends.capture import capture_id
 from .._engine import notes
 from .._torch import graphs, loaders
 from .._torch.tracing import uncompiled
 from .._trace import record
+from . import notices
 from .wrappers import replace
+
+# For each graph, CUDA's number for its capture and the draws to record at each replay.
+_graphs: "weakref.WeakKeyDictionary[CUDAGraph, tuple[int, list[record.Draw]]]"
+_graphs = weakref.WeakKeyDictionary()
 
 
 def start(undo: contextlib.ExitStack, folder: str) -> None:
@@ -19,6 +29,10 @@ def start(undo: contextlib.ExitStack, folder: str) -> None:
     undo.callback(record.tracers.clear)
     for fetcher in fetchers:
         replace(undo, fetcher, "fetch", _fetch)
+    if torch.version.cuda is not None:  # Telling captures apart needs NVIDIA's driver.
+        undo.callback(_graphs.clear)
+        for name, wrapper in ("capture_begin", _begin), ("capture_end", _end), ("replay", _replay):
+            replace(undo, CUDAGraph, name, wrapper)
 
 
 def _fetch(original: Any, /, *args: Any) -> Any:
@@ -26,3 +40,25 @@ def _fetch(original: Any, /, *args: Any) -> Any:
     if record.writer is not None:
         record.writer.end_batch()
     return batch
+
+
+def _begin(original: Any, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> None:
+    if record.writer is not None:
+        record.writer.flush()  # Querying an event later would invalidate the capture.
+    original(graph, *args, **kwargs)
+    number = capture_id(torch.device("cuda", torch.cuda.current_device()))[0]
+    _graphs[graph] = number, record.captured.setdefault(number, [])
+
+
+def _end(original: Any, graph: CUDAGraph) -> None:
+    if graph in _graphs:
+        record.captured.pop(_graphs[graph][0], None)
+    original(graph)
+
+
+def _replay(original: Any, graph: CUDAGraph) -> None:
+    original(graph)
+    if graph not in _graphs:
+        return notices.uncovered("a CUDA graph was captured before the trace began, and may draw")
+    for draw in _graphs[graph][1]:
+        record.add(*draw)

@@ -1,4 +1,6 @@
-"""Default keys in a CUDA graph. A replay gets the keys that the same step would take eagerly.
+"""Default keys in a CUDA graph under `install(match_cpu=True)`, where they come from the CPU.
+
+A replay gets the keys that the same step would take eagerly.
 
 A captured draw reads its key from a table on the GPU, which is refilled from torch's CPU generator
 before each replay. During the capture it takes a key as usual, but only to learn that key's place
@@ -18,8 +20,8 @@ from .._torch.checkpoints import backward_pass
 from .._torch.devices import capturing
 from .._torch.seeds import last_seeding
 from .._torch.tracing import unwatched
-from .default import HIDDEN_KEYS, TorchKeys, notify_observers, observers
-from .torch_generator import next_words, peek, twister_state
+from . import torch_cpu
+from .torch_cpu import next_words, notify_observers, observers, twister_state
 
 Words = tuple[int, int]  # A key's seed and stream.
 _ROWS = 512  # In each table. A capture adds tables as it needs them.
@@ -36,25 +38,19 @@ _owners: "weakref.WeakValueDictionary[Words, Capture]" = weakref.WeakValueDictio
 _stand_ins = itertools.count()
 
 
-def current(provider: TorchKeys, device: torch.device) -> "Capture":
-    """The capture that is under way on `device`, if it can serve the provider's keys."""
-    if provider.generator is not None:
-        raise RuntimeError(
-            "a draw from a torch.Generator takes its key on the host, so each replay of this graph"
-            " would repeat the noise; pass no generator, or call fastnoise's own function with"
-            " generator=fastnoise.Generator(seed)"
-        )
+def current(device: torch.device, is_installed: bool) -> "Capture":
+    """The capture that is under way on `device`. It raises if that can have no default keys."""
     capture = _open.get(capture_id(device)[0]) if _open else None
     if capture is not None and capture.device != device:
         raise RuntimeError(
             f"this graph was begun on {capture.device}, so it has no keys for a draw on {device};"
             " capture a graph on each device"
         )
-    if capture is None and provider is HIDDEN_KEYS:
+    if capture is None and is_installed:
         raise RuntimeError(
-            "under fastnoise.install, each replay of this graph would repeat the noise, because it"
-            " was not begun by torch.cuda.CUDAGraph on an NVIDIA GPU while install was in force;"
-            " draw outside the graph, or call fastnoise.uninstall()"
+            "under fastnoise.install(match_cpu=True), each replay of this graph would repeat the"
+            " noise, because it was not begun by torch.cuda.CUDAGraph on an NVIDIA GPU while"
+            " install was in force; draw outside the graph, or leave out match_cpu"
         )
     if capture is None:
         raise RuntimeError(
@@ -66,7 +62,7 @@ def current(provider: TorchKeys, device: torch.device) -> "Capture":
 
 
 def _peek() -> Words:
-    return peek(HIDDEN_KEYS)[:2]
+    return torch_cpu.peek()[:2]
 
 
 class Capture:
@@ -101,9 +97,9 @@ class Capture:
         """Once it has ended: whether a replay has anything to do with it."""
         return self.has_draws() or bool(self._moves)
 
-    def take(self, provider: TorchKeys) -> Tensor:
-        """Where a captured draw will find its key."""
-        words = provider.take()[:2]
+    def row_for(self, key: tuple[int, int, int]) -> Tensor:
+        """Where a captured draw, which has just taken `key`, will find its key at each replay."""
+        words = key[:2]
         if last_seeding() != self._seeding:
             raise RuntimeError(_SEEDED)
         if (owner := _owners.get(words)) is not None:
@@ -155,7 +151,7 @@ class Capture:
             # New pinned memory each time, since the host may be several replays ahead of the GPU.
             keys = torch.empty(len(self._indices), dtype=torch.int64, device="cpu", pin_memory=True)
             notify_observers()
-            HIDDEN_KEYS.random(words[: self._moves], -(2**63), None)
+            torch_cpu.fill_with_words(words[: self._moves])
             if self._needed > self._moves:  # The step draws further, and then rewinds.
                 ahead = torch.default_generator.clone_state()
                 words[self._moves : -1] = next_words(ahead, self._needed - self._moves)

@@ -1,85 +1,96 @@
-"""The key of a draw that is given none: from a patch block's Generator, or else from torch's."""
+"""The key of a draw that is given none: which of torch's default generators it comes from."""
 
-import functools
-import struct
-import threading
+import enum
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .. import _C
-from .._torch import dispatcher
-from .._torch.tensors import over
-from .generator import Generator
-
-_unpack: Callable[[Any], Any] = struct.Struct("QQQ").unpack
+from .._backends.job import Key, Words
+from .._torch import devices
+from . import captured, recomputed, tape, torch_cpu, torch_gpu
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.generator: Generator | None = None  # Inside fastnoise.patch(generator).
-        self.blocks: list[Any] = []  # patch's open modes, innermost last.
-        self.words = bytearray(24)  # The last key from torch.
+class Rule(enum.IntEnum):
+    """Where a draw on a GPU takes its key. csrc/python/torch_keys.h has the same list."""
 
-    @functools.cached_property
-    def tensor(self) -> Tensor:
-        """Its seed and its stream, for `random_` to fill."""
-        return over(memoryview(self.words)[:16])
+    NO_INSTALL = 0  # From the CPU's generator, with the GPU's seed mixed in if that is another.
+    OWN_GENERATOR = 1
+    MATCH_CPU = 2  # From the CPU's generator.
 
 
-per_thread = _PerThread()
-# Each is called before a key is taken from torch's CPU generator. They make small draws slower.
-observers: set[Callable[[], None]] = set()
+class _Gpu(NamedTuple):
+    """What the shortcut needs in order to take a GPU's keys with no Python."""
+
+    generator: torch.Generator
+    made_up_seed: int | None
 
 
-def notify_observers() -> None:
-    for observer in tuple(observers):
-        observer()
+rule = Rule.NO_INSTALL
+# By CUDA's index. Clearing it sends each GPU's next draw through `take`.
+ready: dict[int, _Gpu] = {}
+# Under MATCH_CPU, each may refuse a GPU's draw that comes through `take`.
+checks: list[Callable[[], None]] = []
 
 
-class TorchKeys:
-    """Gives each draw a stream of its own, named by the next two words of torch's CPU generator.
-
-    A draw takes one of these as its `generator`, and with none it uses DEFAULT_KEYS.
-    """
-
-    generator: torch.Generator | None = None  # See GeneratorKeys.
-    is_shared = True  # Whether the ranks that hold a DTensor all use the first rank's key.
-
-    def take(self) -> tuple[int, int, int]:
-        return _C.plain_key(self) or self.take_slowly()
-
-    def take_slowly(self) -> tuple[int, int, int]:
-        """By a call of torch's own operator."""
-        if observers:
-            notify_observers()
-        self.random(per_thread.tensor, -(2**63), None)
-        key: tuple[int, int, int] = _unpack(per_thread.words)
-        return key
-
-    random: Any = staticmethod(Tensor.random_)
+def set_rule(new: Rule) -> None:
+    global rule
+    rule = new
+    ready.clear()
 
 
-class _HiddenKeys(TorchKeys):
-    @functools.cached_property
-    def random(self) -> Any:
-        """torch's CPU kernel itself."""
-        return dispatcher.on_cpu(getattr(torch.ops.aten.random_, "from"))
+def own_generator(device: torch.device) -> torch.Generator | None:
+    """The device's default generator, if its draws take their keys from that."""
+    return devices.default_generator(device) if rule is Rule.OWN_GENERATOR else None
 
 
-DEFAULT_KEYS = TorchKeys()
-# The same keys for `install`'s kernels, which run beneath torch's modes. They ignore a patch
-# block's Generator, and no mode sees them taken.
-HIDDEN_KEYS = _HiddenKeys()
+def take(device: torch.device, count: int, for_torch: bool) -> Key:
+    """The key of a draw of `count` positions. `for_torch` marks one of torch's operators."""
+    if device.type == "cpu":
+        return _from_cpu(count, for_torch)
+    generator = devices.default_generator(device)
+    if generator is not None and rule is Rule.OWN_GENERATOR:
+        _make_ready(device, generator)
+        return tape.unless_restored(lambda: torch_gpu.take(generator, device))
+    for check in checks:
+        check()
+    if devices.capturing(device):
+        capture = captured.current(device, is_installed=rule is not Rule.NO_INSTALL)
+        return capture.row_for(_from_cpu(count, for_torch))
+    seed, stream, offset = _from_cpu(count, for_torch)
+    if generator is not None:
+        _make_ready(device, generator)
+        stream ^= _seed_apart(device, generator) if rule is Rule.NO_INSTALL else 0
+    return seed, stream, offset
 
 
-def check_block_is_recomputed() -> None:
-    """Call it before a draw from a patch block's Generator.
+def check_capture(device: torch.device) -> None:
+    """Raises if the capture that is under way has no default keys."""
+    if own_generator(device) is None:
+        captured.current(device, is_installed=rule is not Rule.NO_INSTALL)
 
-    It raises inside a checkpoint that would be recomputed outside the block. There the same draw
-    would silently take a key from torch, and the gradients would be wrong.
-    """
-    if per_thread.blocks:
-        per_thread.blocks[-1].before_own_draw()
+
+def peek(device: torch.device) -> Words:
+    """Under `install`: the key that an eager draw will probably take next."""
+    generator = own_generator(device)
+    return torch_cpu.peek() if generator is None else torch_gpu.peek(generator)
+
+
+def _from_cpu(count: int, for_torch: bool) -> Words:
+    key = torch_cpu.take(visible=not for_torch)
+    # By default torch's operators on the CPU share its generator just as they do in plain torch.
+    return key if for_torch and rule is Rule.OWN_GENERATOR else recomputed.repeated(key, count)
+
+
+def _seed_apart(device: torch.device, generator: torch.Generator) -> int:
+    """What is mixed into the stream, lest ranks that differ only in their GPUs' seeds agree."""
+    seed = generator.initial_seed()
+    if seed in (torch.initial_seed(), torch_gpu.made_up_seed(device, generator)):
+        return 0
+    return _C.gpu_key(seed, 0)[0]
+
+
+def _make_ready(device: torch.device, generator: torch.Generator) -> None:
+    if device.type == "cuda":
+        ready[device.index] = _Gpu(generator, torch_gpu.made_up_seed(device, generator))

@@ -1,85 +1,150 @@
-"""A draw's key arguments, checked."""
+"""Where a draw's key comes from, and the checks of the arguments that say so."""
 
+import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .. import _checks
 from .._backends.job import Key as Key
+from .._backends.job import Words
 from .._errors import RefusedTypeError, RefusedValueError
 from .._stream import END
 from .._torch.devices import capturing, upload
-from . import captured, tables
-from .default import DEFAULT_KEYS, TorchKeys, check_block_is_recomputed, per_thread
+from . import default, tables, torch_generator
 from .generator import Generator, take_at_replay, take_each
 from .tables import key_table
+from .threads import check_block_is_recomputed, per_thread
 
 Generators = Generator | Sequence[Generator | None] | None
-# As the generator, it says that the seed is a Key that has been taken already.
-TAKEN = object()
+
+
+class Kind(enum.IntEnum):
+    """csrc/python/keys.h has the same list."""
+
+    DEFAULT = 0  # One of fastnoise's functions was given no key.
+    TORCH_DEFAULT = 1  # Under `install`, one of torch's operators was given no generator,
+    TORCH_GENERATOR = 2  # or it was given one.
+    PATCHED_GENERATOR = 3  # Under `patch`, one of torch's functions was given a torch.Generator.
+    GENERATOR = 4  # A fastnoise.Generator, or a list with one for each row.
+    SEED = 5
+    TAKEN = 6  # The draw repeats another, whose key it is given.
 
 
 class Source(NamedTuple):
-    """Checked key arguments. Nothing moves until `take`."""
+    """A kind, and the fields that it uses. Nothing moves until `take`."""
 
-    generators: Sequence[Generator | None] = ()  # None is a row that takes a default key.
-    by_row: bool = False
+    kind: Kind
+    generator: Any = None  # In a tuple of them, None is a row that takes a default key.
     seed: Any = None  # This and the offset are integers, or tensors that the host does not read.
     offset: Any = 0
-    taken: Key | None = None
-    provider: TorchKeys | None = None  # In place of DEFAULT_KEYS.
+    key: Any = None
+    rows: int | None = None  # If each row of dimension 0 has a key of its own, their number.
 
-    def rows(self) -> int:
-        """How many keys it gives at once."""
-        if not self.by_row:
-            return 1
-        if self.seed is not None:
-            return rows_of(None, self.seed, self.offset) or 0
-        return len(self.generators if self.taken is None else self.taken)
+    @property
+    def by_row(self) -> bool:
+        return self.rows is not None
+
+    @property
+    def key_count(self) -> int:
+        return 1 if self.rows is None else self.rows
+
+    def generators(self) -> Sequence[Generator | None]:
+        if self.kind != Kind.GENERATOR:
+            return ()
+        return cast(
+            Sequence[Generator | None], self.generator if self.by_row else (self.generator,)
+        )
 
     def has_tensors(self) -> bool:
         return isinstance(self.seed, Tensor) or isinstance(self.offset, Tensor)
 
-    def is_shared(self) -> bool:
-        """Whether the ranks that hold a DTensor must be given one rank's key."""
-        is_default = self.seed is None and self.taken is None and not self.generators
-        return (is_default and (self.provider or DEFAULT_KEYS).is_shared) or None in self.generators
+    def is_default(self) -> bool:
+        """Whether a key comes from one of torch's default generators."""
+        return self.kind in (Kind.DEFAULT, Kind.TORCH_DEFAULT) or None in self.generators()
 
-    def take(self, count: int, devices: set[torch.device]) -> Key:
+    def is_broadcast(self, device: torch.device) -> bool:
+        """Whether the ranks that hold a DTensor must be given the first rank's key."""
+        if self.kind == Kind.TORCH_GENERATOR:
+            return not torch_generator.gives_gpu_keys(self.generator, patched=False)
+        return self.is_default() and default.own_generator(device) is None
+
+    def take(self, count: int, devices: Sequence[torch.device]) -> Key:
         """The key of a draw that uses `count` positions (in each row, if by row)."""
-        if self.taken is not None:
-            return self.taken
+        kind, device = self.kind, keyed_device(devices)
+        if kind == Kind.TAKEN:
+            return cast(Key, self.key)
         if self.has_tensors():
             return tables.from_tensors(self.seed, self.offset, count, devices)
-        if self.seed is not None:
+        if kind == Kind.SEED:
             _checks.window(self.offset, count)
             return self.seed, 0, self.offset
-        provider = self.provider or DEFAULT_KEYS
-        if any(map(capturing, devices)):
-            if len(devices) > 1:
-                raise RuntimeError("a captured draw cannot span devices; draw on each separately")
-            return self._take_at_replay(count, provider, *devices)
+        if len(devices) > 1 and any(map(capturing, devices)):
+            raise RuntimeError("a captured draw cannot span devices; draw on each separately")
+        if kind in (Kind.DEFAULT, Kind.TORCH_DEFAULT):
+            return default.take(device, count, for_torch=kind == Kind.TORCH_DEFAULT)
+        if kind != Kind.GENERATOR:
+            return torch_generator.take(self.generator, device, kind == Kind.PATCHED_GENERATOR)
+        return self._take_from_generators(count, device)
+
+    def _take_from_generators(self, count: int, device: torch.device) -> Key:
+        generators, is_captured = self.generators(), capturing(device)
+        own = [each for each in generators if each is not None]
+        if is_captured:
+            if len(own) < len(generators):
+                default.check_capture(device)
+            keys: Any = iter(take_at_replay(own, count, device) if own else ())
+        else:
+            keys = iter(take_each(own, count))
+        rows: list[Any] = [
+            default.take(device, count, for_torch=False) if each is None else next(keys)
+            for each in generators
+        ]
         if not self.by_row:
-            generator = self.generators[0] if self.generators else None
-            return provider.take() if generator is None else generator._take(count)
-        keys = iter(take_each(self._own_generators(), count))
-        return key_table([provider.take() if g is None else next(keys) for g in self.generators])
+            return cast(Key, rows[0])
+        return torch.stack(rows) if is_captured else key_table(rows)
 
-    def _own_generators(self) -> list[Generator]:
-        return [each for each in self.generators if each is not None]
+    def peek(self, device: torch.device) -> Words:
+        """For one of torch's operators: the key that an eager draw will probably take next."""
+        if self.kind == Kind.TORCH_GENERATOR:
+            return torch_generator.peek(self.generator)
+        return default.peek(device)
 
-    def _take_at_replay(self, count: int, provider: TorchKeys, device: torch.device) -> Tensor:
-        generators, own = self.generators or [None], self._own_generators()
-        capture: Any = captured.current(provider, device) if None in generators else None
-        keys = iter(take_at_replay(own, count, device) if own else ())
-        rows = [capture.take(provider) if each is None else next(keys) for each in generators]
-        return torch.stack(rows) if self.by_row else rows[0]
+
+DEFAULT, TORCH_DEFAULT = Source(Kind.DEFAULT), Source(Kind.TORCH_DEFAULT)
+
+
+def of_torch(generator: torch.Generator | None) -> Source:
+    """For one of torch's operators under `install`."""
+    return TORCH_DEFAULT if generator is None else Source(Kind.TORCH_GENERATOR, generator)
+
+
+def taken(key: Key, start: int = 0) -> Source:
+    """`start` counts from the key's offset."""
+    rows = key.shape[0] if isinstance(key, Tensor) and key.dim() > 1 else None
+    return Source(Kind.TAKEN, None, None, start, key, rows)
+
+
+def of_generators(generators: Sequence[Generator | None], by_row: bool) -> Source:
+    if by_row:
+        return Source(Kind.GENERATOR, tuple(generators), rows=len(generators))
+    return Source(Kind.GENERATOR, generators[0]) if generators and generators[0] else DEFAULT
+
+
+def keyed_device(devices: Sequence[torch.device]) -> torch.device:
+    """The one whose default generator serves a draw into tensors on all of them."""
+    for device in devices:
+        if device.type != "cpu":
+            return device
+    return devices[0]
 
 
 def rows_of(generator: Any, seed: Any, offset: Any) -> int | None:
     """How many keys these arguments hold, if they hold one for each row."""
+    if isinstance(generator, Source):
+        return generator.rows
     if isinstance(generator, (list, tuple)):
         return len(generator)
     for each in (seed, offset):
@@ -89,10 +154,9 @@ def rows_of(generator: Any, seed: Any, offset: Any) -> int | None:
 
 
 def source(generator: Any, seed: Any, offset: Any) -> Source:
-    if generator is TAKEN:
-        return Source(by_row=isinstance(seed, Tensor) and seed.dim() > 1, taken=seed)
-    if isinstance(generator, TorchKeys):
-        return Source(provider=generator)
+    """From the arguments of one of fastnoise's functions."""
+    if isinstance(generator, Source):
+        return generator
     rows = rows_of(None, seed, offset)
     if not tables.stays_a_tensor("offset", offset, rows):
         offset = _checks.integer("offset", offset, 0, END)
@@ -100,7 +164,7 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
         if generator is not None:
             raise RefusedValueError("give seed= or generator=, not both")
         seed = seed if tables.stays_a_tensor("seed", seed, rows) else _checks.word("seed", seed)
-        return Source((), rows is not None, seed, offset)
+        return Source(Kind.SEED, None, seed, offset, None, rows)
     if rows is not None or offset:
         raise RefusedValueError(f"offset={offset} needs seed=; to move a Generator, set its offset")
     by_row = isinstance(generator, list | tuple)
@@ -118,7 +182,7 @@ def source(generator: Any, seed: Any, offset: Any) -> Source:
         if not torch.compiler.is_dynamo_compiling():
             check_block_is_recomputed()
         generators = tuple(per_thread.generator if each is None else each for each in generators)
-    return Source(generators, by_row) if by_row or generators[0] is not None else Source()
+    return of_generators(generators, by_row)
 
 
 def on_device(key: Key, device: torch.device) -> Key:

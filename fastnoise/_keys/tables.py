@@ -1,6 +1,6 @@
 """Tables of keys, as the kernels read them: rows of (seed, stream, offset) in an int64 tensor."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from .._torch.tensors import is_dtensor
 
 def key_table(keys: Sequence[tuple[int, int, int]]) -> Tensor:
     """On the CPU."""
-    signed = [[_signed(word) for word in key] for key in keys]
-    return torch.tensor(signed, dtype=torch.int64, device="cpu")
+    words = [[signed(word) for word in key] for key in keys]
+    return torch.tensor(words, dtype=torch.int64, device="cpu")
 
 
-def _signed(word: int) -> int:
+def signed(word: int) -> int:
+    """The int64 with the same bits."""
     return (word + 2**63) % 2**64 - 2**63
 
 
@@ -42,9 +43,9 @@ def stays_a_tensor(name: str, value: Any, rows: int | None) -> bool:
     return True
 
 
-def from_tensors(seed: Any, offset: Any, count: int, devices: Collection[torch.device]) -> Tensor:
+def from_tensors(seed: Any, offset: Any, count: int, devices: Sequence[torch.device]) -> Tensor:
     """The keys that `seed=` and `offset=` give, where one or both are tensors."""
-    device = next(iter(devices))
+    device = devices[0]
     seed, offset = _here("seed", seed, devices), _here("offset", offset, devices)
     if not isinstance(offset, Tensor):
         _checks.window(_checks.integer("offset", offset, 0, END), count)
@@ -55,13 +56,13 @@ def from_tensors(seed: Any, offset: Any, count: int, devices: Collection[torch.d
         fits = offset.clamp(0, min(END - count, END - 1)) == offset
         assert_later(fits.all(), "fastnoise: an offset is negative, or too near the stream's end")
     words = [
-        each if isinstance(each, Tensor) else torch.full((), _signed(each), device=device)
+        each if isinstance(each, Tensor) else torch.full((), signed(each), device=device)
         for each in (seed, 0, offset)
     ]
     return torch.stack(torch.broadcast_tensors(*words), -1)
 
 
-def _here(name: str, value: Any, devices: Collection[torch.device]) -> Any:
+def _here(name: str, value: Any, devices: Sequence[torch.device]) -> Any:
     if not isinstance(value, Tensor):
         return value
     if all(device == value.device for device in devices):

@@ -21,8 +21,8 @@ running: set["_Run"] = set()
 class _Run:
     """One call of a checkpointed function."""
 
-    def __init__(self, entries: Entries, replay: bool) -> None:
-        self.entries, self.backward_pass = entries, backward_pass()
+    def __init__(self, entries: Entries, replay: bool, restores: bool) -> None:
+        self.entries, self.backward_pass, self.restores = entries, backward_pass(), restores
         self.rest = iter(entries) if replay else None
         self.outer = _per_thread.run
 
@@ -34,9 +34,12 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
-def call(function: Callable[[], T], entries: Entries, replay: bool) -> T:
-    """Calls `function`, and either adds to `entries` or reads them back."""
-    run = _per_thread.run = _Run(entries, replay)
+def call(function: Callable[[], T], entries: Entries, replay: bool, restores: bool) -> T:
+    """Calls `function`, and either adds to `entries` or reads them back.
+
+    `restores` says whether torch puts the GPUs' generators back for the recomputation.
+    """
+    run = _per_thread.run = _Run(entries, replay, restores)
     running.add(run)
     try:
         return replayed(function) if replay else function()
@@ -59,6 +62,14 @@ def taped(request: Hashable, action: Callable[[], T], moves: Any = None) -> T:
     for run in recording:
         run.entries.append((request, result))
     return result
+
+
+def unless_restored(take: Callable[[], T]) -> T:
+    """Takes a key from a GPU's default generator. It is taped unless torch will put that back."""
+    run = _per_thread.run
+    while run is not None and run.restores:
+        run = run.outer
+    return take() if run is None else taped("a GPU's key", take)
 
 
 def _next(entries: Iterator[tuple[Hashable, Any]], request: Hashable) -> Any:

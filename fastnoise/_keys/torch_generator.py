@@ -1,58 +1,82 @@
-"""From a torch.Generator to the key of one call. docs/stream.md defines this, and it is frozen.
+"""The key of a call that passes a torch.Generator. docs/stream.md defines it, and it is frozen.
 
 The count of calls lives in the generator itself, so that whatever seeds, saves or restores it
 does the same to the count.
 """
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 
-from .._backends import cpu
-from .._backends.job import CODES, DTYPE_CODES, Job
+from .._backends.job import Key, Words
 from .._errors import RefusedValueError
 from .._torch.checkpoints import backward_pass
+from .._torch.devices import capturing
 from .._torch.tracing import eager, unwatched
-from . import tape
-from .default import HIDDEN_KEYS, TorchKeys
+from . import default, tape, torch_gpu
 from .generator import lock
+from .torch_cpu import next_words
 
 _MOST_CALLS = 2**30  # Catching up with this many takes seconds.
 _SHADOWS = 256
-# As int64s, a CPU generator's state has three words before the Mersenne Twister's own.
-_TWISTER = slice(3, 3 + 624)
 _shadows: dict[tuple[int, int], torch.Generator] = {}  # By (seed, calls), oldest first.
 
 
-class GeneratorKeys(TorchKeys):
-    """The keys of a torch.Generator that a call passes, under `patch` or under `install`."""
+def gives_gpu_keys(generator: torch.Generator, patched: bool) -> bool:
+    """Otherwise it gives those of a CPU generator that has had the same seed and as many calls."""
+    is_default_rule = default.rule is default.Rule.OWN_GENERATOR
+    return is_default_rule and not patched and generator.device.type != "cpu"
 
-    generator: torch.Generator
 
-    def __init__(self, generator: torch.Generator, patched: bool) -> None:
-        self.generator, self._patched, self.is_shared = generator, patched, not patched
+def take(generator: torch.Generator, device: torch.device, patched: bool) -> Key:
+    """The key of a draw on `device`, under `patch` or else under `install`."""
+    is_gpu_key = gives_gpu_keys(generator, patched)
+    if capturing(device):
+        if not is_gpu_key:
+            raise RuntimeError(
+                "under patch or install(match_cpu=True) a torch.Generator is read on the host, so"
+                " each replay of this graph would repeat the noise; pass no generator, or call"
+                " fastnoise's own function with generator=fastnoise.Generator(seed)"
+            )
+        return tape.taped("a captured key", lambda: torch_gpu.take(generator, device))
 
-    def take(self) -> tuple[int, int, int]:
-        generator = self.generator
+    def action() -> Key:
+        return torch_gpu.take(generator, device) if is_gpu_key else _take_as_on_cpu(generator)
+
+    with lock:
         # Under install, torch's own checkpoint draws again from the generator, as torch would.
-        if not (self._patched or tape.running or backward_pass() != -1) and eager():
-            with lock:
-                return _take(generator)
-        with lock, unwatched():
-            before = generator.get_state()
-            first, key = tape.noted(generator, "a key", lambda: (before, _take(generator)))
-            if first is not before and torch.equal(first, before):
-                _take(generator)  # A recomputation rewound it, and its later draws need it moved.
-            return key
+        if not (patched or tape.running or backward_pass() != -1) and eager():
+            return action()
+        with unwatched():
+            return _noted(generator, action)
 
 
-def peek(keys: TorchKeys) -> tuple[int, int, int]:
-    """The key that will probably come next. It does not guess that of a GPU's generator."""
-    source = keys.generator or torch.default_generator
-    if source.device.type != "cpu":
-        return 0, 0, 0
-    words = next_words(source.clone_state(), 2)
-    return _key(words, source.initial_seed() if keys.generator else 0)
+def _noted(generator: torch.Generator, action: Callable[[], Key]) -> Key:
+    before = generator.get_state()
+    first, key = tape.noted(generator, "a key", lambda: (before, action()))
+    if first is not before and torch.equal(first, before):
+        action()  # A recomputation rewound the generator, and its later draws need it moved.
+    return key
+
+
+def as_at_first(generator: torch.Generator) -> torch.Generator:
+    """For torch's own kernel: the generator, or a copy as fastnoise.checkpoint first saw it."""
+    if not tape.running:
+        return generator
+    with unwatched():
+        first = tape.taped("a state", generator.get_state)
+        is_there = torch.equal(first, generator.get_state())
+        return generator if is_there else torch.Generator(generator.device).set_state(first)
+
+
+def peek(generator: torch.Generator) -> Words:
+    """Under `install`: the key that will probably come next."""
+    if gives_gpu_keys(generator, patched=False):
+        return torch_gpu.peek(generator)
+    if generator.device.type != "cpu":
+        return 0, 0, 0  # Finding out would take as long as the draw.
+    return _key(next_words(generator.clone_state(), 2), generator.initial_seed())
 
 
 def fingerprint(generator: torch.Generator) -> int:
@@ -62,7 +86,7 @@ def fingerprint(generator: torch.Generator) -> int:
         return hash(generator.get_state().numpy().tobytes()[:64])
 
 
-def _take(generator: torch.Generator) -> tuple[int, int, int]:
+def _take_as_on_cpu(generator: torch.Generator) -> Words:
     seed = generator.initial_seed()
     if generator.device.type == "cpu":
         return _key(next_words(generator, 2), seed)
@@ -76,33 +100,18 @@ def _take(generator: torch.Generator) -> tuple[int, int, int]:
     return key
 
 
-def _key(words: torch.Tensor, seed: int) -> tuple[int, int, int]:
+def _key(words: torch.Tensor, seed: int) -> Words:
     """The CPU generator ignores the high half of its seed, so that is added here."""
     first, second = words.tolist()
     return first % 2**64 ^ seed >> 32 << 32, second % 2**64, 0
-
-
-def twister_state(key: tuple[int, int, int], like: torch.Tensor) -> torch.Tensor:
-    """A copy of a CPU generator's state, in which the key has set all of the Mersenne Twister."""
-    state = like.clone()
-    words = state.view(torch.int64)[_TWISTER]
-    integers = CODES["integers"], DTYPE_CODES[torch.int64], (0, 2**32 - 1)
-    cpu.load()(Job(*integers, (words.data_ptr(), 0, len(words))), *key, 0)
-    return state
-
-
-def next_words(generator: torch.Generator, count: int) -> torch.Tensor:
-    words = torch.empty(count, dtype=torch.int64, device="cpu")
-    HIDDEN_KEYS.random(words, -(2**63), None, generator=generator)
-    return words
 
 
 def _shadow(seed: int, calls: int) -> torch.Generator:
     """The CPU generator that has had this seed and this many calls."""
     if calls > _MOST_CALLS:
         raise RefusedValueError(
-            f"the generator's offset is {4 * calls}, and patch follows one only as far as 2**32;"
-            " seed it again, or use a CPU generator"
+            f"the generator's offset is {4 * calls}, and patch and install(match_cpu=True) follow"
+            " one only as far as 2**32; seed it again, or use a CPU generator"
         )
     if (shadow := _shadows.pop((seed, calls), None)) is not None:
         return shadow

@@ -1,7 +1,9 @@
 """torch's own rules for a call's arguments, which `patch` and `install` keep."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._engine.tensors import is_expanded
@@ -9,6 +11,9 @@ from .._torch.devices import assert_later, capturing
 from .._torch.stack import warn
 from .._torch.tensors import in_memory
 from .._torch.tracing import traced
+
+# Tagged as random, but they draw nothing from torch.
+_NOT_DRAWS = ("aten::_fused_sdp_choice", "aten::_nested_tensor_softmax_with_shape", "fastnoise::")
 
 
 def check_std(std: Tensor) -> Tensor:
@@ -39,3 +44,23 @@ def resized(out: Tensor, shape: Sequence[int], warns: bool = False) -> Tensor:
             UserWarning,
         )
     return out.resize_(shape)
+
+
+def draws(name: str, given: dict[str, Any], args: Any) -> bool:
+    """Whether this call of a random operator takes any noise that depends on the device."""
+    if name.startswith(_NOT_DRAWS):
+        return False
+    if args and isinstance(first := args[0], Tensor):
+        if first.is_meta or not first.numel():
+            return False
+        # fastnoise's default key and a DataLoader's seeds: the same on every machine.
+        unbounded = name == "aten::random_" and given.get("to") is None
+        if unbounded and first.is_cpu and first.dtype == torch.int64 and first.numel() <= 2:
+            return False
+    if 0 in given.get("size", ()) or given.get("device") == torch.device("meta"):
+        return False
+    if given.get("train", given.get("training")) is False or given.get("num_layers") == 1:
+        return False
+    if "dropout" in name and given.get("p") in (0, 1):
+        return False
+    return given.get("dropout_p", given.get("dropout")) != 0

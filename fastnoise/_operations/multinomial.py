@@ -116,7 +116,7 @@ def _eager(weights: Tensor, call: _Call) -> Tensor:
     if whole := _whole_draw(weights, call.samples, call.replacement):
         keys, device = source(*call.key), weights.device
         count = _positions(weights, call.samples, call.replacement, keys.by_row)
-        whole[1](on_device(key := keys.take(count, {device}), device))
+        whole[1](on_device(key := keys.take(count, [device]), device))
         if call.kept is not None:
             call.kept.append(key)
         return call.noted(weights, whole[0])

@@ -17,8 +17,8 @@ from .. import _checks, replay
 from .._engine.fill import fresh
 from .._engine.tensors import is_dense, writable
 from .._errors import Refusal
+from .._keys import source as sources
 from .._keys.generator import Generator
-from .._keys.torch_generator import GeneratorKeys
 from .._operations.as_torch import check_std, resized
 from .._operations.bounds import NoValueError
 from .._operations.normal import normal_
@@ -71,7 +71,7 @@ def _draw(source: Source, out: Tensor, draw: Callable[..., Any], *args: Any, **k
                     "under patch a torch.Generator is read on the host, so a traced or captured"
                     " graph would repeat its noise; draw outside the graph, or pass no generator"
                 )
-            draw(out, *args, generator=GeneratorKeys(source, patched=True), **kw)
+            draw(out, *args, generator=sources.Source(sources.Kind.PATCHED_GENERATOR, source), **kw)
         elif draw is normal_:
             source._normal_(out, *args, **kw)
         else:

@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
 from .. import replay
-from .._keys.default import per_thread
+from .._keys import torch_cpu
 from .._keys.generator import Generator
+from .._keys.threads import per_thread
 from .._torch import checkpoints, modes
 from .._torch.seeds import last_seeding
 from .._torch.stack import warn
@@ -118,7 +119,9 @@ class Mode(TorchFunctionMode):
 
     def _noticed(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is Tensor.random_:
-            is_key = args[0] is per_thread.tensor  # One of fastnoise's draws takes a default key.
+            is_key = (
+                args[0] is torch_cpu.buffer.tensor
+            )  # One of fastnoise's draws takes a default key.
             if is_key and self.watching():
                 redraws.check_default(self.drawn)
             elif is_key and self.forked:

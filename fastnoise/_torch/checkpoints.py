@@ -14,7 +14,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
 
-from .names import TESTED, needs, private
+from .names import TESTED, Missing, needs, private
 from .stack import frames, is_ours
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ _SIGNS = _REWINDS | {"enable_grad", "set_grad_enabled"}
 # The number of the backward pass that is running on this thread, or -1.
 backward_pass = private("torch._C:_current_graph_task_id", "Generators")
 current_node = private("torch._C:_current_autograd_node", "draws in a backward pass")
+saved_hooks, forward_grad_enabled = (private(name, "patch and Generators") for name in _HOOKS)
 
 
 class Pending(NamedTuple):
@@ -92,11 +93,21 @@ def seems_recomputed() -> bool:
     return torch.is_grad_enabled() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def may_be_inside() -> bool:
+    """Whether a checkpoint that can be recognised may be running, or being recomputed."""
+    if isinstance(saved_hooks, Missing) or isinstance(forward_grad_enabled, Missing):
+        return False
+    is_outside = backward_pass() == -1 and (
+        saved_hooks(True) is None if forward_grad_enabled() else torch.is_inference_mode_enabled()
+    )
+    return not is_outside and (TESTED or _recognised())
+
+
 @needs("patch and Generators", *_HOOKS)
 def unfinished() -> list[Pending]:
     """The checkpoints and autograd.Functions round this call."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None and torch._C._is_fwd_grad_enabled():
+    hooks = saved_hooks(True)
+    if hooks is None and forward_grad_enabled():
         return []
     _require_recognised()
     return _unfinished(hooks)

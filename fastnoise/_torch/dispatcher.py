@@ -35,6 +35,7 @@ TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 # The function through which a DTensor's factories call torch.rand and torch.randn.
 DTENSOR_FACTORY = "torch.distributed.tensor._api:_dtensor_init_helper"
+RANDOM_FROM = getattr(torch.ops.aten.random_, "from")  # With -2^63 and None, it gives whole words.
 keys_of = private("torch._C:_dispatch_keys", _FEATURE)  # Of a tensor.
 _registered: list[Kernel] = []
 
@@ -123,11 +124,10 @@ def kernel_of(operator: Any, key: str) -> Kernel:
 
 
 @functools.cache
-def on_cpu(operator: Any) -> Callable[..., Any]:
-    """torch's CPU kernel, which no mode, autograd or kernel of ours sees called."""
-    return functools.partial(
-        kernel_of(operator, "CPU"), torch.DispatchKeySet(torch.DispatchKey.CPU)
-    )
+def on_device(operator: Any, kind: str) -> Callable[..., Any]:
+    """torch's kernel for a kind of device. No mode, autograd or kernel of ours sees it called."""
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, kind.upper()))
+    return functools.partial(kernel_of(operator, kind.upper()), keys)
 
 
 @needs(_FEATURE, "torch._ops:OpOverload")

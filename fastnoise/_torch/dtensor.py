@@ -1,5 +1,6 @@
 """The inside of a DTensor. Imported at first use, since torch.distributed is slow to import."""
 
+import sys
 from typing import Any
 
 from torch import Tensor
@@ -29,3 +30,24 @@ def shard(tensor: Any) -> Tensor:
     local = tensor._local_tensor
     found: Tensor = local.trigger_wait() if isinstance(local, private(_PENDING, "")) else local
     return found
+
+
+_RANDOM = "torch.distributed.tensor._random"
+
+
+@needs(_FEATURE, f"{_RANDOM}:_rng_tracker", f"{_RANDOM}:OffsetBasedRNGTracker")
+def share_gpu_state(tensor: Any) -> None:
+    """As torch does at its first draw on a DTensor: gives every GPU the state of the first rank's.
+
+    A program turns that off by calling torch.distributed.tensor._random.manual_seed first.
+    """
+    module: Any = sys.modules[_RANDOM]
+    mesh = tensor.device_mesh
+    if not module._rng_tracker and mesh.device_type != "cpu" and mesh.get_coordinate() is not None:
+        module._rng_tracker = module.OffsetBasedRNGTracker(mesh)
+
+
+@needs(_FEATURE, "torch.distributed.tensor:DTensor._op_dispatcher._random_ops")
+def shares_gpu_state(operator: Any, tensor: Any) -> bool:
+    """Whether torch does that for this operator."""
+    return operator in type(tensor)._op_dispatcher._random_ops

@@ -22,7 +22,8 @@ def rewrite(
     """AOTAutograd, on which Inductor is built, traces `replacement` in place of the operator.
 
     That is after autograd has seen the call. `replacement` may decline with NotImplemented.
-    When a selective checkpoint runs eagerly, its mode's part is done by `selective(mode, call)`.
+    When a selective checkpoint runs eagerly, its mode's part is done by
+    `selective(mode, call, args, kwargs)`.
     """
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -30,7 +31,9 @@ def rewrite(
         is_checkpoint = not isinstance(mode, kinds[0])
         functional = functional if is_checkpoint else mode
         if functional is None and not traced():
-            return selective(mode, lambda: mode.__torch_dispatch__(func, types, args, kwargs))
+            return selective(
+                mode, lambda: mode.__torch_dispatch__(func, types, args, kwargs), args, kwargs
+            )
         if functional is None or functional.export or exporting():
             return mode.__torch_dispatch__(func, types, args, kwargs)
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]

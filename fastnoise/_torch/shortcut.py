@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import names
-from .checkpoints import backward_pass
+from .checkpoints import backward_pass, forward_grad_enabled, saved_hooks
 from .devices import raw_stream
 from .names import Missing, private
 from .tracing import dispatch_modes, transformed
@@ -66,7 +66,11 @@ def objects() -> dict[str, Any] | None:
     """By their names in the C++. None if one is missing, and Python then does every draw."""
     found = {key: private(name, "") for key, name in _NAMES.items()}
     found.update(
-        dispatch_modes=dispatch_modes, backward_pass=backward_pass, transformed=transformed
+        dispatch_modes=dispatch_modes,
+        backward_pass=backward_pass,
+        transformed=transformed,
+        saved_hooks=saved_hooks,
+        forward_grad_enabled=forward_grad_enabled,
     )
     if any(isinstance(each, Missing) for each in found.values()):
         return None
@@ -75,6 +79,7 @@ def objects() -> dict[str, Any] | None:
         # A release that has changed what these rely on could crash or hang.
         "exports": _exports() if names.TESTED else None,
         "twister": _twister() if names.TESTED else None,
+        "cpu_generator": torch.default_generator,
         "Tensor": torch.Tensor,
         "Parameter": torch.nn.Parameter,
         "grad_enabled": torch.is_grad_enabled,

@@ -34,12 +34,23 @@ def is_called_by_torch() -> bool:
     return caller is not None and caller.f_code.co_filename.startswith(_TORCH)
 
 
+def calling_function() -> tuple[str, str]:
+    """The module and the name of the nearest function that is neither fastnoise's nor torch's."""
+    frame = _users_frame()
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_name
+
+
 def users_line() -> tuple[str, int]:
     """The nearest line that is not fastnoise's, torch's, or written by one of torch's compilers."""
+    frame = _users_frame()
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _users_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back is not None and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    return frame
 
 
 @functools.lru_cache(maxsize=4096)

@@ -26,6 +26,9 @@ class Difference:
     run: int | None = None  # The one that has the extra draw or process: 0 or 1.
     # If the runs drew alike from other lines before it, the first such draw's number and lines.
     other_lines: tuple[int, str, str] | None = None
+    # In each run, that draw's kind of device and the options of `install`, as far as they are
+    # known.
+    settings: list[Record] = dataclasses.field(default_factory=list)
 
     def order(self) -> tuple[list[float], str]:
         """A child's draws come between those that its parent made before and after starting it."""
@@ -87,6 +90,8 @@ def _processes(folder: Path) -> dict[str, Path]:
 class _Reader:
     def __init__(self, path: Path, uncovered: list[str]) -> None:
         self.path, self.header, self._uncovered = path, files.header(path), uncovered
+        # Version 1 records none. Its release took every key from the CPU's generator.
+        self.setting: Record = {"match_cpu": True} if self.header[files.MARK] == 1 else {}
         self._file = path.open("rb")
         self._file.readline()
 
@@ -96,9 +101,11 @@ class _Reader:
     def line(self) -> bytes:
         """Empty at the end. A killed run's last line may be incomplete."""
         while (line := self._file.readline()).endswith(b"\n"):
-            if not line.startswith(b'{"uncovered"'):
+            if line.startswith(b'{"setting"'):
+                self.setting = self.parse(line)["setting"]
+            elif not line.startswith(b'{"uncovered"'):
                 return line
-            if (message := self.parse(line)["uncovered"]) not in self._uncovered:
+            elif (message := self.parse(line)["uncovered"]) not in self._uncovered:
                 self._uncovered.append(message)
         return b""
 
@@ -106,7 +113,8 @@ class _Reader:
         with contextlib.suppress(ValueError, AttributeError):
             fields = (record := json.loads(line)).keys()
             if fields >= {"draw", "shape", "numbers", "key", "at"} or (
-                len(fields) == 1 and fields <= {"generators", "uncovered", "batch", "end"}
+                len(fields) == 1
+                and fields <= {"generators", "setting", "uncovered", "batch", "end"}
             ):
                 return dict(record)
         raise ValueError(f"{self.path} is damaged; it has the line {line[:80]!r}")
@@ -138,8 +146,11 @@ def _compare_files(paths: list[Path], result: Comparison) -> Difference | None:
                 continue
             x, y = first.parse(a), second.parse(b)
             if not _are_same(x, y):
+                settings = [first.setting, second.setting]
                 ahead = [x, *first.ahead()], [y, *second.ahead()]
                 difference = _explain(name, draws + 1, ahead, unseeded)
+                difference.settings = settings
+                difference.cause = _cause_in_settings(x, y, settings) or difference.cause
                 difference.other_lines = parted if parted and parted[0] > 1 else None
                 return difference
             if "end" in x:
@@ -161,6 +172,30 @@ def _is_same_noise(x: Record, y: Record) -> bool:
 def _are_same(x: Record, y: Record) -> bool:
     outcomes = {each["outcomes"] for each in (x, y) if "outcomes" in each}  # Some draws lack them.
     return _is_same_noise(x, y) and len(outcomes) < 2 and (x == y or "draw" in x)
+
+
+def _cause_in_settings(x: Record, y: Record, settings: list[Record]) -> str | None:
+    """Whether the runs' devices or options account for two records that differ."""
+    if "draw" not in x or "draw" not in y or _is_same_noise(x, y):
+        return None
+
+    def differ(option: str) -> bool:
+        return len({each[option] for each in settings if option in each}) > 1
+
+    on_gpu = [each.get("device", "cpu") != "cpu" for each in settings]
+    # A key from one of torch's generators has a stream, and starts at 0.
+    has_torch_keys = all(each["key"][1:3] != [0, 0] and each["key"][2:3] == [0] for each in (x, y))
+    is_torchs = [each["draw"].startswith("aten::") for each in (x, y)]
+    if x["shape"] == y["shape"] and (has_torch_keys or all(is_torchs)) and x["draw"] == y["draw"]:
+        # Whether each run's key came from a GPU's generator.
+        own = {
+            gpu and not each.get("match_cpu") for gpu, each in zip(on_gpu, settings, strict=True)
+        }
+        if len(own) > 1:
+            return "device" if differ("device") else "options"
+    if differ("keep_cpu_generators") and is_torchs[0] != is_torchs[1]:
+        return "options"
+    return "options" if differ("attention") and any(on_gpu) else None
 
 
 def _explain(

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 MARK = "fastnoise trace"  # In a header, the field that holds the version.
 GENERATORS = "numpy", "python"
 # Tells the processes that a traced one starts that they belong to its run.

@@ -34,6 +34,7 @@ class Draw(NamedTuple):
     key: Key
     outcomes: Tensor | bytes | None
     at: str
+    device: str  # Its kind.
 
 
 # The draws of each capture that is under way, by CUDA's number for it.
@@ -56,10 +57,17 @@ def start(folder: str) -> None:
 
 def start_in_child(folder: str, place: str) -> None:
     global writer
-    if writer is not None:
-        writer.abandon()
-    writer = Writer(folder, place, is_child=True)
+    parent, writer = writer, Writer(folder, place, is_child=True)
+    if parent is not None:
+        parent.abandon()
+        writer.options = parent.options
     files.pass_on(folder, place)
+
+
+def set_options(options: dict[str, Any]) -> None:
+    """Those of `install` that change values."""
+    if writer is not None:
+        writer.options = options
 
 
 def stop() -> None:
@@ -98,28 +106,28 @@ def draw(
     head, at = _head(name, shape, tuple(numbers)), _quoted(users_line())
     values = None if outcomes is None else _readable(outcomes)
     if device is None or not capturing(device):
-        add(head, key, values, at)
+        add(head, key, values, at, "cpu" if device is None else device.type)
     elif captured and (draws := captured.get(capture_id(device)[0])) is not None:
-        draws.append(Draw(head, _kept(key, None), _kept(values, _MOST_OUTCOMES), at))
+        draws.append(Draw(head, _kept(key, None), _kept(values, _MOST_OUTCOMES), at, device.type))
 
 
 def _readable(outcomes: Tensor) -> Tensor | bytes | None:
     return _C.as_doubles(outcomes, _MOST_OUTCOMES) or (outcomes if in_memory(outcomes) else None)
 
 
-def add(head: str, key: Key, outcomes: Tensor | bytes | None, at: str) -> None:
+def add(head: str, key: Key, outcomes: Tensor | bytes | None, at: str, device: str) -> None:
     """Also call it for each of a graph's draws, after a replay."""
     if writer is None:
         return
     if isinstance(key, tuple) and (outcomes is None or isinstance(outcomes, bytes)):
-        return writer.add_draw(_line(head, key, outcomes, at))
+        return writer.add_draw(_line(head, key, outcomes, at), device)
     gpus = [each.device for each in (key, outcomes) if isinstance(each, Tensor) and each.is_cuda]
     with contextlib.nullcontext() if eager() else unwatched():
         arrays = _on_host(key, None), _on_host(outcomes, _MOST_OUTCOMES)
     if not gpus:
-        return writer.add_draw(_line(head, *arrays, at))
+        return writer.add_draw(_line(head, *arrays, at), device)
     ready = torch.cuda.current_stream(gpus[0]).record_event()
-    writer.add_draw(Later(functools.partial(_line, head, *arrays, at), ready))
+    writer.add_draw(Later(functools.partial(_line, head, *arrays, at), ready), device)
 
 
 def _line(head: str, key: Any, outcomes: Any, at: str) -> str:

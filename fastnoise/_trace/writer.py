@@ -55,6 +55,8 @@ class Writer:
         self._draws, self._is_closed, self._lock = 0, False, threading.RLock()
         self._file: BinaryIO | None = None
         self._is_worker = False
+        self.options: dict[str, Any] = {}
+        self._setting: tuple[str, dict[str, Any]] | None = None  # That of the last draw.
         self._first_states = self._states = _global_generators()
         self._waiting: collections.deque[str | Later] = collections.deque()
 
@@ -94,13 +96,16 @@ class Writer:
 
         multiprocessing.util.Finalize(None, close, exitpriority=0)  # Children skip atexit.
 
-    def add_draw(self, line: str | Later) -> None:
+    def add_draw(self, line: str | Later, device: str) -> None:
         # A spawned process imports its parent's script again, which a forked one does not.
         if self._file is None and hasattr(multiprocessing.current_process(), "_inheriting"):
             return
         with self._lock:
             if self._draws < _INTERVAL or self._draws % _INTERVAL == 0:
                 self.check_generators()
+            if self._setting != (device, self.options):
+                self._setting = device, self.options
+                self.add({"setting": {"device": device, **self.options}})
             self._draws += 1
             self._add(line)
 

@@ -16,8 +16,7 @@ from fastnoise import _C, Generator, _backends
 from fastnoise._backends.job import Job
 from fastnoise._checks import INTEGRAL, REAL
 from fastnoise._engine import shortcut
-from fastnoise._keys.default import DEFAULT_KEYS
-from fastnoise._keys.source import TAKEN
+from fastnoise._keys.source import taken
 from fastnoise._operations.bernoulli import BERNOULLI, BERNOULLI32, BERNOULLI64
 from fastnoise._operations.dropout import DROPOUT
 from fastnoise._operations.exponential import EXPONENTIAL
@@ -65,7 +64,7 @@ def test_it_takes_exact_constants_and_inputs(dtype):
             assert_same_bits(out, expected(draw, arguments, (7, 0, 0), out))
         for x in [out, out.clone(), out[0].clone().expand(30, 9)] if dtype in REAL else ():
             want = expected("dropout", (0.3,), (7, 8, 9), x)
-            assert takes(out, DROPOUT, (0.3, x), TAKEN, (7, 8, 9))
+            assert takes(out, DROPOUT, (0.3, x), taken((7, 8, 9)), None)
             assert_same_bits(out, want)
 
 
@@ -170,7 +169,7 @@ class TestPlainKeys:
             words = torch.empty(2, dtype=torch.int64).random_(-(2**63), None).tolist()
             return words[0] % 2**64, words[1] % 2**64, 0
 
-        assert run(lambda: _C.plain_key(DEFAULT_KEYS)) == run(through_torch)
+        assert run(lambda: _C.twister_key(True)) == run(through_torch)
 
     def test_they_wait_for_a_draw_of_torchs_on_another_thread(self):
         rounds, x, keys = 20, torch.empty(2**18, dtype=torch.int64), []
@@ -178,14 +177,14 @@ class TestPlainKeys:
         with ThreadPoolExecutor(1) as pool:
             draws = pool.submit(lambda: [x.random_(-(2**63), None).clone() for _ in range(rounds)])
             while not draws.done():
-                keys += _C.plain_key(DEFAULT_KEYS)[:2]
+                keys += _C.twister_key(True)[:2]
         words = torch.cat([*draws.result(), torch.tensor(keys, dtype=torch.uint64).view(x.dtype)])
         torch.manual_seed(0)
         assert words.sum() == torch.empty_like(words).random_(-(2**63), None).sum()
 
     def test_a_mode_still_sees_the_key_taken(self):
         with torch.device("cpu"):
-            assert _C.plain_key(DEFAULT_KEYS) is None
+            assert _C.twister_key(True) is None
 
     def test_another_layout_of_the_generator_is_left_alone(self):
         address, function, keys = objects()["twister"]
@@ -194,7 +193,7 @@ class TestPlainKeys:
         try:
             shortcut.configure(twister=(address, function, keys + 1))
             torch.manual_seed(0)
-            assert _C.plain_key(DEFAULT_KEYS) is None
+            assert _C.twister_key(True) is None
             assert_same_bits(fastnoise.randn(3), want)
         finally:
             shortcut.configure()

@@ -225,7 +225,7 @@ def test_with_no_generator_the_key_is_fastnoises_default(device):
 def assert_unpatched():
     torch.manual_seed(0)
     assert torch.randn(()).item() == pytest.approx(1.5410, abs=1e-4)
-    assert fastnoise._keys.default.per_thread.generator is None
+    assert fastnoise._keys.threads.per_thread.generator is None
     assert not torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
 
 
@@ -400,14 +400,16 @@ def test_an_offset_counts_calls_as_the_cpu_generator_does(monkeypatch):
     monkeypatch.setattr(torch_keys, "_SHADOWS", 3)
     seed, cpu = 2**40 + 5, torch.Generator()
     cpu.manual_seed(seed)
-    keys = [torch_keys._take(cpu) for _ in range(2**16 + 9)]
+    keys = [torch_keys._take_as_on_cpu(cpu) for _ in range(2**16 + 9)]
     for calls in (0, 1, 1, 2**16 + 5, 7, 2, 30, 0, 2**16 + 7):
         g = Counting(seed, 4 * calls)
-        assert [torch_keys._take(g), torch_keys._take(g)] == keys[calls : calls + 2]
+        assert [torch_keys._take_as_on_cpu(g), torch_keys._take_as_on_cpu(g)] == keys[
+            calls : calls + 2
+        ]
         assert g.offset == 4 * (calls + 2)
     assert len(torch_keys._shadows) == 3
     with pytest.raises(ValueError, match="seed it again"):
-        torch_keys._take(Counting(seed, 2**40))
+        torch_keys._take_as_on_cpu(Counting(seed, 2**40))
 
 
 def test_a_trace_refuses_a_torch_generator():

@@ -1,5 +1,7 @@
 """Holds the package to the record of each release. record.py makes them; never edit one."""
 
+import copy
+import functools
 import json
 import pickle
 import pkgutil
@@ -9,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import fastnoise
 
 from . import installed_layers, interface, more_draws, programs, variates
 from .on_gpu import gpu_results
@@ -30,6 +34,8 @@ NEED_THE_CPU = {
     "installed_lstm",
     "patch_with_a_torch_generator",
 }
+# These pass a torch.Generator under install.
+NEED_THE_MIGRATION = {"each_fallback_takes_one_key", "installed"}
 each_release = pytest.mark.parametrize("folder", RECORDS, ids=lambda folder: folder.name)
 
 
@@ -42,6 +48,14 @@ def each(section, records=RECORDS, skip=()):
     ]
     assert cases
     return pytest.mark.parametrize(("folder", "name", "want"), cases)
+
+
+def migrate(folder, monkeypatch):
+    """The one step that docs/upgrading.md asks of a program from release 1."""
+    if folder.name.startswith("1."):
+        monkeypatch.setattr(
+            fastnoise, "install", functools.partial(fastnoise.install, match_cpu=True)
+        )
 
 
 def available(names):
@@ -60,7 +74,13 @@ def test_public_names_take_the_same_calls(folder):
     names = RECORDS[folder]["names"]
     for name in available(names):
         now = interface.description(pkgutil.resolve_name(name))
-        assert not interface.breaks(names[name], now), name
+        was = copy.deepcopy(names[name])
+        if name == "fastnoise:install" and folder.name.startswith("1."):
+            (keep,) = [each for each in was["parameters"] if each[0] == "keep_cpu_generators"] or [
+                []
+            ]
+            keep[2:] = ["None"]  # The one default that has changed. It was False.
+        assert not interface.breaks(was, now), name
 
 
 @each_release
@@ -77,12 +97,24 @@ def test_operators_take_the_same_arguments(folder, name, want):
 
 
 @each("programs")
-def test_programs_give_the_same_results(folder, name, want):
+def test_programs_give_the_same_results(folder, name, want, monkeypatch):
+    if name in NEED_THE_MIGRATION:
+        migrate(folder, monkeypatch)
+    assert_same(results(PROGRAMS[name]), want)
+
+
+@each("programs", skip=[name for name in PROGRAMS if not name.startswith("installed_")])
+def test_the_migration_changes_no_other_program(folder, name, want, monkeypatch):
+    migrate(folder, monkeypatch)
     assert_same(results(PROGRAMS[name]), want)
 
 
 @pytest.mark.gpu
-@each("programs", {folder: RECORDS[folder] for folder in records("gpu")}, skip=NEED_THE_CPU)
+@each(
+    "programs",
+    {folder: RECORDS[folder] for folder in RECORDS if folder.name == "1.2.0"},
+    skip=NEED_THE_CPU,
+)
 def test_so_they_do_with_a_gpu_as_the_default_device(folder, name, want, monkeypatch):
     def on_cpu(function):
         def call(*args):
@@ -94,6 +126,7 @@ def test_so_they_do_with_a_gpu_as_the_default_device(folder, name, want, monkeyp
     for module in (programs, installed_layers, more_draws, variates):
         monkeypatch.setattr(module, "position_of_torch", on_cpu(position_of_torch))
     monkeypatch.setattr(programs, "_plain", on_cpu(programs._plain))
+    migrate(folder, monkeypatch)
     torch.manual_seed(2024)
     with torch.device("cuda"):
         got = results(PROGRAMS[name])
@@ -102,7 +135,8 @@ def test_so_they_do_with_a_gpu_as_the_default_device(folder, name, want, monkeyp
 
 @pytest.mark.gpu
 @each("programs", records("gpu"))
-def test_programs_for_a_gpu_give_the_same_results(folder, name, want):
+def test_programs_for_a_gpu_give_the_same_results(folder, name, want, monkeypatch):
+    migrate(folder, monkeypatch)
     assert_same(gpu_results(name), want)
 
 

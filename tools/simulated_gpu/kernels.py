@@ -1,6 +1,5 @@
 """Runs the kernels that Triton and fastnoise load, on the simulated GPUs' memory."""
 
-import ctypes
 import re
 import sys
 import threading

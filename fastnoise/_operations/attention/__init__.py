@@ -90,7 +90,7 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
     batch, groups = _batch_of(inputs, grouped)
     query, _, value, _ = inputs
     if keys.by_row:
-        tensors.rows(keys.rows(), (*batch, query.shape[-2], value.shape[-2]))
+        tensors.rows(keys.key_count, (*batch, query.shape[-2], value.shape[-2]))
 
     def plainly(*_: object) -> Tensor:
         return plain.attend(inputs, options, groups, drop)

@@ -43,7 +43,7 @@ def eager(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...
     # A back end that was forced, and cannot run, must raise before the key is taken.
     real = DTYPE_CODES[working_type(query.dtype)]
     _backends.choose(query.device, Variant(DROPOUT.code, real, True))
-    key = keys.take(_positions(inputs, keys), {query.device})
+    key = keys.take(_positions(inputs, keys), [query.device])
     if record.tracers:
         record.draw(DROPOUT.title, scores, (options.p,), key, query.device)
     options = options._replace(starts_block=_starts_block(keys))
@@ -69,7 +69,7 @@ def _positions(inputs: Inputs, keys: Source) -> int:
 
 def _starts_block(keys: Source) -> bool:
     """A default key's offset is 0. That of a Generator is not known until the draw is run."""
-    return len(keys.generators) == 0 and isinstance(keys.offset, int) and keys.offset == 0
+    return not keys.generators() and isinstance(keys.offset, int) and keys.offset == 0
 
 
 def _new(like: Tensor, width: int, options: Options) -> Tensor:

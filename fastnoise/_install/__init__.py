@@ -1,6 +1,7 @@
 """install: fastnoise as the kernel of torch's random operators. See docs/install.md."""
 
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ import torch
 from .._keys import default
 from .._torch import compilers, dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
-from .._trace import files, record
+from .._trace import files, record, writer
 from . import compiled, cuda_graphs, fused, kernels, notices, seeding, selective, sharded, stored
 from .settings import Settings, settings
 from .table import Kind, row_of
@@ -69,12 +70,12 @@ def install(
                 cuda_graphs.watch(undo)
             if attention == "torch" != settings.attention:
                 graphs.keep_apart(undo, " attention=torch")
+            writer.options.update(dataclasses.replace(settings, **asked.chosen()).for_a_trace())
             if folder and not settings.trace:
                 start_trace(undo, folder)
             _undo = _undo or contextlib.ExitStack()
             _undo.push(undo.pop_all())
         vars(settings).update(asked.chosen())
-        record.set_options(settings.that_change_values())
 
 
 def _start(undo: contextlib.ExitStack) -> None:

@@ -36,6 +36,6 @@ def keep_generator_in_step(
             notes := checkpoints.notes(found.owner)
         ):
             generator.set_state(notes[number, before])
-            if generator is torch.default_generator and default.rule is default.Rule.MATCH_CPU:
+            if given.get("generator") is None and default.is_noted(device):
                 recomputed.skip(found)
     return result

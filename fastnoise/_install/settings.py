@@ -29,7 +29,8 @@ class Settings:
         defaults = vars(Settings())
         return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
-    def that_change_values(self) -> dict[str, Any]:
+    def for_a_trace(self) -> dict[str, Any]:
+        """Those that change values."""
         return {
             "match_cpu": self.match_cpu,
             "keep_cpu_generators": self.keeps_cpu_generators(),

@@ -52,7 +52,8 @@ def take(device: torch.device, count: int, for_torch: bool) -> Key:
     generator = devices.default_generator(device)
     if generator is not None and rule is Rule.OWN_GENERATOR:
         _make_ready(device, generator)
-        return tape.unless_restored(lambda: torch_gpu.take(generator, device))
+        key = tape.unless_restored(lambda: torch_gpu.take(generator, device))
+        return key if isinstance(key, tuple) else recomputed.repeated(key, count)
     for check in checks:
         check()
     if devices.capturing(device):
@@ -69,6 +70,11 @@ def check_capture(device: torch.device) -> None:
     """Raises if the capture that is under way has no default keys."""
     if own_generator(device) is None:
         captured.current(device, is_installed=rule is not Rule.NO_INSTALL)
+
+
+def is_noted(device: torch.device) -> bool:
+    """Whether a checkpoint notes the key when one of torch's operators takes it."""
+    return rule is Rule.MATCH_CPU or devices.capturing(device)
 
 
 def peek(device: torch.device) -> Words:

@@ -91,7 +91,7 @@ class _Reader:
     def __init__(self, path: Path, uncovered: list[str]) -> None:
         self.path, self.header, self._uncovered = path, files.header(path), uncovered
         # Version 1 records none. Its release took every key from the CPU's generator.
-        self.setting: Record = {"match_cpu": True} if self.header[files.MARK] == 1 else {}
+        self.setting: Record = self.header.get("setting", {"match_cpu": True})
         self._file = path.open("rb")
         self._file.readline()
 

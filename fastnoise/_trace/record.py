@@ -57,17 +57,10 @@ def start(folder: str) -> None:
 
 def start_in_child(folder: str, place: str) -> None:
     global writer
-    parent, writer = writer, Writer(folder, place, is_child=True)
-    if parent is not None:
-        parent.abandon()
-        writer.options = parent.options
-    files.pass_on(folder, place)
-
-
-def set_options(options: dict[str, Any]) -> None:
-    """Those of `install` that change values."""
     if writer is not None:
-        writer.options = options
+        writer.abandon()
+    writer = Writer(folder, place, is_child=True)
+    files.pass_on(folder, place)
 
 
 def stop() -> None:

@@ -25,6 +25,7 @@ from . import files
 # many first draws, and then once in this many.
 _INTERVAL = 64
 _MOST_WAITING = 256  # With more lines than this held up by a GPU, the host waits.
+options: dict[str, Any] = {}  # Those of `install` that change values.
 
 
 class Later(NamedTuple):
@@ -55,8 +56,7 @@ class Writer:
         self._draws, self._is_closed, self._lock = 0, False, threading.RLock()
         self._file: BinaryIO | None = None
         self._is_worker = False
-        self.options: dict[str, Any] = {}
-        self._setting: tuple[str, dict[str, Any]] | None = None  # That of the last draw.
+        self._setting: dict[str, Any] = {}  # As the file last gave it.
         self._first_states = self._states = _global_generators()
         self._waiting: collections.deque[str | Later] = collections.deque()
 
@@ -80,12 +80,13 @@ class Writer:
             with contextlib.suppress(*[FileExistsError] * (not is_first)):
                 self._file = open(path, "xb", buffering=0)  # noqa: SIM115
         self._is_worker = get_worker_info() is not None
+        self._setting = {"device": "cpu", **options}
         header = {
             files.MARK: files.VERSION,
             "run": os.environ.get(files.RUN),
             "ranks": files.ranks(),
         }
-        self._write(json.dumps(header | self._first_states))
+        self._write(json.dumps(header | self._first_states | {"setting": self._setting}))
         if self._is_child:
             self.close_at_exit()
         return self._file
@@ -103,9 +104,11 @@ class Writer:
         with self._lock:
             if self._draws < _INTERVAL or self._draws % _INTERVAL == 0:
                 self.check_generators()
-            if self._setting != (device, self.options):
-                self._setting = device, self.options
-                self.add({"setting": {"device": device, **self.options}})
+            if self._file is None and not self._is_closed:
+                self.open()
+            if self._setting != (setting := {"device": device, **options}):
+                self._setting = setting
+                self.add({"setting": setting})
             self._draws += 1
             self._add(line)
 

@@ -3,9 +3,13 @@
 import warnings
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fastnoise._install.table import Kind, row_of
+from fastnoise._keys import default
+from fastnoise._keys.torch_cpu import next_words
 from fastnoise._torch import dispatcher
+from tests import gpu_keys
 
 LAYERS = "attention", "lstm", "gru", "rnn_"
 OPERATORS = {
@@ -46,14 +50,27 @@ def call(name, given):
     return list(result) if isinstance(result, tuple) else [result]
 
 
-def seeded(function, *args, **kwargs):
-    """Its result, and where it left torch's CPU generator."""
+def seed():
+    """With a GPU, the CPU's generator is set to give the GPU's keys, so it can be the oracle."""
     torch.manual_seed(0)
-    return function(*args, **kwargs), torch.get_rng_state()
+    if torch.cuda.is_available():
+        torch.default_generator.set_state(gpu_keys.cpu_state(0))
+
+
+def seeded(function, *args, **kwargs):
+    """Its result, and the state that the CPU's generator would have if it had given every key."""
+    seed()
+    before, result = torch.get_rng_state(), function(*args, **kwargs)
+    if torch.cuda.is_initialized() and default.rule is default.Rule.OWN_GENERATOR:
+        on_gpus = sum(each.get_offset() // 4 for each in torch.cuda.default_generators)
+        if any(torch.is_tensor(each) and each.is_cuda for each in tree_leaves(result)):
+            assert on_gpus or torch.equal(torch.get_rng_state(), before), "the CPU gave a GPU's key"
+        next_words(torch.default_generator, 2 * on_gpus)
+    return result, torch.get_rng_state()
 
 
 def after_keys(count):
-    return seeded(torch.empty(2 * count, dtype=torch.int64).random_)[1]
+    return seeded(next_words, torch.default_generator, 2 * count)[1]
 
 
 def assert_same(got, want, note=None):

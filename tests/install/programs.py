@@ -32,7 +32,7 @@ def trainer(device, folder, steps, memory_format, resume):
         report_to=[],
         disable_tqdm=True,
     )
-    options._n_gpu = min(options.n_gpu, 1)  # nn.DataParallel's threads take keys in no fixed order.
+    options._n_gpu = min(options.n_gpu, 1)  # The CPU has no nn.DataParallel to compare with.
     transformers.Trainer(model, options, train_dataset=data).train(resume or None)
     prompt = torch.ones(2, 1, dtype=torch.int64, device=model.device)
     return model.state_dict(), model.eval().generate(prompt, do_sample=True, max_new_tokens=6)

@@ -18,7 +18,7 @@ from fastnoise._operations import attention
 from tests.release import installed_layers  # noqa: F401  It adds its programs.
 from tests.release.programs import PROGRAMS
 
-from .calls import after_keys, assert_same, seeded
+from .calls import after_keys, assert_same, seed, seeded
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 attend = functools.partial(functional.scaled_dot_product_attention, dropout_p=0.3)
@@ -41,7 +41,8 @@ def step(function, device, dtype=torch.float32):
 
 
 @pytest.mark.usefixtures("_never_small")
-def test_the_released_masks(device):
+def test_the_released_masks(device, monkeypatch):
+    monkeypatch.setattr(fastnoise, "install", functools.partial(fastnoise.install, match_cpu=True))
     program = PROGRAMS["installed_attention"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "SMALL", 2**30)
@@ -103,7 +104,7 @@ def test_transforms_and_second_derivatives(installed, device):
         each = torch.func.grad(lambda x: attend(x, x, x).square().sum())
         mapped = [torch.vmap(each, randomness=how)(x[:, None]) for how in ("same", "different")]
         (first,) = torch.autograd.grad(attend(x, x, x).square().sum(), x, create_graph=True)
-        return mapped, torch.autograd.grad(first.sum(), x), torch.rand(3)
+        return mapped, torch.autograd.grad(first.sum(), x), torch.rand(3, device=device)
 
     got = seeded(results, device)
     fastnoise.uninstall()
@@ -114,10 +115,11 @@ def test_transforms_and_second_derivatives(installed, device):
 @pytest.mark.usefixtures("_never_small")
 def test_bad_calls_are_torchs_to_refuse_and_take_no_key(installed, device):
     x = heads(device)
-    torch.manual_seed(0)
+    seed()
     for arguments in ((x, x.half(), x), (x, x[..., :8], x), (x, x, x, x.long()[..., :8])):
         with pytest.raises(RuntimeError):
             attend(*arguments)
+    assert device.type == "cpu" or not torch.cuda.default_generators[0].get_offset()
     assert torch.equal(torch.get_rng_state(), after_keys(0))
 
 
@@ -143,8 +145,9 @@ def test_without_dropout_it_is_torchs_kernel(installed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["eager", "checkpointed", "inductor"])
-def test_torchs_attention_warns_and_takes_the_key(way):
-    fastnoise.install()
+@pytest.mark.parametrize("match_cpu", [False, True])
+def test_torchs_attention_warns_and_takes_the_key(way, match_cpu):
+    fastnoise.install(match_cpu=match_cpu)
     block = WAYS[way](lambda x: attend(x, x, x))
     ours = seeded(step, block, "cuda", torch.float16)
     fastnoise.install(attention="torch")
@@ -180,7 +183,7 @@ def test_the_option_is_checked():
 def test_recurrent_layers(installed, device, kind, packed, options, monkeypatch):
     def run(device):
         net, x = (
-            kind(4, 5, 3, dropout=0.3, **options).to(device),
+            kind(4, 5, 3, dropout=0.3, device=device, **options),
             torch.randn(3, 3, 4, device=device),
         )
         x = pack_padded_sequence(x, [3, 2, 2], net.batch_first) if packed else x
@@ -242,7 +245,7 @@ def torchs_model(name):
         pytest.param("GPT-2", True, marks=pytest.mark.kernels),
     ],
 )
-def test_unedited_models_train_as_on_the_cpu(installed, name, autocast):
+def test_unedited_models_train_as_on_the_cpu(matching, name, autocast):
     def train(device):
         model, loss = (language_model if name in ("BERT", "GPT-2") else torchs_model)(name)
         optimiser, losses = torch.optim.SGD(model.to(device).train().parameters(), 0.1), []

@@ -1,4 +1,4 @@
-"""A replay draws what the same step draws eagerly, and leaves torch's CPU generator there too."""
+"""A replay draws what the same step draws eagerly, and leaves torch's generators there too."""
 
 import functools
 import gc
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fastnoise
 import simulated_gpu
 
-from .calls import OPERATORS, arguments, assert_same, call, seeded
+from .calls import OPERATORS, arguments, assert_same, call, seed, seeded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::RuntimeWarning")]
 # Before torch 2.13, its own checkpoint cannot read a GPU's generator during a capture.
@@ -60,8 +60,11 @@ def assert_replays_as_eager(*functions):
 
 
 @pytest.fixture
-def x(installed):
+def x(each_rule):
     return torch.linspace(1, 2, 40, device="cuda")
+
+
+only_match_cpu = pytest.mark.parametrize("each_rule", [True], indirect=True)
 
 
 @pytest.mark.kernels
@@ -71,7 +74,7 @@ def test_several_graphs_in_turn(x, backend):
         assert_replays_as_eager(lambda: noisy(x), lambda: [torch.multinomial(x, 3, True), noisy(x)])
 
 
-def test_every_operator_that_has_a_kernel(installed):
+def test_every_operator_that_has_a_kernel(each_rule):
     def draw(name, given):
         return call(name, {k: v.clone() if torch.is_tensor(v) else v for k, v in given.items()})
 
@@ -81,13 +84,14 @@ def test_every_operator_that_has_a_kernel(installed):
     assert_replays_as_eager(lambda: [draw(*each) for each in given.items()])
 
 
-def test_two_gpus(installed):
+def test_two_gpus(each_rule):
     last = torch.cuda.device_count() - 1
     draws = [functools.partial(noisy, torch.ones(9, device=index)) for index in (0, last)]
     want = seeded(steps, *draws)
     assert_same(seeded(steps, captured(draws[0]), captured(draws[1], device=last)), want)
 
 
+@only_match_cpu
 def test_host_draws_and_rewinds_inside_the_step(x):
     def step():
         first, state = noisy(x), torch.get_rng_state()
@@ -104,6 +108,7 @@ def test_host_draws_and_rewinds_inside_the_step(x):
     assert_replays_as_eager(step, lambda: noisy(x))
 
 
+@only_match_cpu
 def test_more_draws_than_one_table_holds(x):
     assert_replays_as_eager(
         lambda: torch.stack([torch.randn(1, device="cuda") for _ in range(600)])
@@ -158,18 +163,21 @@ def test_the_host_may_run_ahead_and_change_streams(x):
     assert_same(got, want)
 
 
-def test_a_graph_outlives_install_and_torch_is_restored_after_it(installed):
-    fastnoise.uninstall(), gc.collect(), fastnoise.install(), fastnoise.uninstall()
+def test_a_graph_outlives_install_and_torch_is_restored_after_it(each_rule):
+    fastnoise.uninstall(), gc.collect(), fastnoise.install(match_cpu=True), fastnoise.uninstall()
     before = dict(vars(torch.cuda.CUDAGraph))
-    fastnoise.install()
-    replay = captured(lambda: torch.randn(5, device="cuda"))
+    fastnoise.install(match_cpu=each_rule)
+    replay = captured(draw := lambda: torch.randn(5, device="cuda"))
+    want = seeded(lambda: [draw(), draw()])[0]
     fastnoise.uninstall()
-    assert_same(seeded(steps, replay), seeded(steps, lambda: fastnoise.randn(5)))
+    seed()
+    assert_same([replay(), replay()], want)
     del replay
-    gc.collect(), fastnoise.install(), fastnoise.uninstall()
+    gc.collect(), fastnoise.install(match_cpu=True), fastnoise.uninstall()
     assert dict(vars(torch.cuda.CUDAGraph)) == before
 
 
+@only_match_cpu
 def test_a_graph_with_no_default_key_leaves_the_generator_as_it_did(x):
     def program(capture):
         g, graph = fastnoise.Generator(1), torch.cuda.CUDAGraph()
@@ -194,6 +202,7 @@ def test_another_threads_draw_during_a_capture_is_not_repeated(x):
     assert len(torch.stack(seen).unique(dim=0)) == 4
 
 
+@only_match_cpu
 def test_what_would_repeat_noise_raises(x):
     generator, earlier = torch.Generator("cuda"), torch.manual_seed(3).get_state()
     inner, graph = captured(noisy, x), torch.cuda.CUDAGraph(keep_graph=True)
@@ -216,6 +225,7 @@ def test_what_would_repeat_noise_raises(x):
             handle()
 
 
+@only_match_cpu
 def test_so_does_a_seed_after_the_last_draw(x):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -230,7 +240,7 @@ def test_so_does_a_seed_after_the_last_draw(x):
 def test_so_does_a_capture_that_began_before_install():
     x = fastnoise.randn(3, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        fastnoise.install()
+        fastnoise.install(match_cpu=True)
         with pytest.raises(RuntimeError, match="while install was in force"):
             torch.randn_like(x + 1)
 
@@ -274,6 +284,7 @@ def test_reduce_overhead_leaves_out_what_needs_the_host(x):
 
 
 @pytest.mark.skipif(not simulated_gpu.MODE, reason="only the simulated GPU counts")
+@only_match_cpu
 def test_a_replay_is_one_launch_and_no_wait(x):
     graph = captured(noisy, x).graph
     with simulated_gpu.counting() as counts:

@@ -191,13 +191,13 @@ def test_an_infinite_std_changes_no_other_element(installed, device):
     assert_same(seeded(torch.normal, mean, std), (z * std.cpu(), state))
 
 
-def test_a_torch_generator_gives_what_it_gives_under_patch(device):
+def test_with_match_cpu_a_torch_generator_gives_what_it_gives_under_patch(device):
     def draws():
         options = {"generator": torch.Generator(device).manual_seed(2**40), "device": device}
         return [draw(9, **options) for draw in (torch.randn, torch.rand, torch.randperm)]
 
     want = fastnoise.patch()(draws)()
-    fastnoise.install(strict=True)
+    fastnoise.install(strict=True, match_cpu=True)
     assert_same(draws(), want)
 
 

@@ -40,7 +40,7 @@ def test_an_internal_error_is_not_taken_for_a_refusal(monkeypatch, error, scope)
     draws = [lambda: torch.rand(2), lambda: torch.normal(0.0, torch.ones(2))]
     draws.append(lambda: torch.randn(2, generator=torch.Generator()))
     if scope == "install":
-        fastnoise.install()
+        fastnoise.install(keep_cpu_generators=False)
         draws.append(lambda: functional.dropout(torch.ones(2)))
     monkeypatch.setattr(Operation, "constants", constants)
     with targets.no_shortcut(), fastnoise.patch() if scope == "patch" else contextlib.nullcontext():
@@ -124,7 +124,6 @@ def test_warnings_point_at_the_users_line_and_name_fastnoise(installed):
             torch.manual_seed(0), torch.nn.Linear(2, 2)
 
     for provoke in (
-        lambda: (torch.cuda.manual_seed(501), torch.nn.Dropout()(torch.ones(3))),
         lambda: fastnoise.normal_(iter([])),
         lambda: torch.normal(0.0, torch.ones(3), out=torch.empty(5)),
         seed_in_a_block,

@@ -82,7 +82,7 @@ def test_every_draw_is_the_same_on_any_path_threads_and_memory_format(
 
 
 @pytest.mark.gpu
-def test_every_draw_is_the_same_on_a_gpu(installed, program, tmp_path):
+def test_every_draw_is_the_same_on_a_gpu(matching, program, tmp_path):
     want = draws(program, tmp_path / "cpu")
     assert draws(program, tmp_path / "gpu", torch.device("cuda:0")) == want
 

@@ -14,6 +14,7 @@ import fastnoise
 from fastnoise._install import fallback, table
 from fastnoise._install.table import Kind, row_of
 from fastnoise._torch import dispatcher
+from tests import gpu_keys
 
 from .calls import OPERATORS, after_keys, arguments, assert_same, call, past_float32, seeded
 
@@ -80,24 +81,28 @@ def test_the_others_are_caught_before_any_devices_kernel_until_uninstall():
     assert tables() == before
 
 
-def test_each_takes_one_key_whatever_the_device_and_the_strides(installed, device, each_way):
+def test_each_takes_one_key_whatever_the_device_and_the_strides(each_rule, device, each_way):
     for name in OPERATORS:
         want, state = seeded(call, name, arguments(name))
         assert torch.equal(state, after_keys(1)), name
         assert not torch.equal(call(name, arguments(name))[0], want[0]), name
         got, state = seeded(call, name, arguments(name, device, transposed=True))
         assert got[0].device == device, name
+        if device.type == "cuda":
+            assert torch.cuda.default_generators[0].get_offset() == (0 if each_rule else 4), name
         assert torch.equal(state, after_keys(1)), name
-        assert device.type == "cpu" or not torch.cuda.default_generators[0].get_offset(), name
         if "alpha" in name or "feature" in name:  # Only the mask is ours, and not the arithmetic.
             torch.testing.assert_close(got, want, check_device=False)
         else:
             assert_same(got, want, name)
 
 
-def test_each_follows_a_torch_generator_and_leaves_the_default_one(installed, device, each_way):
+def test_each_follows_a_torch_generator_and_leaves_the_default_one(each_rule, device, each_way):
+    fastnoise.install(keep_cpu_generators=False)
     for name in (name for name in OPERATORS if "generator" in str(OPERATORS[name]._schema)):
         cpu, there = (torch.Generator(each).manual_seed(5) for each in ("cpu", device))
+        if device.type == "cuda" and not each_rule:
+            cpu.set_state(gpu_keys.cpu_state(5))
         for _ in range(2):
             want = call(name, arguments(name) | {"generator": cpu})
             got, state = seeded(call, name, arguments(name, device) | {"generator": there})
@@ -116,13 +121,13 @@ def test_other_dtypes(installed, device, dtype):
     assert_same(seeded(draws, device), seeded(draws, "cpu"))
 
 
-def test_unbounded_int64s_are_those_of_torchs_cpu_generator(device):
+def test_with_match_cpu_unbounded_int64s_are_those_of_torchs_cpu_generator(device):
     def draws(device):
         x = torch.empty(5, dtype=torch.int64, device=device)
         return x.clone().random_(), x.clone().random_(-(2**63), None)
 
     want = seeded(draws, "cpu")
-    fastnoise.install(strict=True)
+    fastnoise.install(strict=True, match_cpu=True)
     assert_same(seeded(draws, device), want)
 
 
@@ -157,7 +162,7 @@ def test_the_variates_are_fastnoises_own_functions(installed, device):
         assert_same(seeded(theirs, *given), seeded(ours, *given))
 
 
-def test_the_fallback_uses_its_whole_key(installed):
+def test_the_fallback_uses_its_whole_key(matching):
     """Seeds that differ only in their high halves are one seed to torch's CPU generator."""
     a, b = (past_float32(torch.Generator().manual_seed(s)) for s in (1, 1 + 2**32))
     assert not torch.equal(a, b)
@@ -165,7 +170,7 @@ def test_the_fallback_uses_its_whole_key(installed):
 
 
 @pytest.mark.gpu
-def test_a_seed_from_a_gpus_generator_is_refused(installed):
+def test_with_match_cpu_a_seed_from_a_gpus_generator_is_refused(matching):
     with pytest.raises(RuntimeError, match="give it bounds"):
         torch.empty(2, dtype=torch.int64, device="cuda").random_(generator=torch.Generator("cuda"))
 
@@ -252,7 +257,8 @@ def test_tensors_without_values_are_as_with_torch_and_take_no_key(device):
     assert torch.equal(state, after_keys(0))
 
 
-def test_cpu_generators_can_keep_torchs_values(device):
+@pytest.mark.parametrize("match_cpu", [False, True])
+def test_cpu_generators_keep_torchs_values(device, match_cpu):
     def draws():
         names = [name for name in OPERATORS if "generator" in str(OPERATORS[name]._schema)]
         given = {"generator": torch.Generator().manual_seed(5)}
@@ -265,8 +271,10 @@ def test_cpu_generators_can_keep_torchs_values(device):
         return torch.randn(9, device=device), torch.randn(9, device=device, generator=own)
 
     torchs = draws()
-    fastnoise.install()
+    fastnoise.install(match_cpu=match_cpu, keep_cpu_generators=False)
     ours = seeded(others)
-    fastnoise.install(keep_cpu_generators=True)
+    assert not torch.equal(draws()[1], torchs[1])
+    fastnoise.uninstall()
+    fastnoise.install(match_cpu=match_cpu, keep_cpu_generators=match_cpu or None)
     assert_same(draws(), torchs)
     assert_same(seeded(others), ours)

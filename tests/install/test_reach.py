@@ -1,8 +1,6 @@
 """Threads, backward, TorchScript, checkpoints, transforms and compilers, and the traps."""
 
-import pickle
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +14,6 @@ from torch.utils.checkpoint import (
 from torch.utils.data import DataLoader
 
 import fastnoise
-from fastnoise._install import seeding
 
 from .calls import OPERATORS, arguments, assert_same, call, seeded
 
@@ -62,7 +59,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_it_reaches(installed, device, way):
+def test_it_reaches(each_rule, device, way):
     if way == "script" and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
     x = torch.ones(4, 25, device=device)
@@ -109,20 +106,20 @@ def with_gradient(function, x):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints(installed, device, reentrant, each_way):
+def test_checkpoints(each_rule, device, reentrant, each_way):
     x = torch.ones(100, device=device)
     got = seeded(with_gradient, lambda x: checkpoint(noisy, x, use_reentrant=reentrant), x)
     assert_same(got, seeded(with_gradient, expected, x.cpu()))
 
 
-def test_fastnoises_checkpoint_replays_a_torch_generator(installed):
+def test_fastnoises_checkpoint_replays_a_torch_generator(each_rule, device):
     def gradient(call):
-        generator = torch.Generator().manual_seed(1)
+        generator, x = torch.Generator(device).manual_seed(1), torch.ones(50, device=device)
 
         def function(x):
-            return x * x * torch.randint(9, x.shape, generator=generator)
+            return x * x * torch.randint(9, x.shape, device=device, generator=generator)
 
-        return with_gradient(lambda x: call(function, x), torch.ones(50)), generator.get_state()
+        return with_gradient(lambda x: call(function, x), x), generator.get_state()
 
     assert_same(gradient(fastnoise.checkpoint), gradient(lambda function, x: function(x)))
 
@@ -148,7 +145,7 @@ def test_every_operator_is_compiled_to_its_eager_noise(installed):
 
 
 def model(x):
-    torch.rand(3)  # Unused, but it takes a key.
+    torch.rand(3, device=x.device)  # Unused, but it takes a key.
     early, late = torch.randint(5, x.shape, device=x.device), torch.empty_like(x).uniform_()
     chosen = torch.multinomial(late, 1) + torch.randperm(len(x), device=x.device)[:, None]
     x = checkpoint(lambda x: noisy(x) * x, x, use_reentrant=False)
@@ -199,102 +196,3 @@ def test_an_exported_program_keeps_torchs_operators(installed):
     program = torch.export.export(torch.nn.Dropout(0.25), (x,)).run_decompositions()
     assert "fastnoise" not in program.graph_module.code
     assert_same(seeded(program.module(), x), seeded(fastnoise.dropout, x, 0.25))
-
-
-@pytest.fixture
-def gpu_state(monkeypatch):
-    """Without a GPU, torch would keep the state for later."""
-    if torch.cuda.is_available():
-        return torch.cuda.get_rng_state()
-    monkeypatch.setattr(torch.cuda.random, "_lazy_call", lambda *args, **kwargs: None)
-    return torch.zeros(16, dtype=torch.uint8)
-
-
-def test_setting_only_a_gpus_generator_warns_once(installed, device, gpu_state, each_way):
-    torch.manual_seed(0), torch.rand(1)
-    for message, step in (
-        ("call torch.manual_seed", lambda: torch.cuda.manual_seed_all(0)),
-        ("replays nothing", lambda: torch.cuda.set_rng_state(gpu_state)),
-    ):
-        step()
-        with pytest.warns(RuntimeWarning, match=message):
-            torch.rand(1, device=device)
-        step(), torch.rand(1, device=device)
-
-
-def test_so_does_giving_only_a_gpu_a_fresh_seed(installed, gpu_state):
-    torch.manual_seed(0), torch.cuda.seed_all()
-    with pytest.warns(RuntimeWarning, match="call torch.manual_seed"):
-        torch.rand(1)
-
-
-def test_setting_both_does_not(installed, device, gpu_state):
-    state = torch.get_rng_state()
-    seeds = lambda: torch.manual_seed(-3), lambda: torch.cuda.manual_seed(-3)
-    states = lambda: torch.set_rng_state(state), lambda: torch.cuda.set_rng_state(gpu_state)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for steps in (seeds, seeds[::-1], states, states[::-1], seeds + states, [torch.seed]):
-            for step in steps:
-                step()
-            torch.rand(1, device=device)
-        torch.rand(1, generator=torch.manual_seed(0)), torch.rand(1, device=device)
-        torch.manual_seed(0).set_state(state), torch.rand(1, device=device)
-        with torch.random.fork_rng(range(torch.cuda.device_count())):
-            torch.rand(1, device=device)
-        torch.rand(1, device=device)
-
-
-def test_the_watched_functions_can_be_pickled(installed):
-    for function in (torch.set_rng_state, torch.cuda.manual_seed, torch.cuda.random.manual_seed):
-        assert pickle.loads(pickle.dumps(function)) is function
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_thread_that_draws_beside_a_checkpoint_warns(installed, device, reentrant):
-    """A GPU's own generator kept the two apart."""
-
-    def is_right(beside):
-        x = torch.ones(100, device=device, requires_grad=True)
-
-        def function(x):
-            if besides:  # Only in the forward pass.
-                with ThreadPoolExecutor(1) as pool:
-                    pool.submit(besides.pop()).result()
-            return functional.dropout(x) * x
-
-        besides = [beside]
-        y = checkpoint(function, x, use_reentrant=reentrant)
-        y.sum().backward()
-        return torch.equal(x.grad, 2 * y)
-
-    torch.manual_seed(0)
-    for _ in range(3):
-        assert is_right(lambda: torch.rand(1, generator=torch.Generator()))
-    with warnings.catch_warnings(record=True) as said:  # It may come from a GPU's thread.
-        warnings.simplefilter("always")
-        assert not is_right(lambda: torch.rand(1))
-    assert ["gradients wrong" in str(each.message) for each in said] == [True]
-
-
-def test_but_not_if_the_checkpoint_draws_nothing(installed):
-    for _ in range(3):
-        in_thread(x := torch.rand(3, requires_grad=True))
-        checkpoint(torch.sin, x, use_reentrant=False).sum().backward()
-    torch.rand(1)
-    assert not seeding.events
-
-
-def test_two_threads_that_recompute_at_once_warn(installed):
-    def in_backward_of_a_thread(action):
-        (leaf := torch.ones((), requires_grad=True)).register_hook(action)
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(leaf.backward).result()
-
-    def interrupted(_):
-        torch.set_rng_state(torch.get_rng_state())
-        torch.rand(1)
-        with pytest.warns(RuntimeWarning, match="gradients wrong"):
-            in_backward_of_a_thread(torch.rand_like)
-
-    in_backward_of_a_thread(interrupted)

@@ -74,6 +74,35 @@ def test_each_cause(traced, diff, change, cause, draw):
         runs.reverse()
 
 
+@pytest.mark.gpu
+def test_a_gpu_run_that_lacked_match_cpu(traced, diff):
+    def program(device, seed=0):
+        torch.manual_seed(seed), torch.rand(2), fastnoise.rand(3, seed=1, device=device)
+        torch.randn(3, device=device)
+
+    def cause(*runs):
+        found = diff(*runs)[2]["difference"]
+        return found and (found["cause"], found["draw"])
+
+    cpu, gpu = traced(program, "cpu"), traced(program, "cuda")
+    assert cause(cpu, gpu) == cause(gpu, traced(program, "cpu", match_cpu=True)) == ("device", 3)
+    assert "--match-cpu" in diff(cpu, gpu)[1]
+    assert cause(cpu, matched := traced(program, "cuda", match_cpu=True)) is None
+    assert cause(gpu, matched) == ("options", 3)
+    assert f"match_cpu=False in {gpu} but True in {matched}" in diff(gpu, matched)[1]
+    assert cause(cpu, traced(program, "cuda", 1)) == ("seed", 1)
+
+
+def test_other_options_are_blamed_only_where_they_matter(traced, diff):
+    def program(size):
+        torch.rand(size), list(DataLoader(range(4), shuffle=True))
+
+    plain, matched = traced(program, 2), traced(program, 2, match_cpu=True)
+    assert diff(plain, matched)[2]["difference"]["cause"] == "options"
+    assert "keep_cpu_generators=True in" in diff(plain, matched)[1]
+    assert diff(plain, traced(program, 3, match_cpu=True))[2]["difference"]["cause"] == "shape"
+
+
 def test_an_extra_draw_like_the_next_is_found_by_its_line(traced, diff):
     extra = lambda: torch.randn(4)  # noqa: E731
     _, text, report = diff(traced(steps), traced(steps, extra))
@@ -81,7 +110,8 @@ def test_an_extra_draw_like_the_next_is_found_by_its_line(traced, diff):
     assert "as early as draw 91" in text
     assert report["difference"]["other_lines"][0] == 91
     assert [*report] == ["ok", "runs", "draws", "processes", "difference", "cut", "uncovered"]
-    assert [*report["difference"]] == ["process", "draw", "cause", "records", "run", "other_lines"]
+    fields = ["process", "draw", "cause", "records", "run", "other_lines", "settings"]
+    assert [*report["difference"]] == fields
     assert f":{extra.__code__.co_firstlineno}." in text
 
 
@@ -149,7 +179,7 @@ def test_one_process_is_rank_0_and_a_launcher_is_left_out(traced, diff):
         (b"\xff\x00", "is not a fastnoise trace"),
         (b'{"loss": 1}\n', "is not a fastnoise trace"),
         (b"[1]\n", "is not a fastnoise trace"),
-        (b'{"fastnoise trace": 2}\n', "upgrade fastnoise"),
+        (b'{"fastnoise trace": 3}\n', "upgrade fastnoise"),
         (b'{"fastnoise trace": 1}\n{"draw": 1}\n', "is damaged"),
         (b'{"fastnoise trace": 1}\nrubbish\n', "is damaged"),
     ],

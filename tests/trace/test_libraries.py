@@ -23,7 +23,8 @@ def two_steps(name, device, folder):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["trainer", "diffusion", "vision", "fit", "ppo"])
 def test_a_gpu_equals_the_cpu(traced, tmp_path, name):
-    assert_agree(*(traced(two_steps, name, device, tmp_path) for device in ("cpu", "cuda:0")), 9)
+    run = functools.partial(traced, two_steps, name, match_cpu=True)
+    assert_agree(run("cpu", tmp_path), run("cuda:0", tmp_path), 9)
 
 
 def plant(x):

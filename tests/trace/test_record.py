@@ -47,8 +47,10 @@ def test_the_format(traced):
     at = f"{__file__}:{program.__code__.co_firstlineno + 1}"
     call = {"draw": "normal", "shape": [2, 3], "numbers": [0.5, 0.0]}
     assert first == call | {"key": [2**64 - 1, 0, 7], "at": at}
-    assert list(header) == ["fastnoise trace", "run", "ranks", "numpy", "python"]
-    assert list(header.values())[:3] == [1, None, None]
+    assert list(header) == ["fastnoise trace", "run", "ranks", "numpy", "python", "setting"]
+    assert list(header.values())[:3] == [2, None, None]
+    options = {"match_cpu": False, "keep_cpu_generators": True, "attention": "fastnoise"}
+    assert header["setting"] == {"device": "cpu", **options}
     assert (list(moved["generators"]), end) == (["numpy"], {"end": True})
     assert (second["shape"], second["numbers"][-1]) == ([5], "inf")
     assert (third["key"], third["outcomes"]) == ([1, 0, 0, 2, 0, 0], 3971697493)
@@ -77,14 +79,14 @@ def test_each_draw_has_one_line_and_keeps_its_values(traced, device, each_way):
         results.append(own_draws(ramp(device=device), fastnoise.Generator(1)))
         results += [call(name, arguments(name, device)) for name in OPERATORS]
         results.append(fastnoise.replay.Generator(0, "T4").randn(3))
-        results.append(torch.get_rng_state())
+        results.append(torch.rand(3, device=device))
 
     folder = traced(program, got := [])
-    assert len(draws(folder)) == len(DRAWS) + 4 + len(OPERATORS) + 1
+    assert len(draws(folder)) == len(DRAWS) + 4 + len(OPERATORS) + 2
     assert all(each["at"].startswith(str(Path(__file__).parents[1])) for each in draws(folder))
     fastnoise.install()
     try:
-        seeded(program, want := [])
+        torch.manual_seed(0), program(want := [])
     finally:
         fastnoise.uninstall()
     assert_same(got, want)
@@ -169,29 +171,32 @@ def test_a_gpu_equals_the_cpu(traced, mode):
         nn.LSTM(3, 3, 2, dropout=0.5).to(device)(torch.ones(4, 2, 3, device=device))
         own_draws(ramp(device=device), fastnoise.Generator(1))
 
-    assert_agree(traced(program, "cpu"), traced(program, "cuda"), 90)
+    assert_agree(*(traced(program, device, match_cpu=True) for device in ("cpu", "cuda")), 90)
 
 
 @pytest.mark.gpu
-def test_replays_equal_eager_steps_and_nothing_waits(traced):
-    def program(device):
+@pytest.mark.parametrize("match_cpu", [False, True])
+def test_replays_equal_eager_steps_and_nothing_waits(traced, match_cpu):
+    def program(device, is_graphed):
         x, g = ramp(device=device), fastnoise.Generator(1)
         seeds = torch.tensor([5, 6], device=device)
 
         def step():
             functional.dropout(x), x.multinomial(1), fastnoise.randn_like(x, seed=seeds)
             fastnoise.poisson(x, generator=g), fastnoise.rand_like(x, seed=9), seeds.add_(1)
+            match_cpu or x.long().random_()
 
         step()
-        if device == "cuda":
+        if is_graphed:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 step()
         with targets.no_host_sync():
             for _ in range(3):
-                graph.replay() if device == "cuda" else step()
+                graph.replay() if is_graphed else step()
                 torch.rand(2), x.multinomial(1)
 
-    assert_agree(traced(program, "cpu"), traced(program, "cuda"), 26)
+    eager = traced(program, "cpu" if match_cpu else "cuda", False, match_cpu=match_cpu)
+    assert_agree(eager, traced(program, "cuda", True, match_cpu=match_cpu), 26)
 
 
 @pytest.mark.gpu

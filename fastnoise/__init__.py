@@ -33,7 +33,7 @@ from ._operations.uniform import rand, rand_like, uniform_
 from ._patch import patch
 from .distributions import Normal
 
-__version__ = "1.2.0"
+__version__ = "2.0.0"
 __all__ = [
     "Generator",
     "Normal",

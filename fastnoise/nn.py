@@ -14,7 +14,7 @@ class Dropout(torch.nn.Dropout):
     """`torch.nn.Dropout`, done by `fastnoise.dropout`.
 
     `p` and `inplace` are as in torch. Without a `generator`, each call takes its key from torch's
-    CPU generator. A generator is not part of the module's `state_dict`.
+    generator. A generator is not part of the module's `state_dict`.
 
     >>> fastnoise.nn.Dropout(0.1)
     Dropout(p=0.1, inplace=False)

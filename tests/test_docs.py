@@ -66,7 +66,8 @@ def test_the_readme_gives_the_cpus_bits_on_a_gpu(backend):
     assert code.count("torch.cuda.is_available()") == 1
     exec(code.replace("torch.cuda.is_available()", "False"), on_cpu)
     exec(code, on_gpu)
-    for name in ("mask", "w", "noise", "last"):
+    assert not torch.equal(on_gpu["mask"].cpu(), on_cpu["mask"])
+    for name in ("matched", "w", "noise", "last"):
         assert on_gpu[name].is_cuda, name
         assert_same_bits(on_gpu[name], on_cpu[name])
 

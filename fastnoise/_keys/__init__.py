@@ -1,1 +1,1 @@
-"""Where a draw gets its key: a seed, Generators, or torch's CPU generator."""
+"""Where a draw gets its key: a seed, Generators, or one of torch's generators."""

@@ -62,7 +62,7 @@ def normal_(
     tensors that broadcast. `tensor` may be an iterable of tensors, taking consecutive positions.
 
     The key comes from `generator`, which moves on (a list gives one to each row of dimension 0);
-    or from `seed` and `offset`, which hold no state; or else from torch's CPU generator.
+    or from `seed` and `offset`, which hold no state; or else from torch's generator.
 
     >>> fastnoise.normal_(torch.empty(2), 0.1, seed=12345)
     tensor([ 0.0916, -0.0894])

@@ -23,7 +23,7 @@ class patch:
 
     A context manager and a decorator, for the current thread. Calls that pass no generator draw
     from `generator`: a `fastnoise.Generator` or `fastnoise.replay.Generator`, by default that of
-    the enclosing patch, or else a key from torch's CPU generator. With `strict`, random operations
+    the enclosing patch, or else a key from torch's generator. With `strict`, random operations
     that are not covered, such as dropout, raise.
 
     >>> with fastnoise.patch(fastnoise.Generator(12345)):

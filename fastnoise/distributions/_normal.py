@@ -51,7 +51,7 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
     """`torch.distributions.Normal`, sampled by fastnoise.
 
     `loc`, `scale` and `validate_args` are as in torch. Without a `generator` the key comes from
-    torch's CPU generator, as in `normal_`. `device` and `dtype` place parameters that are numbers,
+    torch's generator, as in `normal_`. `device` and `dtype` place parameters that are numbers,
     and convert those that are tensors.
 
     >>> fastnoise.Normal(0.0, 0.1, generator=fastnoise.Generator(12345)).sample((2,))

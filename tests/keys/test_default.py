@@ -10,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastnoise
+from fastnoise._keys.torch_cpu import next_words
 from tests import gpu_keys
 
 
@@ -60,10 +61,11 @@ def test_the_seed_that_torch_makes_up_is_not(start, is_mixed):
 
 
 def beside(sizes):
-    """Each call has another thread draw the next of these numbers of values."""
+    """Each call has another thread take the next of these numbers of words. A key is two."""
 
     def disturb():
-        (thread := threading.Thread(target=torch.rand, args=[next(sizes)])).start()
+        arguments = torch.default_generator, next(sizes)
+        (thread := threading.Thread(target=next_words, args=arguments)).start()
         thread.join()
 
     sizes = iter(sizes)
@@ -78,7 +80,7 @@ def has_the_right_gradient(function, device, **options):
 
 @pytest.mark.usefixtures("_from_the_cpu")
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("sizes", [(1, 3, 0, 0), (0, 0, 1, 2), (4, 4, 0, 0)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 2, 0, 0), (0, 0, 1, 2), (2, 2, 0, 0)], ids=str)
 def test_a_checkpoint_beside_a_thread_that_draws(device, each_way, reentrant, sizes):
     def function(x):
         for _ in range(2):

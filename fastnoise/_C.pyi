@@ -76,14 +76,17 @@ def fill_kernel(
 def randperm_kernel(operation: Any, general: Callable[..., _T], /) -> Callable[..., _T]:
     """The same for a small randperm with `out=`. The operation makes the keys that it sorts."""
 
+def default_key(device: int, for_torch: bool, /) -> tuple[int, int, int] | None:
+    """Takes the default key of a CUDA device, or of the CPU for -1, if nothing is unusual."""
+
 def twister_key(visible: bool, /) -> tuple[int, int, int] | None:
     """Takes a key from torch's default CPU generator, if it may be read from that one's memory."""
 
 def gpu_key(seed: int, offset: int, /) -> tuple[int, int, int]:
     """The key that a GPU's generator gives in this state."""
 
-def take_gpu_state(generator: Any, /) -> tuple[int, int]:
-    """Reads its seed and offset and adds 4 to that, in one step that no other thread interrupts."""
+def take_gpu_state(handle: Any, /) -> tuple[int, int]:
+    """Reads a generator's seed and offset and adds 4 to that. No other thread can come between."""
 
 def is_eager_memory(tensor: Any, /) -> bool:
     """Whether it is quickly seen that this call is eager, and the tensor plain and not empty."""

@@ -136,7 +136,7 @@ inline bool take_each(const Few<Words*, 8>& generators, u64 count, Few<Key, 8>& 
 
 using Function = PyObject*(PyObject* const* args);
 Function py_configure, py_shortcut, py_fill_kernel, py_randperm_kernel;
-Function py_twister_key, py_gpu_key, py_take_gpu_state;
+Function py_default_key, py_twister_key, py_gpu_key, py_take_gpu_state;
 Function py_small_rows, py_as_doubles;
 Function py_plan, py_is_backed, py_shares_memory, py_normal_constants;
 Function py_is_eager_memory, py_cpu_fill, py_cuda_kernel, py_cuda_launch;

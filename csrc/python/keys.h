@@ -7,7 +7,7 @@ namespace fastnoise {
 namespace {
 
 CachedObject generator_type("Generator"), source_type("Source"), take_in_python("take");
-CachedObject per_thread("per_thread"), tracers("tracers");
+CachedObject per_thread("per_thread"), open_blocks("open_blocks"), tracers("tracers");
 
 // A draw's `generator`, `seed` and `offset`, or in place of the first a Source, which holds all
 // three. fastnoise/_keys/source.py says what they may be.
@@ -110,7 +110,9 @@ class Keys {
     static Attribute block_generator{"generator"}, words{"_words"};
     if (kind_ == kTorchDefault) return take_default_key(device, true, key);
     if (kind_ == kDefault) {
-      return block_generator.of(per_thread) == Py_None && take_default_key(device, false, key);
+      const bool may_have_block = PyList_Size(open_blocks) || PySet_Size(tapes);
+      return (!may_have_block || block_generator.of(per_thread) == Py_None) &&
+             take_default_key(device, false, key);
     }
     if (kind_ != kGenerator) return false;
     // A checkpoint, or a backward pass that may be recomputing one, needs to see the draw.

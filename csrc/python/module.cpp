@@ -135,6 +135,7 @@ PyMethodDef methods[] = {
     method<py_shortcut, 9>("shortcut"),
     method<py_fill_kernel, 4>("fill_kernel"),
     method<py_randperm_kernel, 2>("randperm_kernel"),
+    method<py_default_key, 2>("default_key"),
     method<py_twister_key, 1>("twister_key"),
     method<py_gpu_key, 2>("gpu_key"),
     method<py_take_gpu_state, 1>("take_gpu_state"),

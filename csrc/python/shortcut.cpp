@@ -117,6 +117,15 @@ PyObject* py_twister_key(PyObject* const* args) {
   return key_tuple(key);
 }
 
+PyObject* py_default_key(PyObject* const* args) {
+  const int device = int(PyLong_AsLong(args[0]));
+  Key key{};
+  if (exchange && is_not_capturing(device) && take_default_key(device, yes(args[1]), key)) {
+    return key_tuple(key);
+  }
+  return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+}
+
 PyObject* py_gpu_key(PyObject* const* args) {
   const Key key = gpu_key(integer(args[0]), integer(args[1]));
   check_python();

@@ -62,9 +62,6 @@ struct Attribute {
   Ref call(PyObject* object) {
     return Ref(PyObject_CallMethodObjArgs(object, interned(), nullptr));
   }
-  Ref call(PyObject* object, PyObject* argument) {
-    return Ref(PyObject_CallMethodObjArgs(object, interned(), argument, nullptr));
-  }
 };
 
 CachedObject tensor_type("Tensor"), parameter_type("Parameter"), dlpack("dlpack");

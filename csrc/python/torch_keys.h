@@ -12,7 +12,7 @@ namespace {
 
 CachedObject default_module("default"), ready_gpus("ready_gpus"), tapes("tapes");
 CachedObject observers("observers"), take_from_cpu("take_from_cpu");
-CachedObject cpu_generator("cpu_generator");
+CachedObject cpu_seed("cpu_seed");
 Twister twister;
 
 enum Rule { kNoInstall, kOwnGenerator, kMatchCpu };
@@ -25,17 +25,22 @@ Key gpu_key(u64 seed, u64 offset) {
   return {u64(blocks[0][0]) << 32 | blocks[0][1], u64(blocks[1][0]) << 32 | blocks[1][1], 0};
 }
 
-bool read_seed(PyObject* generator, u64& seed) {
-  static Attribute initial_seed{"initial_seed"};
-  return read(initial_seed.call(generator), seed);
+// The fields of a `Handle` in fastnoise/_keys/torch_gpu.py. The first three are bound methods.
+enum Field { kInitialSeed, kGetOffset, kSetOffset, kMadeUpSeed };
+
+Ref call_method(PyObject* handle, Field which) {
+  return Ref(PyObject_CallNoArgs(PyTuple_GetItem(handle, which)));
 }
 
 // These methods keep the GIL, so no other thread comes between them. False after an error.
-bool take_gpu_state(PyObject* generator, u64& seed, u64& offset) {
-  static Attribute get_offset{"get_offset"}, set_offset{"set_offset"};
-  if (!(read_seed(generator, seed) && read(get_offset.call(generator), offset))) return false;
+bool take_gpu_state(PyObject* handle, u64& seed, u64& offset) {
+  if (!(read(call_method(handle, kInitialSeed), seed) &&
+        read(call_method(handle, kGetOffset), offset))) {
+    return false;
+  }
   const Ref next(PyLong_FromUnsignedLongLong(offset + 4));
-  return next && set_offset.call(generator, next);
+  return next &&
+         Ref(PyObject_CallFunctionObjArgs(PyTuple_GetItem(handle, kSetOffset), next.get(), nullptr));
 }
 
 // Whether the CPU generator's next key may be read from its memory, with nobody told. A key that
@@ -45,10 +50,11 @@ bool may_read_twister(bool visible) {
 }
 
 // Whether a GPU's generator has the CPU's seed, or the one that torch made up for it.
-bool is_seeded_as_cpu(PyObject* generator, PyObject* made_up_seed) {
+bool is_seeded_as_cpu(PyObject* gpu) {
   u64 seed, other;
-  return read_seed(generator, seed) && ((read(made_up_seed, other) && seed == other) ||
-                                        (read_seed(cpu_generator, other) && seed == other));
+  return read(call_method(gpu, kInitialSeed), seed) &&
+         ((read(PyTuple_GetItem(gpu, kMadeUpSeed), other) && seed == other) ||
+          (read(cpu_seed(), other) && seed == other));
 }
 
 // False if Python has to take the key, or after an error. No graph is capturing the device.
@@ -58,13 +64,12 @@ bool take_default_key(int device, bool for_torch, Key& key) {
   if (device != kCpu) {
     const Ref gpu(Py_XNewRef(PyDict_GetItem(ready_gpus, Ref(PyLong_FromLong(device)))));
     if (!gpu) return false;
-    PyObject *const generator = PyTuple_GetItem(gpu, 0), *const made_up = PyTuple_GetItem(gpu, 1);
     if (rule == kOwnGenerator) {
       u64 seed, offset;
       if (PySet_Size(tapes) || !is_current(device)) return false;
-      return take_gpu_state(generator, seed, offset) && (key = gpu_key(seed, offset), true);
+      return take_gpu_state(gpu, seed, offset) && (key = gpu_key(seed, offset), true);
     }
-    if (rule == kNoInstall && !is_seeded_as_cpu(generator, made_up)) return false;
+    if (rule == kNoInstall && !is_seeded_as_cpu(gpu)) return false;
   }
   if (!(for_torch && rule == kOwnGenerator) && !is_outside_checkpoints()) return false;
   if (may_read_twister(!for_torch)) return twister.take(key), true;

@@ -12,7 +12,7 @@ from .._backends.job import SMALL, TYPES
 from .._keys import default, tape, torch_cpu
 from .._keys.generator import Generator
 from .._keys.source import TORCH_DEFAULT, Key, Source, on_device, source
-from .._keys.threads import per_thread
+from .._keys.threads import open_blocks, per_thread
 from .._torch import shortcut
 from .._torch.tracing import uncompiled
 from .._trace.record import tracers
@@ -55,6 +55,7 @@ def configure(**replaced: Any) -> Way:
         "default": vars(default),
         "ready_gpus": default.ready,
         "per_thread": per_thread,
+        "open_blocks": open_blocks,
         "observers": torch_cpu.observers,
         "low_rank_calls": low_rank_calls,
         "tapes": tape.running,

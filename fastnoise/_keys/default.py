@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
@@ -20,16 +19,10 @@ class Rule(enum.IntEnum):
     MATCH_CPU = 2  # From the CPU's generator.
 
 
-class _Gpu(NamedTuple):
-    """What the shortcut needs in order to take a GPU's keys with no Python."""
-
-    generator: torch.Generator
-    made_up_seed: int | None
-
-
 rule = Rule.NO_INSTALL
-# By CUDA's index. Clearing it sends each GPU's next draw through `take`.
-ready: dict[int, _Gpu] = {}
+# The GPUs whose keys can be taken with no Python, by CUDA's index. Clearing it sends each one's
+# next draw through `take`.
+ready: dict[int, torch_gpu.Handle] = {}
 # Under MATCH_CPU, each may refuse a GPU's draw that comes through `take`.
 checks: list[Callable[[], None]] = []
 
@@ -47,7 +40,10 @@ def own_generator(device: torch.device) -> torch.Generator | None:
 
 def take(device: torch.device, count: int, for_torch: bool) -> Key:
     """The key of a draw of `count` positions. `for_torch` marks one of torch's operators."""
-    if device.type == "cpu":
+    index = {"cpu": -1, "cuda": device.index}.get(kind := device.type)
+    if index is not None and (usual := _C.default_key(index, for_torch)):
+        return usual
+    if kind == "cpu":
         return _from_cpu(count, for_torch)
     generator = devices.default_generator(device)
     if generator is not None and rule is Rule.OWN_GENERATOR:
@@ -99,4 +95,5 @@ def _seed_apart(device: torch.device, generator: torch.Generator) -> int:
 
 def _make_ready(device: torch.device, generator: torch.Generator) -> None:
     if device.type == "cuda":
-        ready[device.index] = _Gpu(generator, torch_gpu.made_up_seed(device, generator))
+        made_up = torch_gpu.made_up_seed(device, generator)
+        ready[device.index] = torch_gpu.Handle.of(generator, made_up)

@@ -135,10 +135,9 @@ def of_generators(generators: Sequence[Generator | None], by_row: bool) -> Sourc
 
 def keyed_device(devices: Sequence[torch.device]) -> torch.device:
     """The one whose default generator serves a draw into tensors on all of them."""
-    for device in devices:
-        if device.type != "cpu":
-            return device
-    return devices[0]
+    if len(devices) == 1:
+        return devices[0]
+    return next((device for device in devices if device.type != "cpu"), devices[0])
 
 
 def rows_of(generator: Any, seed: Any, offset: Any) -> int | None:

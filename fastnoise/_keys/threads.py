@@ -13,6 +13,8 @@ class _PerThread(threading.local):
 
 
 per_thread = _PerThread()
+# Has an entry for each block that any thread is in. While it is empty, a draw need not look above.
+open_blocks: list[object] = []
 
 
 def check_block_is_recomputed() -> None:

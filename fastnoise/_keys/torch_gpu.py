@@ -6,6 +6,8 @@ seed and the offset at each replay of the graph.
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,20 @@ from .._backends.job import Key, Words
 from .._torch import devices, dispatcher
 from .._torch.tracing import unwatched
 from .tables import signed
+
+
+class Handle(NamedTuple):
+    """A generator as csrc/python/torch_keys.h uses it."""
+
+    initial_seed: Callable[[], int]
+    get_offset: Callable[[], int]
+    set_offset: Callable[[int], object]
+    made_up_seed: int | None
+
+    @classmethod
+    def of(cls, generator: torch.Generator, made_up_seed: int | None = None) -> "Handle":
+        return cls(generator.initial_seed, generator.get_offset, generator.set_offset, made_up_seed)
+
 
 # The seed that torch made up for each GPU's default generator, or None if the program chose it.
 _made_up_seeds: dict[torch.device, int | None] = {}
@@ -34,14 +50,14 @@ def take(generator: torch.Generator, device: torch.device) -> Key:
 
 def take_on_host(generator: torch.Generator) -> Words:
     """The device must be current, and not being captured."""
-    return _C.gpu_key(*_C.take_gpu_state(generator))
+    return _C.gpu_key(*_C.take_gpu_state(Handle.of(generator)))
 
 
 def take_state(generator: torch.Generator, device: torch.device) -> tuple[Tensor, Tensor]:
     """The seed and the offset, as tensors on the device. The offset then gains 4."""
     with devices.current(device):
         if not devices.capturing(device):
-            state = map(signed, _C.take_gpu_state(generator))
+            state = map(signed, _C.take_gpu_state(Handle.of(generator)))
             seed, offset = (torch.full((), each, device=device) for each in state)
             return seed, offset
         if not hasattr(generator, "philox_state"):

@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from .. import replay
 from .._keys import torch_cpu
 from .._keys.generator import Generator
-from .._keys.threads import per_thread
+from .._keys.threads import open_blocks, per_thread
 from .._torch import checkpoints, modes
 from .._torch.seeds import last_seeding
 from .._torch.stack import warn
@@ -58,6 +58,7 @@ class Mode(TorchFunctionMode):
         self.thread, self.before = vars(per_thread), per_thread.generator
         per_thread.generator = self.default
         per_thread.blocks.append(self)
+        open_blocks.append(self)
         modes.push(self)
 
     def close(self) -> None:
@@ -68,6 +69,7 @@ class Mode(TorchFunctionMode):
         else:
             self.thread["generator"] = self.before
         blocks.remove(self)
+        open_blocks.remove(self)
         modes.remove(self)
         self._carry_to_results()
 

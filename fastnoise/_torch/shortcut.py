@@ -79,7 +79,7 @@ def objects() -> dict[str, Any] | None:
         # A release that has changed what these rely on could crash or hang.
         "exports": _exports() if names.TESTED else None,
         "twister": _twister() if names.TESTED else None,
-        "cpu_generator": torch.default_generator,
+        "cpu_seed": torch.default_generator.initial_seed,
         "Tensor": torch.Tensor,
         "Parameter": torch.nn.Parameter,
         "grad_enabled": torch.is_grad_enabled,

@@ -75,7 +75,9 @@ struct Beta : Gamma {
     const Real scaled =
         times_exponential((gap > 0 ? first.g : second.g) * Real(0.5), gap > 0 ? -gap : gap);
     const Real part = quotient(scaled < kept ? scaled : kept, scaled + kept);
-    const Real x = (gap > 0 ? scaled : kept) < (gap > 0 ? kept : scaled) ? part : 1 - part;
+    // The scale is 1. A draw with gradients sets it to -0, to get the distance from 1 unrounded.
+    const Real rest = c[kScale] - part;
+    const Real x = (gap > 0 ? scaled : kept) < (gap > 0 ? kept : scaled) ? part : rest;
     return unless_rejected((first.g > 0) & (second.g > 0), clamp(x, c[kLowest], c[kHighest]));
   }
 };

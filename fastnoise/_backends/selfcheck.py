@@ -49,7 +49,7 @@ _CHECKSUMS = {
     "choice": 0xC477B6B6,
     "slopes": 0xF83EA3F6,
     "gamma": 0xB0A23AB2,
-    "beta": 0xFC58F297,
+    "beta": 0x8DC196BA,
     "log_gamma32": 0xC992E706,
     "log_gamma64": 0x10275174,
     "weights": 0xAD88180E,

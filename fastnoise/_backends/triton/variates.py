@@ -96,7 +96,7 @@ def beta(blocks, a, b, table, c):
     kept = tl.where(gap > 0, second[0], first[0]) * 0.5
     scaled = times_exponential(tl.where(gap > 0, first[0], second[0]) * 0.5, negate(tl.abs(gap)))
     part = quotient(tl.where(scaled < kept, scaled, kept), scaled + kept)
-    x = tl.where(tl.where(gap > 0, scaled < kept, kept < scaled), part, 1 - part)
+    x = tl.where(tl.where(gap > 0, scaled < kept, kept < scaled), part, c[0] - part)
     return clamp(x, c[2], c[3]), first[2] & second[2]
 
 

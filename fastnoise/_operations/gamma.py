@@ -1,23 +1,20 @@
-"""Gamma, Beta and Dirichlet values, with the gradients of torch's `rsample`."""
+"""Gamma, Beta and Dirichlet values. Their gradients are in gamma_gradients.py."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .. import _checks
 from .._backends.job import working_type
-from .._engine import library
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Scalars
 from .._errors import RefusedValueError
 from .._keys.source import Generators, rows_of
-from .._torch import tracing
-from .._torch.distributions import dirichlet_slope, gamma_slope
-from .._torch.tensors import has_tangent, is_dtensor, is_tracked
+from .._torch.tensors import has_tangent
+from . import gamma_gradients as gradients
 from .arguments import Seed
 from .bounds import fits
 from .parameters import (
@@ -54,6 +51,11 @@ def _operation(
 
 GAMMA = _operation("gamma", _positive, "concentration")
 BETA = _operation("beta", _fraction, "concentration1", "concentration0")
+# BETA's draw, with a value x above 1/2 given as x - 1, which keeps its digits for the gradient.
+# A graph tells the two operations apart by `trusted`, so this one's operands must be detached.
+_SIGNED_BETA = Operation(
+    "beta", _checks.REAL, no_scalars, lambda _: (-0.0, 0.0, -1.0, 1.0), BETA.operands
+)
 # The steps of a Dirichlet draw. csrc/ops/gamma.h explains them.
 _LOG_GAMMA = {
     real: _operation(
@@ -84,8 +86,12 @@ def gamma(
     tensor([ 0.4920, 22.3790])
     """
     given = _parameters(GAMMA, concentration)
-    sample = fill(empty_for(given), GAMMA, given, generator, seed, offset, True)
-    return _with_gradients("gamma", sample, given)
+    if not gradients.are_needed(given):
+        return fill(empty_for(given), GAMMA, given, generator, seed, offset, True)
+    wide = _widened(given)
+    x = fill(empty_for(wide), GAMMA, wide, generator, seed, offset, True)
+    sample = x if x.dtype == given[0].dtype else _rounded(x, _positive, given[0].dtype)
+    return gradients.attach("gamma", sample, x, wide)
 
 
 def beta(
@@ -105,10 +111,15 @@ def beta(
     tensor([0.2375, 0.8131])
     """
     given = _parameters(BETA, concentration1, concentration0)
-    sample = fill(empty_for(given), BETA, given, generator, seed, offset, True)
-    if (dtype := result_type(BETA, (concentration1, concentration0))) != sample.dtype:
-        sample = sample.clamp(*_fraction(dtype)[2:]).to(dtype)
-    return _with_gradients("beta", sample, given)
+    dtype = result_type(BETA, (concentration1, concentration0))
+    if not gradients.are_needed(given):
+        x = fill(empty_for(given), BETA, given, generator, seed, offset, True)
+        return x if x.dtype == dtype else _rounded(x, _fraction, dtype)
+    wide = _widened(given)
+    detached = wide[0].detach(), wide[1].detach()
+    signed = fill(empty_for(detached), _SIGNED_BETA, detached, generator, seed, offset, True)
+    sample = _rounded(gradients.from_signed(signed), _fraction, dtype)
+    return gradients.attach("beta", sample, signed, wide)
 
 
 def dirichlet(
@@ -130,7 +141,12 @@ def dirichlet(
         raise RefusedValueError("concentration needs a last dimension, along which values sum to 1")
     if given[0].dim() == 1 and rows_of(generator, seed, offset) is not None:
         raise RefusedValueError("concentration is one row, so it takes one generator or seed")
-    return _with_gradients("dirichlet", on_simplex(given[0], generator, seed, offset), given)
+    if not gradients.are_needed(given):
+        return on_simplex(given[0], generator, seed, offset)
+    wide = _widened(given)
+    x = on_simplex(wide[0], generator, seed, offset)
+    sample = x if x.dtype == given[0].dtype else _rounded(x, _fraction, given[0].dtype)
+    return gradients.attach("dirichlet", sample, x, wide)
 
 
 def on_simplex(alpha: Tensor, generator: Any, seed: Any = None, offset: Any = 0) -> Tensor:
@@ -174,62 +190,10 @@ def _parameters(operation: Operation, *given: Any) -> tuple[Tensor, ...]:
     return tensors
 
 
-def _with_gradients(kind: str, sample: Tensor, given: Sequence[Tensor]) -> Tensor:
-    if not (tracing.transformed() or any(is_tracked(each) for each in given)):
-        return sample
-    first, second = (each.to(sample.device).expand(sample.shape) for each in (given[0], given[-1]))
-    if tracing.transformed():  # torch.func.functionalize refuses an autograd.Function.
-        needs_operator = not (is_dynamo_compiling() or tracing.allows_functions())
-    else:  # Only an operator keeps its gradient in an exported graph.
-        needs_operator = is_dynamo_compiling() or tracing.exporting()
-    apply = _reparameterised if needs_operator else _Reparameterised.apply
-    return apply(sample, first, second if kind == "beta" else None, kind)  # type: ignore[no-any-return]
+def _widened(given: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(each.to(working_type(each.dtype)) for each in given)
 
 
-class _Reparameterised(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(sample: Tensor, first: Tensor, second: Tensor | None, kind: str) -> Tensor:
-        return sample.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:3])
-        ctx.kind = inputs[3]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        real = working_type(grad.dtype)  # Autograd narrows the results again.
-        saved: list[Any] = [each if each is None else each.to(real) for each in ctx.saved_tensors]
-        (x, a, b), grad = saved, grad.to(real)
-        if ctx.kind == "gamma":
-            return None, grad * _by_shard(gamma_slope, a, x), None, None
-        if ctx.kind == "dirichlet":
-            slope = _by_shard(dirichlet_slope, x, a, a.sum(-1, True).expand(a.shape))
-            return None, slope * (grad - (x * grad).sum(-1, True)), None, None
-        rest = (1 - x).clamp_max(1 - torch.finfo(real).eps / 2)
-        of_a = _by_shard(dirichlet_slope, x, a, a + b) * rest * grad
-        return None, of_a, _by_shard(dirichlet_slope, rest, b, a + b) * -x * grad, None
-
-
-def _by_shard(function: Any, *tensors: Any) -> Any:
-    """torch has no rule for these functions of each element on DTensors."""
-    if not is_dtensor(first := tensors[0]):
-        return function(*tensors)
-    layout = first.device_mesh, first.placements
-    local = function(*(each.redistribute(*layout).to_local() for each in tensors))
-    return first.from_local(local, *layout, shape=first.shape, stride=first.stride())
-
-
-_reparameterised = library.define(
-    "reparameterised(Tensor sample, Tensor first, Tensor? second, str kind) -> Tensor",
-    lambda sample, *_: sample.clone(),
-    lambda sample, *_: torch.empty_like(sample),
-)
-torch.library.register_autograd(
-    _reparameterised,
-    _Reparameterised.backward,
-    setup_context=_Reparameterised.setup_context,
-    lib=library.LIBRARY,
-)
+def _rounded(x: Tensor, constants: Callable[[torch.dtype], Scalars], dtype: torch.dtype) -> Tensor:
+    """What a kernel with those constants makes of its values in the working type."""
+    return x.clamp(*constants(dtype)[2:]).to(dtype)

@@ -13,9 +13,8 @@ Size = torch.Size | list[int] | tuple[int, ...]
 _FEATURE, _BASE = "its distributions", "torch.distributions:Distribution"
 
 all_true = private("torch:_is_all_true", "validating scale_diag")  # It also works under vmap.
-# The derivative of a sample by its concentration, which torch's own `rsample` uses.
-gamma_slope = private("torch:_standard_gamma_grad", "the gradient of gamma")
-dirichlet_slope = private("torch:_dirichlet_grad", "the gradients of beta and dirichlet")
+# The derivative of a Gamma sample by its concentration, which torch's own `rsample` uses.
+gamma_slope = private("torch:_standard_gamma_grad", "the gradients of gamma, beta and dirichlet")
 
 
 @needs(_FEATURE, f"{_BASE}._validate_args")

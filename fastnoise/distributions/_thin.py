@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._engine import tensors
 from .._keys.source import Generators
+from .._operations import gamma_gradients
 from .._operations.counts import poisson
 from .._operations.gamma import beta, dirichlet, gamma, least_value
 from .._operations.multinomial import multinomial
@@ -60,9 +61,23 @@ class Gamma(_Keyed, _Reparameterised, torch.distributions.Gamma):  # type: ignor
     """`Gamma(concentration, rate, validate_args=None, *, generator=None)`, by `fastnoise.gamma`."""
 
     def _draw(self, shape: torch.Size, generator: Generators) -> Tensor:
-        value = gamma(self.concentration.expand(shape), generator=generator) / self.rate
-        value.detach().clamp_(min=least_value(value.dtype))
-        return value
+        standard = gamma(self.concentration.expand(shape), generator=generator)
+        if gamma_gradients.are_needed([standard, self.rate]):
+            return _divided_with_gradients(standard, self.rate)
+        value = standard / self.rate
+        return value.clamp_min_(least_value(value.dtype))
+
+
+def _divided_with_gradients(standard: Tensor, rate: Tensor) -> Tensor:
+    """`standard / rate`, raised to the dtype's floor, where it keeps its gradients."""
+    if standard.dtype == rate.dtype == torch.float16:
+        # In float16 the rate's gradient would overflow midway. And the floor is so high that to
+        # keep the logarithm's gradient, as below, would bias the mean's.
+        value, floor = standard.float() / rate.float(), least_value(torch.float16)
+        return torch.where(value < floor, floor + (value - value.detach()), value).half()
+    value, log = standard / rate, standard.log() - rate.log()
+    floor, one = least_value(value.dtype), (log - log.detach()).nan_to_num().exp()
+    return torch.where(value < floor, floor * one, value)
 
 
 class Beta(_Keyed, _Reparameterised, torch.distributions.Beta):

@@ -7,6 +7,7 @@ import torch
 
 import fastnoise
 from fastnoise import Generator, distributions
+from fastnoise._checks import REAL
 from tests.oracle import assert_same_bits
 
 # For each class: its arguments, and its samples, given positive parameters.
@@ -22,13 +23,14 @@ CLASSES = {
         ),
     ),
 }
-pytestmark = pytest.mark.parametrize("name", CLASSES)
+each_class = pytest.mark.parametrize("name", CLASSES)
 
 
 def made(name, x, module=distributions, **options):
     return getattr(module, name)(*CLASSES[name][0](x), **options)
 
 
+@each_class
 def test_it_samples_by_fastnoises_function_and_is_otherwise_torchs(name, device):
     x = torch.arange(1.0, 7, device=device).view(2, 3)
     ours, theirs = made(name, x, generator=Generator(1)), made(name, x, torch.distributions)
@@ -40,6 +42,7 @@ def test_it_samples_by_fastnoises_function_and_is_otherwise_torchs(name, device)
     assert torch.distributions.kl_divergence(ours, theirs).abs().max() < 1e-5
 
 
+@each_class
 def test_rsample_has_the_same_bits_and_a_gradient(name):
     x = torch.arange(1.0, 7).view(2, 3).requires_grad_()
     law = made(name, x)
@@ -51,9 +54,14 @@ def test_rsample_has_the_same_bits_and_a_gradient(name):
     if law.has_rsample:
         tracked = law.rsample(generator=Generator(1))
         assert torch.equal(tracked, sample)
-        assert torch.autograd.grad(tracked.square().sum(), x)[0].all()
+        (want,) = torch.autograd.grad(tracked.square().sum(), x)
+        assert want.all()
+        g = Generator(1)
+        functional = torch.func.functionalize(lambda x: made(name, x).rsample(generator=g))
+        torch.testing.assert_close(torch.autograd.grad(functional(x).square().sum(), x)[0], want)
 
 
+@each_class
 def test_expand_shares_the_generator_and_pickle_copies_it(name):
     law = made(name, torch.arange(1.0, 7).view(2, 3), generator=Generator(1))
     wider = law.expand((4, *law.batch_shape))
@@ -63,7 +71,33 @@ def test_expand_shares_the_generator_and_pickle_copies_it(name):
     assert_same_bits(pickle.loads(saved).sample(), wider.sample())
 
 
+@each_class
 def test_a_row_with_its_own_generator_does_not_depend_on_the_batch(name):
     x = torch.arange(1.0, 25).view(2, 4, 3)
     batch = made(name, x, generator=[Generator(5), Generator(6)]).sample()
     assert_same_bits(batch[1], made(name, x[1], generator=Generator(6)).sample())
+
+
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+def test_gradients_change_no_bit_of_a_gamma_value_at_any_rate(dtype, device):
+    info = torch.finfo(dtype)
+    rates = torch.tensor([info.tiny, 0.003, 1, 77, info.max, torch.inf], dtype=dtype, device=device)
+    concentrations = torch.logspace(-4, 4, 200, device=device).to(dtype)[:, None]
+    law = distributions.Gamma(concentrations.requires_grad_(), rates.requires_grad_())
+    assert_same_bits(
+        law.rsample(generator=Generator(1)).detach(), law.sample(generator=Generator(1))
+    )
+
+
+def test_a_gamma_value_that_the_rate_makes_underflow_has_the_gradient_of_its_logarithm():
+    concentration, rate = (torch.tensor(x, requires_grad=True) for x in (0.001, 100.0))
+    sample = distributions.Gamma(concentration, rate, generator=Generator(1)).rsample((5000,))
+    sample.log().mean().backward()
+    assert (concentration.grad.item(), rate.grad.item()) == pytest.approx((1e6, -0.01), rel=0.02)
+
+
+def test_a_small_rate_has_a_finite_gradient_in_float16():
+    rate = torch.tensor(2**-8, dtype=torch.float16, requires_grad=True)
+    sample = distributions.Gamma(rate.new_tensor(4), rate, generator=Generator(1)).rsample((4096,))
+    (sample.float().mean() / 64).backward()
+    assert rate.grad.item() == pytest.approx(-4 * 2**16 / 64, rel=0.04)

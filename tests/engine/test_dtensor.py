@@ -216,7 +216,7 @@ def test_variates_their_gradients_and_rounding_equal_the_whole(world):
     for placements in [(Shard(0), Shard(1)), (R, Shard(0))]:
         check(grid(), placements, (5, 7), gammas + others)
         check(grid(), placements, (2, 40), gammas[1:2])
-        for draw in gammas:
+        for draw in (*gammas, lambda x, **key: fastnoise.beta(2.0, x, **key)):
             whole = ramp(5, 7).requires_grad_()
             part = spread(whole.detach(), grid(), *placements).requires_grad_()
             for each in (whole, part):

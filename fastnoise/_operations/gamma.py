@@ -89,7 +89,7 @@ def gamma(
     if not gradients.are_needed(given):
         return fill(empty_for(given), GAMMA, given, generator, seed, offset, True)
     wide = _widened(given)
-    x = fill(empty_for(wide), GAMMA, wide, generator, seed, offset, True)
+    x = fill(empty_for(wide), GAMMA, given, generator, seed, offset, True)
     sample = x if x.dtype == given[0].dtype else _rounded(x, _positive, given[0].dtype)
     return gradients.attach("gamma", sample, x, wide)
 
@@ -115,9 +115,8 @@ def beta(
     if not gradients.are_needed(given):
         x = fill(empty_for(given), BETA, given, generator, seed, offset, True)
         return x if x.dtype == dtype else _rounded(x, _fraction, dtype)
-    wide = _widened(given)
-    detached = wide[0].detach(), wide[1].detach()
-    signed = fill(empty_for(detached), _SIGNED_BETA, detached, generator, seed, offset, True)
+    wide, detached = _widened(given), (given[0].detach(), given[1].detach())
+    signed = fill(empty_for(wide), _SIGNED_BETA, detached, generator, seed, offset, True)
     sample = _rounded(gradients.from_signed(signed), _fraction, dtype)
     return gradients.attach("beta", sample, signed, wide)
 
@@ -144,14 +143,18 @@ def dirichlet(
     if not gradients.are_needed(given):
         return on_simplex(given[0], generator, seed, offset)
     wide = _widened(given)
-    x = on_simplex(wide[0], generator, seed, offset)
+    x = _on_simplex(given[0], wide[0].dtype, generator, seed, offset)
     sample = x if x.dtype == given[0].dtype else _rounded(x, _fraction, given[0].dtype)
     return gradients.attach("dirichlet", sample, x, wide)
 
 
 def on_simplex(alpha: Tensor, generator: Any, seed: Any = None, offset: Any = 0) -> Tensor:
+    return _on_simplex(alpha, alpha.dtype, generator, seed, offset)
+
+
+def _on_simplex(alpha: Tensor, real: torch.dtype, generator: Any, seed: Any, offset: Any) -> Tensor:
     if (moved := with_float64(alpha)) is not alpha:
-        return on_simplex(moved, generator, seed, offset).to(alpha.device)
+        return _on_simplex(moved, real, generator, seed, offset).to(alpha.device)
 
     def step(operation: Operation, dtype: torch.dtype, arguments: Any, *key: Any) -> Tensor:
         out = torch.empty_like(alpha, dtype=dtype, memory_format=torch.contiguous_format)
@@ -160,7 +163,7 @@ def on_simplex(alpha: Tensor, generator: Any, seed: Any = None, offset: Any = 0)
     first = _LOG_GAMMA[working_type(alpha.dtype)]
     logs = step(first, torch.float64, (alpha,), generator, seed, offset)
     if logs.numel() == 0:
-        return logs.to(alpha.dtype)
+        return logs.to(real)
     room = 62  # The bits of a weight, such that a row's sum fits in an int64.
     while alpha.shape[-1] > 2 ** (62 - room):
         room -= 1
@@ -170,7 +173,7 @@ def on_simplex(alpha: Tensor, generator: Any, seed: Any = None, offset: Any = 0)
     total = _row_sums(weights)
     if alpha.shape[-1] > 32:  # The fractions that were dropped add up.
         total = total + _row_sums(weights.frac().mul_(2.0**room)) // 2**room
-    return step(_NORMALISE, alpha.dtype, (weights, total), None, 0, 0)
+    return step(_NORMALISE, real, (weights, total), None, 0, 0)
 
 
 def _row_sums(values: Tensor) -> Tensor:
@@ -191,6 +194,7 @@ def _parameters(operation: Operation, *given: Any) -> tuple[Tensor, ...]:
 
 
 def _widened(given: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """No kernel may read these: Inductor would skip a computed parameter's rounding to 16 bits."""
     return tuple(each.to(working_type(each.dtype)) for each in given)
 
 

@@ -271,6 +271,15 @@ def test_the_gradients_survive_compilers_transforms_and_checkpoints(draw):
     torch.testing.assert_close(torch.func.grad(loss)(x), want, rtol=0.02, atol=0)
 
 
+def test_inductor_draws_from_a_16_bit_parameter_as_it_was_rounded():
+    def draws(x):
+        return [draw(x * 1.001, seed=1) for draw in GAMMAS.values()]
+
+    x = torch.logspace(-2, 1, 500).bfloat16().requires_grad_()
+    for got, want in zip(torch.compile(draws, fullgraph=True)(x), draws(x), strict=True):
+        assert_same_bits(got.detach(), want.detach())
+
+
 @each(GAMMAS)
 def test_a_forward_derivative_is_refused_as_by_torch(draw):
     def jvp(x, g):

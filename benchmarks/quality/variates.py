@@ -1,15 +1,18 @@
 """Gamma, Beta, Dirichlet, Poisson and binomial draws, those built for install, and rounding."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import mpmath
 import numpy as np
 import torch
 from scipy import special, stats
 
 import fastnoise
+from fastnoise._checks import REAL
 from fastnoise._install import draws as installed
 from fastnoise._stream.variates import SWITCH
 
@@ -19,6 +22,10 @@ from .sources import CHUNK
 
 CONCENTRATIONS = 1e-4, 0.01, 0.5, 1, 3, 100, 1e6
 BETAS = (1e-4, 1e-4), (0.001, 0.001), (0.5, 0.5), (1e-4, 3), (2, 5), (1e6, 0.3), (1e6, 1e6)
+ROWS = [1e-4] * 3, [0.5, 2, 100], [1e6, 1e6, 1], [0.1] * 8
+# For the gradients only. Most of these laws' values are clamped, or are a few steps from an end.
+LOPSIDED_BETAS = (5, 0.05), (0.3, 1e6), (1e4, 60), (66_000, 1.5), (1e6, 1e-4)
+LOPSIDED_ROWS = [1e6, 0.3, 0.01], [0.01, 1e6]
 RATES = 1e-3, 1, math.nextafter(SWITCH, 0), SWITCH, 100, 1e6, 1e15
 TRIALS = (1, 0.3), (25, 0.5), (26, 0.5), (26, 0.5001), (1000, 0.0125), (1000, 0.0126)
 TRIALS += (1000, 0.999), (1e6, 0.3), (1e15, 1e-14), (1e15, 2e-14), (2e15, 0.5), (4e15, 0.25)
@@ -109,7 +116,7 @@ def laws(g: fastnoise.Generator) -> Iterator[tuple[str, Sample, Any]]:
             yield f"{kind} Gamma({a:g})", of(fastnoise.gamma, dtype, a), stats.gamma(a)
         for a, b in BETAS:
             yield f"{kind} Beta({a:g}, {b:g})", of(fastnoise.beta, dtype, a, b), stats.beta(a, b)
-        for row in ([1e-4] * 3, [0.5, 2, 100], [1e6, 1e6, 1], [0.1] * 8):
+        for row in ROWS:
             sample = partial(_first_share, torch.tensor(row, dtype=dtype), g)
             yield f"{kind} Dirichlet({row})", sample, stats.beta(row[0], sum(row[1:]))
         yield f"{kind} log-normal", partial(installed.log_normal_, g, out, 0, 2), stats.lognorm(2)
@@ -143,12 +150,94 @@ def steadiness() -> Iterator[Result]:
     yield steady("binomial", lambda f: fastnoise.binomial(x.ceil(), p * f, seed=1))
 
 
+def gamma_moments(a: Any, rate: Any = 1) -> tuple[Any, Any, Any]:
+    """The means of x, of its square and of its logarithm."""
+    return a / rate, a * (a + 1) / rate**2, mpmath.digamma(a) - mpmath.log(rate)
+
+
+def share_moments(*row: Any) -> tuple[Any, Any, Any]:
+    """The same for a Beta value, or for the first of a Dirichlet row."""
+    a, n = row[0], sum(row)
+    return a / n, a * (a + 1) / (n * (n + 1)), mpmath.digamma(a) - mpmath.digamma(n)
+
+
+def exact_gradients(moments: Any, numbers: Sequence[float]) -> torch.Tensor:
+    """A row for each of the three means, and a column for each parameter."""
+    with mpmath.workdps(50):
+        jacobian = mpmath.jacobian(moments, numbers)
+    return torch.tensor(np.array(jacobian.tolist(), float))
+
+
+def gradient_fits(
+    name: str, draw: Any, moments: Any, numbers: Sequence[float], dtype: torch.dtype, count: int
+) -> Iterator[Result]:
+    """The mean of `count` samples' gradients must be within five standard errors of the exact one,
+    plus 0.2% and the dtype's rounding. The parameter that comes nearest to that limit is shown.
+    """
+    info, size = torch.finfo(dtype), math.gcd(count, CHUNK)
+    numbers = [torch.tensor(min(x, info.max), dtype=dtype).item() for x in numbers]
+    exact = exact_gradients(moments, numbers)
+    # As in training, a loss scale keeps the gradients within float16's range.
+    scales = (2 ** (1 / 8 / exact.abs().amax(1)).log2().floor()).clamp_max(2**14)
+    slopes = {"mean": torch.ones_like, "square": lambda x: 2 * x, "logarithm": torch.reciprocal}
+    if dtype == torch.float16:  # It cannot hold the reciprocals of its own least values.
+        del slopes["logarithm"]
+    sums, squares = torch.zeros_like(exact), torch.zeros_like(exact)
+    for _ in range(count // size):
+        given = [torch.full((size,), x, dtype=dtype, requires_grad=True) for x in numbers]
+        x = draw(*given)
+        for k, slope in enumerate(slopes.values()):
+            outer = (slope(x.detach().double()) * scales[k]).to(dtype)
+            got = torch.stack(torch.autograd.grad(x, given, outer, retain_graph=True))
+            errors = got.double() / scales[k] / exact[k, :, None] - 1
+            sums[k] += errors.sum(1)
+            squares[k] += errors.square().sum(1)
+    bias = sums / count
+    noise = ((squares / count - bias**2).clamp_min(0) / count).sqrt()
+    underflow = info.tiny * info.eps / 2 / scales[:, None] / exact.abs()
+    limit = 5 * noise + 0.002 + info.eps + underflow
+    for k, statistic in enumerate(slopes):
+        worst = k, (bias[k].abs() / limit[k]).argmax()
+        yield Result(
+            f"{name}: gradient of the {statistic}",
+            f"{bias[worst]:+.3%} ± {noise[worst]:.3%}",
+            f"limit {limit[worst]:.2%}",
+            bool((bias[k].abs() <= limit[k]).all() and limit[k].isfinite().all()),
+        )
+
+
+def gradients(count: int) -> Iterator[Result]:
+    g = fastnoise.Generator(16)
+
+    def with_rate(a: torch.Tensor, rate: torch.Tensor) -> torch.Tensor:
+        return fastnoise.distributions.Gamma(a, rate, generator=g).rsample()
+
+    def first_share(*row: torch.Tensor) -> torch.Tensor:
+        return fastnoise.dirichlet(torch.stack(row, -1), generator=g)[:, 0]
+
+    families = (
+        ("Gamma", partial(fastnoise.gamma, generator=g), gamma_moments, [*zip(CONCENTRATIONS)]),
+        ("Gamma", with_rate, gamma_moments, [(0.01, 100), (3, 0.01)]),
+        ("Beta", partial(fastnoise.beta, generator=g), share_moments, BETAS + LOPSIDED_BETAS),
+        ("Dirichlet", first_share, share_moments, ROWS + LOPSIDED_ROWS),
+    )
+    for dtype, (family, draw, moments, cases) in itertools.product(REAL, families):
+        for numbers in cases:
+            # Under a small concentration, about that share of the samples carries the gradient.
+            # With few of those, the standard error could not be trusted.
+            if min(numbers) * count >= 150:
+                listed = ", ".join(f"{x:g}" for x in numbers)
+                name = f"{str(dtype).removeprefix('torch.')} {family}({listed})"
+                yield from gradient_fits(name, draw, moments, numbers, dtype, count)
+
+
 def run(scale: float) -> Iterator[Result]:
     g, count = fastnoise.Generator(15), scaled(24, scale, CHUNK)
     for name, sample, law in laws(g):
         yield from fits(name, sample, count, law)
     yield from last_bits()
     yield from steadiness()
+    yield from gradients(scaled(21, scale, 2**12))
     for dtype, low, step in (
         (torch.bfloat16, 1, 2**-7),
         (torch.float16, -1, -(2**-10)),

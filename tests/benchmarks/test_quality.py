@@ -377,6 +377,28 @@ def test_flawed_variates_fail():
     assert failed(variates.rounding("", nearest, 1 + 2**-9, 1, 1 + 2**-7)) == {"mean"}
 
 
+def test_flawed_gradients_fail():
+    g = Generator(1)
+
+    def judged(draw, *numbers):
+        fits = variates.gradient_fits
+        return failed(fits("", draw, variates.share_moments, numbers, torch.float32, 2**15))
+
+    def steeper(a, b):
+        x = fastnoise.beta(a, b, generator=g)
+        return x + (x - x.detach()) * 0.01
+
+    def only_the_means(a, b):
+        return fastnoise.beta(a, b, generator=g).detach() + (a / (a + b) - (a / (a + b)).detach())
+
+    def infinite(a, b):
+        return fastnoise.beta(a, b, generator=g) + (a - a.detach()).sqrt()
+
+    mean, square, log = (f"gradient of the {each}" for each in ("mean", "square", "logarithm"))
+    assert judged(steeper, 300, 200) == judged(infinite, 2, 5) == {mean, square, log}
+    assert judged(only_the_means, 2, 5) == {square, log}
+
+
 @pytest.mark.skipif(not shutil.which("dieharder"), reason="needs dieharder")
 def test_dieharder_passes_the_words_and_fails_a_stuck_bit():
     assert dieharder.dieharder(100, 0, words(2**30, Generator(1))).passed

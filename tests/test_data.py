@@ -19,7 +19,6 @@ from fastnoise.data import RandomSampler
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.filterwarnings("ignore:.*set_vital"),
-    pytest.mark.filterwarnings("error:fastnoise.data"),
 ]
 N, SEED = 10, 12345
 FORK = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
@@ -51,6 +50,10 @@ def stored(state):
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+def refused(message):
+    return pytest.raises(RuntimeError, match=f"^fastnoise.data.RandomSampler: .*{message}")
 
 
 @pytest.fixture
@@ -108,10 +111,10 @@ def test_an_interrupt_or_error_takes_no_epoch(error, position, monkeypatch):
     assert [list(iterator), list(s)] == [order(1)[position:], order(2)]
 
 
-def test_a_warning_that_is_an_error_takes_no_epoch():
+def test_a_refused_pass_takes_no_epoch():
     s = sampler()
     s.load_state_dict(state := {**STATE, "read_ahead": True})
-    with pytest.raises(RuntimeWarning, match="fetched ahead"):
+    with refused("fetched ahead"):
         next(iter(s))
     assert s.state_dict() == state
 
@@ -224,17 +227,16 @@ def test_another_epoch_starts_from_its_beginning():
     assert list(resumed) == order(8)
 
 
-def test_a_state_saved_while_workers_read_ahead_warns_when_it_is_used():
-    batches = loader(workers=1)
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_a_state_saved_while_workers_read_ahead_is_refused_when_it_is_used(is_stateful, request):
+    batches = loader(request.getfixturevalue("stateful") if is_stateful else DataLoader, workers=1)
     saves = [stored(batches.sampler.state_dict()) for _ in batches]
     # From the second on, the sampler has given out its whole epoch.
     for state in saves[:-1]:
         resumed = sampler()
         resumed.load_state_dict(state)
-        with pytest.warns(RuntimeWarning, match="^fastnoise.*fetched ahead.*StatefulDataLoader"):
-            list(resumed)
-        resumed = sampler()
-        resumed.load_state_dict(state)
+        with refused("fetched ahead.*StatefulDataLoader"):
+            next(iter(resumed))
         resumed.set_epoch(2)
         assert list(resumed) == order(2)
     assert saves[-1] == batches.sampler.state_dict() == {**STATE, "position": 0}
@@ -334,19 +336,52 @@ def test_a_sampler_hidden_from_a_stateful_loader_needs_its_epoch(stateful, worke
         s, resumed = start(state)
         s.set_epoch(1)
         assert [flat(resumed), flat(resumed)] == [order(1)[position:], order(2)]
-    with pytest.warns(RuntimeWarning, match="^fastnoise.*in which epoch"):
-        list(start(midway)[1])
+    with refused("in which epoch"):
+        next(iter(start(midway)[1]))
+    # The loader skips the first batch, so the sampler's own position must not skip it again.
+    s, resumed = start(midway)
+    s.load_state_dict({**STATE, "position": 3})
+    assert flat(resumed) == order(1)[3:]
 
 
-def test_skipping_an_epoch_on_resuming_warns(stateful):
-    batches, resumed = loader(stateful), loader(stateful)
-    next(iter(batches))
-    resumed.load_state_dict(batches.state_dict())
+def test_a_batch_sampler_may_read_several_passes_in_one_of_its_own(stateful):
+    def batches(s):
+        while True:
+            yield list(s)
+
+    endless = stateful(range(N), batch_sampler=batches(sampler()))
+    assert flat(itertools.islice(endless, 2)) == order(0) + order(1)
+
+
+def resumed_after(stateful, epoch, batches):
+    unbroken, resumed = loader(stateful), loader(stateful)
+    unbroken.sampler.set_epoch(epoch)
+    list(itertools.islice(unbroken, batches))
+    resumed.load_state_dict(unbroken.state_dict())
+    return resumed
+
+
+def test_skipping_an_epoch_on_resuming_is_refused(stateful):
+    resumed = resumed_after(stateful, 0, 1)
     resumed.sampler.set_epoch(1)
     assert flat(resumed) == order(0)[3:]
-    with pytest.warns(RuntimeWarning, match=r"epoch 1 was skipped.*begin with set_epoch\(0\)"):
+    with refused(r"epoch 1 would be skipped.*begin with set_epoch\(0\)"):
         resumed.sampler.set_epoch(2)
-    assert flat(resumed) == order(2)
+    assert flat(resumed) == order(1)
+
+
+def test_the_epoch_after_one_saved_on_its_last_batch_begins_at_once(stateful):
+    resumed = resumed_after(stateful, 0, 4)
+    for epoch in (1, 2):
+        resumed.sampler.set_epoch(epoch)
+        assert flat(resumed) == order(epoch)
+
+
+def test_going_back_from_a_saved_pass_is_refused(stateful):
+    resumed = resumed_after(stateful, 3, 1)
+    resumed.sampler.set_epoch(0)
+    with refused(r"set_epoch\(0\) was called, but the loader resumes inside epoch 3"):
+        iter(resumed)
 
 
 STATE = {

@@ -1,6 +1,5 @@
 """The recipes in docs/data.md, and the sampler under the real libraries' loaders."""
 
-import contextlib
 import functools
 import gc
 import itertools
@@ -16,7 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from fastnoise.data import RandomSampler
-from tests.test_data import FORK, flat, stored
+from tests.test_data import FORK, flat, refused, stored
 from tests.test_docs import ROOT, blocks
 
 accelerate = pytest.importorskip("accelerate")
@@ -39,10 +38,6 @@ def order(epoch):
     sampler = RandomSampler(ITEMS, seed=recipes.SEED)
     sampler.set_epoch(epoch)
     return list(sampler)
-
-
-def told(message):
-    return pytest.warns(RuntimeWarning, match=f"^fastnoise.*{message}")
 
 
 @pytest.fixture(autouse=True)
@@ -124,6 +119,8 @@ def with_lightning(folder, options, step=None, module=recipes.Module, save=None,
         accelerator="cpu", enable_checkpointing=False, callbacks=callbacks, **settings
     )
     trainer.fit(module(model := Model(), ITEMS, **options), ckpt_path=step and f"{folder}/{step}")
+    if callbacks:
+        trainer.save_checkpoint(f"{folder}/{trainer.global_step} returned")
     return model
 
 
@@ -218,7 +215,13 @@ def test_lightning_goes_on_from_runs_that_max_steps_stopped(options, tmp_path):
     with_lightning(tmp_path, options, max_epochs=-1, max_steps=2)
     second = with_lightning(tmp_path, options, "2 ended", save=True, max_epochs=-1, max_steps=12)
     assert second.batches == unbroken.batches[2:12]
-    for step, name in [(7, "7"), (12, "12"), (12, "12 ended")]:
+    for step, name in [
+        (7, "7"),
+        (12, "12"),
+        (12, "12 ended"),
+        (2, "2 returned"),
+        (12, "12 returned"),
+    ]:
         resumed = with_lightning(tmp_path, options, name, max_epochs=-1, max_steps=14)
         assert_goes_on(resumed, unbroken, step)
 
@@ -232,8 +235,50 @@ def test_lightning_with_a_plain_loader(options, tmp_path):
     for hook, limit in [("", {}), (" ended", {}), (" ended", by_steps)]:
         resumed = with_lightning(tmp_path, options, f"{length}{hook}", plain, **limit)
         assert_goes_on(resumed, unbroken, length)
-    with told("middle of an epoch.*StatefulDataLoader"):
+    with refused("middle of an epoch.*StatefulDataLoader"):
         with_lightning(tmp_path, options, length + 1, plain)
+    # A run that has reached its end already loses nothing.
+    assert not with_lightning(tmp_path, options, length + 1, plain, max_steps=length + 1).batches
+
+    def placed(sampler, **options):  # The way out that the error names.
+        sampler.load_state_dict(sampler.state_dict() | {"epoch": 1, "position": 4})
+        return DataLoader(ITEMS, sampler=sampler, **options)
+
+    resumed = with_lightning(tmp_path, options, length + 1, module_with(placed))
+    assert_goes_on(resumed, unbroken, length + 1)
+
+
+def test_lightning_refuses_a_checkpoint_without_the_loaders_state(tmp_path):
+    with_lightning(tmp_path, PLAIN, module=loader_of(DataLoader), max_steps=1)
+    with refused("has not restored the loader's place"):
+        with_lightning(tmp_path, PLAIN, 1)
+
+
+def test_lightning_refuses_a_loader_that_it_started_before_reading_the_checkpoint(tmp_path):
+    class Estimating(recipes.Module):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    unbroken = with_lightning(tmp_path, PLAIN, module=Estimating)
+    assert_goes_on(with_lightning(tmp_path, PLAIN, "4 ended", Estimating), unbroken, 4)
+    for options, step in [(PLAIN, 5), ({**PLAIN, "num_workers": 1}, "4 ended")]:
+        with refused("estimated_stepping_batches"):
+            with_lightning(tmp_path, options, step, Estimating)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 4}, {"max_epochs": -1, "max_steps": 16}], ids=str)
+def test_lightning_resumes_again_after_resuming_from_a_last_batch(limit, tmp_path):
+    """From then on, Lightning's counters no longer show that an epoch is under way."""
+    unbroken = with_lightning(tmp_path, PLAIN, **limit)
+    with_lightning(tmp_path, PLAIN, 4, save=True, **limit)
+    assert_goes_on(with_lightning(tmp_path, PLAIN, 8, save=True, **limit), unbroken, 8)
+    assert_goes_on(with_lightning(tmp_path, PLAIN, 12, **limit), unbroken, 12)
+    if "max_steps" in limit:
+        assert_goes_on(with_lightning(tmp_path, PLAIN, 5, **limit), unbroken, 5)
+    else:
+        with refused("set max_steps"):
+            with_lightning(tmp_path, PLAIN, 5, **limit)
 
 
 def test_lightning_with_a_loader_that_passes_over_batches(tmp_path):
@@ -242,13 +287,17 @@ def test_lightning_with_a_loader_that_passes_over_batches(tmp_path):
     )
     unbroken = with_lightning(tmp_path, {}, module=hidden)
     assert_goes_on(with_lightning(tmp_path, {}, 5, hidden), unbroken, 5)
-    with told("as sampler="):
+    with refused("as sampler="):
         with_lightning(tmp_path, {}, 4, hidden)
+    with_lightning(tmp_path, {}, module=hidden, max_steps=1)
+    resumed = with_lightning(tmp_path, {}, "1 ended", hidden, max_epochs=-1, max_steps=12)
+    assert_goes_on(resumed, unbroken, 1)
 
     options = {**BUSY, "snapshot_every_n_steps": 2}
-    with_lightning(tmp_path, options, max_epochs=1)
-    with told("snapshot_every_n_steps"):
+    unbroken = with_lightning(tmp_path, options, max_steps=4)
+    with refused("snapshot_every_n_steps"):
         with_lightning(tmp_path, options, 3)
+    assert_goes_on(with_lightning(tmp_path, options, "3 ended", max_steps=4), unbroken, 3)
 
 
 def test_lightning_resumes_a_shorter_loader_that_starts_again_within_an_epoch(tmp_path):
@@ -265,16 +314,26 @@ def test_lightning_resumes_a_shorter_loader_that_starts_again_within_an_epoch(tm
         assert_goes_on(with_lightning(tmp_path, BUSY, step, Module), unbroken, step)
 
 
-def test_what_lightning_itself_loses_is_told(tmp_path):
+def test_lightning_gets_the_batch_of_an_interrupted_step_again(tmp_path):
     class Interrupted(recipes.Module):
         def training_step(self, batch):
-            self.trainer.save_checkpoint(tmp_path / "in a step")
+            self.trainer.save_checkpoint(tmp_path / f"{self.global_step} interrupted")
             return super().training_step(batch)
 
-    with_lightning(tmp_path, PLAIN, module=Interrupted, max_steps=2)
-    for name, message in [("in a step", "that batch is lost"), ("2 ended", "max_steps alone")]:
-        with told(message):
-            with_lightning(tmp_path, PLAIN, name, max_steps=5)
+    unbroken = with_lightning(tmp_path, BUSY, module=Interrupted)
+    for step in (3, 4):
+        resumed = with_lightning(tmp_path, BUSY, f"{step} interrupted", save=True)
+        assert_goes_on(resumed, unbroken, step)
+    assert_goes_on(with_lightning(tmp_path, BUSY, 6), unbroken, 6)
+    with refused("middle of a step"):  # Lightning does not run an epoch's last step again.
+        with_lightning(tmp_path, BUSY, "5 interrupted")
+
+
+def test_lightning_is_refused_only_if_max_epochs_would_end_the_run_early(tmp_path):
+    unbroken = with_lightning(tmp_path, PLAIN, max_steps=8)
+    assert_goes_on(with_lightning(tmp_path, PLAIN, "4 ended", max_steps=8), unbroken, 4)
+    with refused("max_steps alone"):
+        with_lightning(tmp_path, PLAIN, "4 ended", max_steps=9)
 
 
 def test_fabric_counts_on_from_a_loaded_state():
@@ -325,8 +384,10 @@ def test_accelerate_counts_on_from_a_registered_sampler(tmp_path):
         accelerator, resumed = start()
         accelerator.load_state(tmp_path / str(step))
         if step < 4:
-            with told("fetched ahead"):
-                list(resumed)
+            with refused("fetched ahead"):
+                next(iter(resumed))
+            resumed.set_epoch(1)
+            assert flat(accelerate.skip_first_batches(resumed, step)) == order(1)[4 * step :]
     next(iter(resumed))
     assert [flat(resumed), flat(resumed)] == [order(2), order(3)]
 
@@ -372,9 +433,9 @@ def test_accelerates_epoch_reaches_a_sampler_that_yields_batches():
     assert [flat(loader), flat(loader)] == [order(3)[:7], order(4)[:7]]
 
 
-def test_skip_first_batches_without_an_epoch_warns():
-    with told("nothing has told the sampler in which epoch"):
-        list(accelerate.skip_first_batches(prepared()[1], 1))
+def test_skip_first_batches_without_an_epoch_is_refused():
+    with refused("nothing has told the sampler in which epoch"):
+        next(iter(accelerate.skip_first_batches(prepared()[1], 1)))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -392,36 +453,42 @@ def test_accelerates_stateful_loader(kind, workers):
             expected = [order(step // 4)[4 * (step % 4) :], order(step // 4 + 1)]
             assert [flat(resumed), flat(resumed)] == expected, (step, named)
         else:
-            with told("nothing has told the sampler in which epoch"):
-                list(resumed)
+            with refused("nothing has told the sampler in which epoch"):
+                next(iter(resumed))
 
 
-def test_an_epoch_chosen_after_the_workers_began_warns():
+def test_an_epoch_chosen_after_the_workers_began_is_refused():
     _, loader = prepared(stateful=True, workers=1)
     loader.set_epoch(3)
-    with told("on epoch 0 .* epoch 3 was chosen too late"):
-        list(loader)
-
-
-def test_breaking_out_of_accelerates_loop_again_and_again_warns():
-    _, loader = prepared()
-    for epoch in range(3):
-        loader.set_epoch(epoch)
-        assert flat(itertools.islice(loader, 2)) == order(epoch)[:8]
-    _, loader = prepared()
-    for batches in (1, 1, 1, 1, 2, 2):  # Looking at the first batch is harmless.
-        list(itertools.islice(loader, batches))
-    with told("epoch 0 for the third time"):
+    with refused("on epoch 0 .* epoch 3 was chosen too late"):
         next(iter(loader))
 
 
+@pytest.mark.parametrize("options", [{}, {"dispatch_batches": True, "put_on_device": True}])
+def test_a_pass_that_leaves_accelerates_loop_early_is_an_epoch(options):
+    _, loader = prepared(**options)
+    for epoch, batches in [(0, 1), (0, 2), (1, 2), (2, 4), (3, 2)]:  # The first is only a peek.
+        assert flat(itertools.islice(loader, batches)) == order(epoch)[: 4 * batches]
+    _, loader = prepared(**options)
+    assert [flat([next(iter(loader))]) for _ in range(4)] == [order(e)[:4] for e in (0, 0, 1, 2)]
+
+
+def test_a_newly_prepared_loader_repeats_no_order():
+    loader = DataLoader(range(N), 4, sampler=RandomSampler(ITEMS, seed=0))
+    list(loader)  # Training begins at epoch 0 all the same.
+    passes = [flat(accelerate.Accelerator(cpu=True).prepare(loader)) for _ in range(3)]
+    assert passes == [order(0), order(1), order(2)]
+
+
 @pytest.mark.parametrize("split_batches", [False, True])
-def test_sharding_twice_warns_once(split_batches):
-    options = {"num_processes": 2, "process_index": 1, "split_batches": split_batches}
-    _, loader = prepared(replicas={"num_replicas": 2, "rank": 1}, **options)
-    with told("leave out num_replicas and rank") as caught:
-        list(loader), list(loader)
-    assert sum("fastnoise" in str(each.message) for each in caught) == 1
+def test_dividing_twice_is_refused(split_batches):
+    options = {"process_index": 1, "split_batches": split_batches}
+    for processes in (2, 4):
+        replicas = {"num_replicas": 2, "rank": 1}
+        _, loader = prepared(replicas=replicas, num_processes=processes, **options)
+        with refused("leave out num_replicas and rank"):
+            next(iter(loader))
+    options["num_processes"] = 2
     # One of three separate jobs, each with two processes.
     _, loader = prepared(replicas={"num_replicas": 3, "rank": 1}, **options)
     assert set(flat(loader)) < set(order(0)[1::3])
@@ -477,23 +544,39 @@ def one_rank(rank, folder, port):
     assert_sees_everything(unbroken)
     assert len(flat(unbroken.batches)) == EPOCHS * N // 2
     assert_goes_on(with_lightning(folder, PLAIN, "2 ended", wrapped), unbroken, 2)
-    with told("Pass num_replicas"):
-        with_lightning(folder, {**PLAIN, "num_workers": 1}, "2 ended", wrapped)
+    workers, by_steps = {**PLAIN, "num_workers": 1}, {"max_epochs": -1, "max_steps": 6}
+    assert_goes_on(with_lightning(folder, workers, "2 ended", wrapped), unbroken, 2)
+    # With max_steps and no validation, Lightning would train on one more batch of a finished epoch.
+    for options, step in [(PLAIN, 3), (PLAIN, "2 ended"), (workers, "2 ended")]:
+        with refused("pass num_replicas"):
+            with_lightning(folder, options, step, wrapped, **by_steps)
+    validated = type("Module", (wrapped, Validated), {})
+    with_lightning(folder, workers, module=validated, max_epochs=1)
+    assert_goes_on(with_lightning(folder, workers, "2 ended", validated, **by_steps), unbroken, 2)
+    wrapped = loader_of(StatefulDataLoader)
+    unbroken = with_lightning(folder, workers, module=wrapped)
+    assert_goes_on(with_lightning(folder, workers, "2 ended", wrapped), unbroken, 2)
+    with refused("pass num_replicas"):
+        with_lightning(folder, workers, 2, wrapped)
 
     def with_replicas(num_replicas, rank):
         sampler = RandomSampler(ITEMS, seed=0, num_replicas=num_replicas, rank=rank)
         module = module_with(lambda _: DataLoader(ITEMS, sampler=sampler))
         return flat(with_lightning(folder, {}, module=module, max_epochs=1).batches)
 
-    with told(r"is \(2, .\), but Lightning has"):
-        with_replicas(2, 1 - rank)
+    assert with_replicas(2, 1 - rank) == order(0)[1 - rank :: 2]
+    with refused(r"processes have rank=\[0, 0\]"):
+        with_replicas(2, 0)
+    with refused("divides that share again"):
+        with_replicas(7, rank)
     # One of seven separate jobs, whose share Lightning still divides.
     assert sorted(flat(from_both_ranks(with_replicas(7, 3)))) == sorted(order(0)[3::7])
 
     replicas = {"num_replicas": 2, "rank": rank}
-    _, loader = prepared(replicas=replicas, dispatch_batches=True, put_on_device=True)
-    with told("leave out num_replicas") if rank == 0 else contextlib.nullcontext():
-        list(loader)
+    for dispatch in (False, True):
+        _, loader = prepared(replicas=replicas, dispatch_batches=dispatch, put_on_device=True)
+        with refused("leave out num_replicas"):
+            next(iter(loader))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
@@ -514,9 +597,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("change", ["class", "attribute"])
-def test_a_loader_that_accelerate_has_changed_keeps_the_epoch_and_is_told_once(
-    change, monkeypatch, request
-):
+def test_a_loader_that_accelerate_has_changed_keeps_the_epoch(change, monkeypatch, request):
     sampler = RandomSampler(ITEMS, seed=recipes.SEED)
     loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(ITEMS, 4, sampler=sampler))
     if change == "class":
@@ -527,8 +608,4 @@ def test_a_loader_that_accelerate_has_changed_keeps_the_epoch_and_is_told_once(
     else:
         monkeypatch.setattr(type(loader), "total_batch_size", property(lambda _: _.renamed))
     sampler.set_epoch(5)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        passes = [flat(batch["item"] for batch in loader) for _ in range(2)]
-    assert passes == [order(5), order(6)]
-    assert sum("does not recognise" in str(each.message) for each in said) == 1
+    assert [flat(batch["item"] for batch in loader) for _ in range(2)] == [order(5), order(6)]

@@ -1,112 +1,124 @@
-"""What the loaders and trainers above a sampler are doing, read from the call stack.
+"""What the loaders and trainers that call a sampler are doing, read from the call stack.
 
-They tell a sampler nothing but `set_epoch`, and some of them that too late or wrongly. Only plain
-facts leave this file, and nothing of theirs is changed. Where a release of theirs has other names,
-the library is reported as `unrecognised`.
+These libraries tell a sampler nothing but `set_epoch`, and some call it too late or with the wrong
+number. If a release of theirs lacks a name that is read here, the facts that depend on it keep
+their defaults, which describe a plain loop.
 """
 
 import contextlib
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from torch.utils.data import DistributedSampler
 
 from .names import needs, private
 from .stack import frames
 
-_LOADERS = {"DataLoaderShard", "DataLoaderDispatcher"}
-# The other classes of accelerate's that iterate over a sampler or a loader.
-_WRAPPERS = {"BatchSamplerShard", "SkipBatchSampler", "SkipDataLoader", "MpDeviceLoaderWrapper"}
-_STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
+_TORCH_LOADER = "torch.utils.data.dataloader"
+_STATEFUL_LOADER = "torchdata.stateful_dataloader.stateful_dataloader"
 _FIT_LOOP = "lightning.pytorch.loops.fit_loop"
+_WRAPPER = "lightning.fabric.utilities.distributed"
 
 
 class Resume(NamedTuple):
     """Where Lightning's Trainer goes on from a checkpoint."""
 
-    epoch: int  # What it will call the epoch in which it first reads the loader.
-    midway: bool = False  # It counts some of that epoch's batches as done.
-    idle_after: int | None = None  # It counts them all as done, as those of this epoch were.
-    interrupted: bool = False  # It had taken a batch from the loader, and not trained on it.
-
-    @property
-    def is_fresh(self) -> bool:
-        return not self.midway and self.idle_after is None
+    # Lightning's number for the first epoch that it runs.
+    epoch: int
+    # "start": that epoch is a new one. "middle": it is the rest of an unfinished one. "end": it
+    # must have no batches, because Lightning first goes through a finished one again.
+    stage: Literal["start", "middle", "end"]
+    # How many epochs with data came before it. `epoch` can count empty and unfinished ones too.
+    data_epoch: int
+    # How many batches of an unfinished epoch have been trained on.
+    batches_done: int = 0
+    # The checkpoint was saved during a step, whose batch the loader had given out already.
+    mid_step: bool = False
+    # That step was the epoch's last, which Lightning does not run again.
+    drops_step: bool = False
+    # At the stage "end", Lightning is sure to read the loader all the same, so that must be empty.
+    reads_loader: bool = False
 
 
 @dataclass
 class Callers:
-    """The facts about one call of a sampler. The defaults describe a plain loop."""
+    """The facts about one call of a sampler."""
 
-    # The epoch is only a loader's count of its own passes, which starts again in each process.
-    counts: bool = False
-    # The loader's workers began the pass before this call named its epoch.
-    begun: bool = False
-    # The loader resumes, by passing over the first batches or from a state of its own.
-    resumes: bool = False
-    # It comes from accelerate's `skip_first_batches`.
-    skips: bool = False
-    # The epoch that accelerate's loader has, which it fails to pass through some batch samplers.
-    epoch: int = 0
-    # How many indices accelerate's loader reads in order to deliver its first batch.
-    peek: int = 0
-    # A trainer is in charge, and names every epoch.
-    names_epochs: bool = False
+    # The loader, accelerate's or Fabric's, calls set_epoch with its own count of passes.
+    sends_count: bool = False
+    # The loader resumes by reading the pass from its start and throwing the first batches away.
+    skips_batches: bool = False
+    # Among how many processes the loader divides the sampler's indices.
+    divides_among: int = 1
+    # For a loader that fetches ahead: tells whether it holds batches that the loop has not had.
+    holds_batches: Callable[[], bool] | None = None
+    # The caller is transformers' Trainer, which always tells its loader the epoch.
+    in_transformers: bool = False
+
+    # The epoch of accelerate's loader, whose set_epoch does not get through every batch sampler.
+    accelerate_epoch: int | None = None
+    # How many indices accelerate's loader reads before it delivers its first batch.
+    first_read: int = 0
+    # accelerate's loader has a saved state to resume from.
+    has_saved_state: bool = False
+    # Its workers began this pass when the loader was prepared.
+    started_early: bool = False
+
     # A StatefulDataLoader is loading its state.
     restoring: bool = False
-    # The loader will throw this pass away unread.
-    discards: bool = False
-    # The loader will pass over some batches, to get from its last snapshot to its state.
-    replays: bool = False
-    # Into how many parts the loaders divide the indices among processes.
-    parts: list[int] = field(default_factory=list)
-    # Lightning has put a DistributedSampler of its own around the sampler.
-    wrapped: bool = False
-    # For a loader that fetches ahead: whether it now holds batches that the loop has not had.
-    holds_batches: Callable[[], bool] | None = None
-    # Lightning starts its loader, which it does before it names the epoch.
-    starting: Resume | None = None
-    # Lightning wants the first batch of an epoch.
-    wants_first: bool = False
-    # Lightning names an epoch.
-    naming: bool = False
-    # It is the first that it names after a checkpoint.
-    naming_after: Resume | None = None
-    # Lightning has saved and restored the loader's place.
-    restores_loader: bool = False
-    # Lightning will stop after a number of epochs.
-    limits_epochs: bool = False
-    # The (num_replicas, rank) with which Lightning would divide a sampler.
-    share: tuple[int, int] | None = None
-    # A library on the stack that lacks a name which is read here, so that some facts are missing.
-    unrecognised: str | None = None
+    # The saved pass had ended, so the loader will drop the restored pass and start another.
+    discards_pass: bool = False
+    # The saved sampler is from an earlier snapshot, so the loader will skip the batches since then.
+    replays_batches: bool = False
+    # The restoring loader's batch size, if it cuts the sampler's indices straight into batches.
+    batch_size: int | None = None
+
+    # Lightning starts its loader. It does so before it calls set_epoch for its first epoch.
+    lightning_starts_loader: bool = False
+    # Lightning calls set_epoch.
+    lightning_sets_epoch: bool = False
+    # Set in both of those calls, if the epoch is the first after a checkpoint.
+    resume: Resume | None = None
+    # The loader saves and restores its place by code of the user's own.
+    has_custom_state: bool = False
+    # How many epochs Lightning can count in vain before max_epochs cuts the run short.
+    spare_epochs: float = math.inf
+    # Lightning is in charge of dividing the data among several processes.
+    lightning_divides: bool = False
+    # The sampler that Lightning or Fabric has put around this one, to shuffle and divide it.
+    wrapper: DistributedSampler[int] | None = None
 
 
-def read_stack() -> Callers:
+def read_stack(sampler: object) -> Callers:
     found = Callers()
-    for (_, called, _), (module, function, frame) in itertools.pairwise(_frames()):
-        try:
+    for (_, callee, _), (module, function, frame) in itertools.pairwise(_frames()):
+        with contextlib.suppress(AttributeError, KeyError):
             if module.startswith("accelerate.") and "iter" in function:
-                _accelerate(found, called, frame.f_locals["self"])
-            elif module == _STATEFUL:
-                _stateful_loader(found, function, frame.f_locals)
-            elif module.startswith("lightning."):
-                _lightning(found, (module, function), called, frame)
-            elif (module, function) == ("torch.utils.data.dataloader", "_try_put_index"):
-                found.holds_batches = _while_alive(
+                found.sends_count |= callee == "set_epoch"
+                _read_accelerate(found, frame.f_locals["self"])
+            elif module in (_TORCH_LOADER, _STATEFUL_LOADER) and function == "_try_put_index":
+                found.holds_batches = _weak_query(
                     frame.f_locals["self"], lambda workers: workers._rcvd_idx < workers._send_idx
                 )
+            elif module == _STATEFUL_LOADER:
+                _read_torchdata(found, function, frame.f_locals, sampler)
+            elif module.startswith("lightning."):
+                _read_lightning(found, (module, function), callee, frame)
             elif module == "transformers.trainer":
-                found.names_epochs = True
-        except (AttributeError, KeyError):
-            found.unrecognised = module.partition(".")[0]
+                found.in_transformers = True
     return found
 
 
 def _frames() -> Iterator[tuple[str, str, FrameType]]:
-    """(module, function, frame), outwards. A sampler inside a dataset is not the loader's."""
+    """(module, function, frame) for each caller, from the innermost.
+
+    It stops at a loader's call of its dataset: a sampler inside a dataset is not that loader's.
+    """
     for frame in frames():
         module = str(frame.f_globals.get("__name__"))
         if module.startswith("torch.utils.data._utils") or frame.f_code.co_name == "_worker_loop":
@@ -115,85 +127,106 @@ def _frames() -> Iterator[tuple[str, str, FrameType]]:
         yield module.replace("lightning_fabric", "lightning.fabric"), frame.f_code.co_name, frame
 
 
-def _while_alive(loader: Any, question: Callable[[Any], bool]) -> Callable[[], bool]:
-    """A strong reference would keep the workers running."""
-    question(loader)  # An unknown name must fail now, and not in the middle of saving.
+def _weak_query(loader: Any, query: Callable[[Any], bool]) -> Callable[[], bool]:
+    """Binds `query` to `loader` without keeping the loader, and so its workers, alive."""
+    query(loader)  # A missing attribute must show now, and not while a checkpoint is being saved.
     reference = weakref.ref(loader)
-    return lambda: (alive := reference()) is not None and question(alive)
+    return lambda: (alive := reference()) is not None and query(alive)
 
 
-def _accelerate(found: Callers, called: str, owner: Any) -> None:
-    """`owner` is an object of accelerate's that is being iterated over."""
-    kinds = {kind.__name__ for kind in type(owner).__mro__}
-    found.counts |= called == "set_epoch"
-    if not kinds & (_LOADERS | _WRAPPERS):
-        found.unrecognised = "accelerate"
-    elif "BatchSamplerShard" in kinds:
-        found.parts.append(owner.num_processes)
-    elif kinds & _LOADERS:
-        loader, found.epoch = owner.base_dataloader, owner.iteration
-        found.holds_batches = _while_alive(owner, lambda owner: not owner.end_of_dataloader)
-        if "DataLoaderDispatcher" in kinds:
-            found.parts.append(owner.state.num_processes)
-        for batches in (loader.batch_sampler, loader.sampler):
-            if type(batches).__name__ == "SkipBatchSampler" and batches.skip_batches:
-                found.resumes = found.skips = True
-        if owner.use_stateful_dataloader:
-            found.resumes |= loader.next_iter_state is not None
-            found.begun = loader._initial_iter_for_state_dict and loader.num_workers > 0
-        fetched = 2 + loader.num_workers * (loader.prefetch_factor or 0)
-        if "DataLoaderShard" in kinds:  # A dispatcher's total_batch_size raises for most datasets.
-            with contextlib.suppress(TypeError):  # A batch sampler need not have a size.
-                found.peek = fetched * owner.total_batch_size
+def _read_accelerate(found: Callers, iterated: Any) -> None:
+    classes = {base.__name__ for base in type(iterated).__mro__}
+    if "BatchSamplerShard" in classes:
+        found.divides_among *= iterated.num_processes
+    if not classes & {"DataLoaderShard", "DataLoaderDispatcher"}:
+        return
+    dispatches = "DataLoaderDispatcher" in classes
+    if dispatches:
+        found.divides_among *= iterated.state.num_processes
+    loader, found.accelerate_epoch = iterated.base_dataloader, iterated.iteration
+    found.holds_batches = _weak_query(iterated, lambda alive: not alive.end_of_dataloader)
+    for batches in (loader.batch_sampler, loader.sampler):
+        if type(batches).__name__ == "SkipBatchSampler" and batches.skip_batches:
+            found.skips_batches = True
+    if iterated.use_stateful_dataloader:
+        found.has_saved_state = loader.next_iter_state is not None
+        found.started_early = loader._initial_iter_for_state_dict and loader.num_workers > 0
+    # accelerate stays one batch ahead of the loop, and the workers are ahead of accelerate.
+    fetched = 2 + loader.num_workers * (loader.prefetch_factor or 0)
+    with contextlib.suppress(TypeError):  # A batch sampler's size can be None.
+        if dispatches:  # Its total_batch_size raises for most datasets.
+            found.first_read = fetched * loader.batch_sampler.batch_size * found.divides_among
+        else:
+            found.first_read = fetched * iterated.total_batch_size
 
 
-def _stateful_loader(found: Callers, function: str, local: dict[str, Any]) -> None:
+def _read_torchdata(found: Callers, function: str, local: dict[str, Any], sampler: object) -> None:
     if function == "_next_index":
-        reader = local["self"]
-        if reader._sampler_iter_yielded and not hasattr(reader._sampler_iter, "load_state_dict"):
-            found.resumes = True
+        iterator = local["self"]
+        if iterator._sampler_iter_yielded and isinstance(iterator._sampler_iter, itertools.islice):
+            found.skips_batches = True
     elif function == "__init__" and (state := local.get("next_iter_state")):
-        found.restoring, found.discards = True, state["_iterator_finished"]
-        found.replays = state.get("_steps_since_snapshot", 0) > 0  # Only workers take snapshots.
+        found.restoring, found.discards_pass = True, state["_iterator_finished"]
+        found.replays_batches = state.get("_steps_since_snapshot", 0) > 0
+        batches = local["loader"].batch_sampler
+        if type(batches).__module__.startswith("torchdata.") and batches.sampler is sampler:
+            found.batch_size = batches.batch_size
 
 
-def _lightning(found: Callers, place: tuple[str, str], called: str, frame: FrameType) -> None:
-    if place == ("lightning.fabric.wrappers", "__iter__"):
-        found.counts = called == "_set_sampler_epoch"
-    elif place == ("lightning.fabric.utilities.distributed", "__iter__"):
-        found.wrapped = True
-        found.parts.append(frame.f_locals["self"].num_replicas)
-    elif place == ("lightning.fabric.utilities.distributed", "set_epoch"):
-        found.wrapped = True
-    elif place == (_FIT_LOOP, "setup_data") and called == "__iter__":
-        found.starting = _resume(frame.f_locals["self"])
-        found.wants_first = found.starting is not None and found.starting.is_fresh
-    elif place == ("lightning.pytorch.loops.training_epoch_loop", "advance"):
-        batches = frame.f_locals["self"].batch_progress.current
-        found.wants_first = called == "__next__" and not batches.ready
-    elif place == (_FIT_LOOP, "on_advance_start") and called == "_set_sampler_epoch":
-        found.naming = True
-        found.naming_after = _resume(frame.f_locals["self"])
-        found.restores_loader = hasattr(frame.f_locals["dl"], "load_state_dict")
-        trainer = frame.f_locals["self"].trainer
-        found.limits_epochs = trainer.max_epochs not in (None, -1)
-        share = trainer.distributed_sampler_kwargs
-        if share and trainer._accelerator_connector.use_distributed_sampler:
-            found.share = share["num_replicas"], share["rank"]
+def _read_lightning(found: Callers, caller: tuple[str, str], callee: str, frame: FrameType) -> None:
+    if caller == ("lightning.fabric.wrappers", "__iter__"):
+        found.sends_count = callee == "_set_sampler_epoch"
+    elif caller in ((_WRAPPER, "__iter__"), (_WRAPPER, "set_epoch")):
+        found.wrapper = wrapper = frame.f_locals["self"]
+        found.divides_among *= wrapper.num_replicas
+    elif caller == (_FIT_LOOP, "setup_data") and callee == "__iter__":
+        found.resume = _read_progress(frame.f_locals["self"])
+        found.lightning_starts_loader = True
+    elif caller == (_FIT_LOOP, "on_advance_start") and callee == "_set_sampler_epoch":
+        loop, loader = frame.f_locals["self"], frame.f_locals["dl"]
+        found.resume = _read_progress(loop)
+        found.lightning_sets_epoch = True
+        is_torchdata = any(base.__module__ == _STATEFUL_LOADER for base in type(loader).__mro__)
+        found.has_custom_state = hasattr(loader, "load_state_dict") and not is_torchdata
+        found.spare_epochs = _spare_epochs(loop.trainer)
+        if loop.trainer.distributed_sampler_kwargs:
+            found.lightning_divides = loop.trainer._accelerator_connector.use_distributed_sampler
 
 
-def _resume(loop: Any) -> Resume | None:
+def _read_progress(loop: Any) -> Resume | None:
+    """Where Lightning's fit loop resumes, or None if it does not."""
     epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     if not batches.total.ready or not (loop.restarting or loop.is_resuming):
         return None
-    if not loop.restarting or not batches.current.ready:
-        return Resume(epochs.processed)
-    interrupted = batches.current.processed < batches.current.ready
-    if interrupted or not batches.is_last_batch:
-        return Resume(epochs.processed, midway=True, interrupted=interrupted)
-    if batches.current.completed < batches.current.ready:  # Saved in on_train_batch_end.
-        return Resume(max(epochs.started, epochs.processed))
-    return Resume(epochs.processed, idle_after=epochs.started - 1)
+    epoch, count, is_last = epochs.processed, batches.current, batches.is_last_batch
+    completed = min(epochs.completed, epoch)  # A resume can count an epoch twice.
+    mid_step = count.processed < count.ready
+    at_batch_end = count.completed < count.processed == count.started  # In on_train_batch_end.
+    if at_batch_end and is_last:
+        # Lightning moves on, unless an earlier resume has upset its counters. Then it begins the
+        # finished epoch again, and is given no batches for it.
+        is_in_epoch = epochs.started - 1 == epoch == epochs.completed or loop.restarted_mid_epoch
+        total = batches.total
+        if is_in_epoch and total.ready == total.processed == total.completed + 1:
+            return Resume(epochs.started, "start", epochs.started)
+        return Resume(epoch, "end", completed, reads_loader=True)
+    if not count.ready or not (loop.restarting or at_batch_end or mid_step):
+        return Resume(epoch, "start", epoch)
+    # `completed` leaves out the checkpoint's epoch only if it was saved before that epoch's end.
+    is_before_end = at_batch_end or mid_step or completed < epoch
+    data_epoch = completed if is_before_end else epochs.started - 1
+    if is_last and not mid_step:
+        return Resume(epoch, "end", data_epoch, reads_loader=not loop.trainer.enable_validation)
+    return Resume(epoch, "middle", data_epoch, count.processed, mid_step, mid_step and is_last)
+
+
+def _spare_epochs(trainer: Any) -> float:
+    if trainer.max_epochs in (None, -1) or trainer.num_training_batches == math.inf:
+        return math.inf
+    if trainer.max_steps == -1:
+        return 0
+    steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+    return max(int(trainer.max_epochs) - math.ceil(trainer.max_steps / steps_per_epoch), 0)
 
 
 _FETCHERS = [f"torch.utils.data._utils.fetch:_{kind}DatasetFetcher" for kind in ("Map", "Iterable")]

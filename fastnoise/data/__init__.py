@@ -14,14 +14,16 @@ from .._backends import use_backend
 from .._keys.generator import Generator
 from .._operations.permutation import randperm
 from .._torch import loaders
-from ._bookmark import Bookmark, Place, world_size
+from . import _replicas
+from ._bookmark import Place
+from ._lightning import LightningBookmark
 
 __all__ = ["RandomSampler"]
 
 _VERSION = 1
 _LABEL = "fastnoise.data.RandomSampler"  # Part of the order's definition, so it never changes.
 _LARGEST = 2**63 - 1
-_AHEAD = "read_ahead"  # Only a state that cannot resume exactly has this key.
+_READ_AHEAD = "read_ahead"  # Only a state that cannot resume exactly has this key.
 
 
 class RandomSampler(Sampler[int]):
@@ -57,32 +59,31 @@ class RandomSampler(Sampler[int]):
         self.num_replicas = _checks.integer("num_replicas", num_replicas, 1, _LARGEST)
         self.rank = _checks.integer("rank", rank, 0, self.num_replicas - 1)
         self.drop_last = drop_last
-        self._bookmark = Bookmark()
+        self._bookmark = LightningBookmark()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Trainers divide any sampler among the ranks, unless it is a DistributedSampler.
+        """Makes a sampler that divides the data among this job's ranks a DistributedSampler.
 
-        Replicas that cannot be this job's ranks are separate jobs, whose shares need dividing.
+        Lightning and Fabric ask `isinstance`, and would divide any other sampler again.
         """
-        replicas = vars(self).get("num_replicas", 1)
-        is_divided = replicas > 1 and (world_size() or replicas) % replicas == 0
-        kind: type = type(self)
-        return _as_distributed(kind) if is_divided else kind
+        num_replicas = vars(self).get("num_replicas", 1)  # Unpickling asks before it is set.
+        cls: type = type(self)
+        return _as_distributed(cls) if _replicas.are_in_this_job(num_replicas) else cls
 
     def __len__(self) -> int:
         padding = 0 if self.drop_last else self.num_replicas - 1
         return (len(self.data_source) + padding) // self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
-        self._bookmark.open = None
+        self._bookmark.current = None
         return _Pass(self)
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
         """Chooses the next pass's `epoch`. Naming that of a loaded state keeps its position."""
-        epoch, callers = _checks.integer("epoch", epoch, 0, _LARGEST), loaders.read_stack()
-        if callers.naming:
-            self._bookmark.check_share(self.num_replicas, self.rank, callers)
+        epoch = _checks.integer("epoch", epoch, 0, _LARGEST)
+        callers = loaders.read_stack(self)
+        _replicas.check_shares(self.num_replicas, self.rank, callers)
         self._bookmark.set_epoch(epoch, callers)
 
     def state_dict(self) -> dict[str, int]:
@@ -91,33 +92,36 @@ class RandomSampler(Sampler[int]):
         They count the indices handed out, and workers fetch ahead of the training loop: in the
         middle of an epoch, save a `StatefulDataLoader`'s state instead, which includes this one.
         """
-        state = self._state(*self._bookmark.place())
-        return state | {_AHEAD: True} if self._bookmark.is_ahead() else state
+        state = self._state(self._bookmark.place())
+        return state | {_READ_AHEAD: True} if self._bookmark.has_read_ahead() else state
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """The next pass goes on from where `state` was saved."""
-        self._bookmark.load(self._place(state), ahead=_AHEAD in state)
+        self._bookmark.load(self._read_place(state), read_ahead=_READ_AHEAD in state)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self.__class__ is type(self) or type(self).__reduce__ is not object.__reduce__:
             return super().__reduce_ex__(protocol)
-        return _blank, (type(self),), self.__getstate__()  # pickle's own way checks __class__.
+        # pickle's default refuses an object whose __class__ is not its type.
+        return _blank, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {"data_source": self.data_source, "rank": self.rank}
-        state |= self._state(*self._bookmark.next)
+        state |= self._state(self._bookmark.next)
+        # The attributes that a subclass or the user has added are kept under "extra".
         own = vars(RandomSampler((), seed=0))
         extra = {name: value for name, value in vars(self).items() if name not in own}
         extra |= {name: getattr(self, name) for name in _slots(self) if hasattr(self, name)}
-        return state | {"extra": extra} if extra else state  # A subclass's attributes.
+        return state | {"extra": extra} if extra else state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        # Not load_state_dict: a dataset that refers to its sampler has no length yet.
+        # load_state_dict would ask for the dataset's length, which a dataset that refers to its
+        # sampler does not have yet.
         _checks.state(state, _VERSION)
         setup = {name: state[name] for name in ("seed", "num_replicas", "rank", "drop_last")}
         RandomSampler.__init__(self, state["data_source"], **setup)
-        if (place := (state["epoch"], state["position"])) != (0, 0):
-            self._bookmark.load(place, ahead=False)
+        if (place := Place(state["epoch"], state["position"])) != Place(0):
+            self._bookmark.load(place, read_ahead=False)
         slots = _slots(self)
         for name, value in state.get("extra", {}).items():
             if name in slots:
@@ -125,62 +129,62 @@ class RandomSampler(Sampler[int]):
             else:
                 vars(self)[name] = value
 
-    def _state(self, epoch: int, position: int) -> dict[str, int]:
+    def _state(self, place: Place) -> dict[str, int]:
         return {
             "version": _VERSION,
             "seed": self.seed,
             "length": len(self.data_source),
             "num_replicas": self.num_replicas,
             "drop_last": self.drop_last,
-            "epoch": epoch,
-            "position": min(position, len(self)),
+            "epoch": place.epoch,
+            "position": min(place.position, len(self)),
         }
 
-    def _place(self, state: Mapping[str, int]) -> Place:
-        """The epoch and position in a state, if it is this sampler's."""
-        own = self._state(0, 0)
+    def _read_place(self, state: Mapping[str, int]) -> Place:
+        """The place in a state. Raises if the state belongs to another order."""
+        own = self._state(Place(0))
         _checks.state(state, _VERSION)
-        _checks.state({name: state[name] for name in state if name != _AHEAD}, _VERSION, own)
+        _checks.state({name: state[name] for name in state if name != _READ_AHEAD}, _VERSION, own)
         for name in ("seed", "length", "num_replicas", "drop_last"):
             if state[name] != own[name]:
                 raise ValueError(
                     f"the state has {name}={state[name]!r} but this sampler has {own[name]!r}, so"
                     " their orders differ; build it as before, or call set_epoch instead of loading"
                 )
-        return (
+        return Place(
             _checks.integer("the state's epoch", state["epoch"], 0, _LARGEST),
             _checks.integer("the state's position", state["position"], 0, len(self)),
         )
 
-    def _indices(self, epoch: int) -> Any:
+    def _share(self, epoch: int) -> Any:
         """This rank's share of an epoch, as a NumPy array."""
         length, step = len(self.data_source), self.num_replicas
         with use_backend("cpu"):
             generator = Generator(self.seed).child(_LABEL, epoch)
-            whole = randperm(length, generator=generator, device="cpu").numpy()
-        whole = whole.astype(np.uint32 if length <= 2**32 else np.int64, copy=False)
+            order = randperm(length, generator=generator, device="cpu").numpy()
+        order = order.astype(np.uint32 if length <= 2**32 else np.int64, copy=False)
         if step == 1 or not length:
-            return whole
-        share = whole[self.rank :: step][: len(self)]
-        # A rank lacks one index at most. The copy lets the other ranks' shares be freed.
+            return order
+        share = order[self.rank :: step][: len(self)]
+        # The padding is one index at most. Concatenating copies, so the whole order can be freed.
         padding = [(self.rank + len(share) * step) % length] * (len(self) - len(share))
-        return np.concatenate([share, whole[padding]])
+        return np.concatenate([share, order[padding]])
 
 
 @functools.cache
-def _as_distributed(kind: type) -> type:
-    """What `isinstance` sees of a sampler with replicas. Calling it makes a `kind`."""
-    if issubclass(kind, DistributedSampler):
-        return kind
-    members = {"__module__": kind.__module__, "__new__": lambda _, *a, **k: kind(*a, **k)}
-    return type(kind.__name__, (kind, DistributedSampler), members)
+def _as_distributed(cls: type) -> type:
+    """What `isinstance` sees: both a `cls` and a DistributedSampler. Calling it makes a `cls`."""
+    if issubclass(cls, DistributedSampler):
+        return cls
+    members = {"__module__": cls.__module__, "__new__": lambda _, *a, **k: cls(*a, **k)}
+    return type(cls.__name__, (cls, DistributedSampler), members)
 
 
-def _blank(kind: type[RandomSampler]) -> RandomSampler:
-    """Pickles of samplers with replicas name this function, so it keeps its name and module."""
-    if not issubclass(kind, RandomSampler):
-        raise TypeError(f"the pickle must hold a fastnoise.data.RandomSampler; got {kind}")
-    return object.__new__(kind)
+def _blank(cls: type[RandomSampler]) -> RandomSampler:
+    """A sampler for pickle to fill in. Saved pickles name this function, so it cannot be moved."""
+    if not issubclass(cls, RandomSampler):
+        raise TypeError(f"the pickle must hold a fastnoise.data.RandomSampler; got {cls}")
+    return object.__new__(cls)
 
 
 def _slots(sampler: RandomSampler) -> list[str]:
@@ -191,14 +195,17 @@ torch.serialization.add_safe_globals([RandomSampler, _blank])
 
 
 class _Pass(Iterator[int]):
-    """One pass. It has a state of its own because StatefulDataLoader restores even a finished pass,
-    and that one must not run on into the next epoch.
+    """The iterator of one pass. Saved pickles name this class and its attributes.
 
-    It takes its epoch at the first index. Loaders make iterators that they never read, so creation
-    is too early; and whether the last index is read depends on workers and on `drop_last`.
+    It has a state of its own because StatefulDataLoader restores even a finished pass, which must
+    not run on into the next epoch.
+
+    It takes its epoch when its first index is read. Its creation would be too early, since loaders
+    make iterators that they never read. Its last index would be unreliable, since whether that is
+    read depends on workers and on `drop_last`.
     """
 
-    # Outlives _indices, which the last index frees. Pickles from release 1.0.0 lack it.
+    # The length of _indices, which the last index frees. Pickles from release 1.0.0 lack it.
     _length: int | None = None
 
     def __init__(self, sampler: RandomSampler) -> None:
@@ -215,25 +222,25 @@ class _Pass(Iterator[int]):
         index: int = self._indices.item(position)
         self._position = position = position + 1
         if position < length:
-            self._sampler._bookmark.open = self._epoch, position  # type: ignore[assignment]
+            self._sampler._bookmark.current = self._epoch, position  # type: ignore[assignment]
         else:
-            self._sampler._bookmark.open = self._indices = None
+            self._sampler._bookmark.current = self._indices = None
         return index
 
     def _begin(self) -> int:
         """Makes the order before it takes the epoch, so that an error or interrupt takes none."""
         sampler, bookmark = self._sampler, self._sampler._bookmark
-        if self._epoch is not None:
-            self._indices = sampler._indices(self._epoch)
+        if self._epoch is not None:  # A restored pass has its place already.
+            self._indices = sampler._share(self._epoch)
             self._length = len(self._indices)
             return self._length
-        callers = loaders.read_stack()
-        bookmark.check_share(sampler.num_replicas, sampler.rank, callers)
-        place = bookmark.propose(callers)
-        indices = sampler._indices(place[0])
+        callers = loaders.read_stack(sampler)
+        _replicas.check_shares(sampler.num_replicas, sampler.rank, callers)
+        place = bookmark.plan_pass(callers)
+        indices = sampler._share(place.epoch)
         length = len(indices)
-        if not callers.discards:
-            bookmark.take(place, callers)
+        if not callers.discards_pass:
+            bookmark.begin_pass(place, callers)
         self._epoch, self._position = place
         self._indices, self._length = indices, length
         return length
@@ -241,14 +248,15 @@ class _Pass(Iterator[int]):
     def state_dict(self) -> dict[str, int]:
         sampler = self._sampler
         if self._epoch is not None:
-            return sampler._state(self._epoch, self._position)
+            return sampler._state(Place(self._epoch, self._position))
         if sampler._bookmark.is_untouched():
             return {}  # Training has not begun, so set_epoch may yet choose this pass's epoch.
-        return sampler._state(*sampler._bookmark.next)
+        return sampler._state(sampler._bookmark.next)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         sampler = self._sampler
-        saved = sampler._place(state) if state else None
-        if place := sampler._bookmark.restore(saved, loaders.read_stack()):
+        saved = sampler._read_place(state) if state else None
+        callers = loaders.read_stack(sampler)
+        if place := sampler._bookmark.restore_pass(saved, len(sampler), callers):
             self._epoch, self._position = place
             self._indices = self._length = None

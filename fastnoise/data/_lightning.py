@@ -1,0 +1,158 @@
+"""Puts a sampler where Lightning's Trainer goes on from a checkpoint.
+
+The Trainer starts its loader before it calls `set_epoch`. A loader with workers or with a saved
+state reads the sampler at once, so that *early pass* has to find its epoch by itself. After a
+checkpoint, the Trainer's number for the epoch can also be ahead of the data.
+"""
+
+from .._torch.loaders import Callers, Resume
+from . import _refusals
+from ._bookmark import Bookmark, Place
+from ._refusals import refusal
+
+_END = 2**63  # A position past the end of any epoch.
+
+
+class LightningBookmark(Bookmark):
+    """Acts as a plain Bookmark unless the Trainer is calling."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The first pass after a checkpoint is checked once it has begun and set_epoch has come: a
+        # run that has reached its end already starts its loader too, and must not raise.
+        self._early_pass: tuple[Place, Callers] | None = None  # Kept until set_epoch comes.
+        self._resume: Resume | None = None  # Kept from set_epoch until the pass begins.
+
+    def restore_pass(self, saved: Place | None, length: int, callers: Callers) -> Place | None:
+        if saved is None or callers.resume is None:
+            return super().restore_pass(saved, length, callers)
+        self._requested_before_load, self._loaded_read_ahead = None, False
+        return self._restore_early_pass(saved, length, callers.resume, callers)
+
+    def plan_pass(self, callers: Callers) -> Place:
+        if callers.resume:
+            return self._plan_early_pass(callers.resume, callers)
+        place = super().plan_pass(callers)
+        if self._resume:
+            _check_first_pass(self._resume, place, callers)
+        return place
+
+    def begin_pass(self, place: Place, callers: Callers) -> None:
+        super().begin_pass(place, callers)
+        self._resume = None
+        if callers.lightning_starts_loader:
+            self._early_pass = place, callers
+        if callers.resume:
+            self._set_offset(place.epoch, callers.resume)
+
+    def set_epoch(self, epoch: int, callers: Callers) -> None:
+        if not callers.lightning_sets_epoch:
+            super().set_epoch(epoch, callers)
+            return
+        resume, early_pass = callers.resume, self._early_pass
+        if resume and not callers.has_custom_state:
+            if resume.drops_step:
+                raise refusal(_refusals.LOST_BATCH)
+            if early_pass:
+                _check_early_pass(resume, *early_pass)
+        # An early pass that knew of the checkpoint has taken this epoch already.
+        is_under_way = resume and early_pass and early_pass[1].resume
+        if resume and not is_under_way:
+            self._epoch_offset = self._resumed_epoch(resume) - resume.epoch
+        elif epoch + self._epoch_offset < 0:  # Another Trainer has begun from the start.
+            self._epoch_offset = 0
+        if resume and -self._epoch_offset > callers.spare_epochs:
+            raise refusal(_refusals.LOST_EPOCH)
+
+        self._early_pass = self._resume = None
+        if is_under_way:
+            return
+        self._request(epoch + self._epoch_offset)
+        if callers.wrapper is not None:
+            callers.wrapper.epoch = self.next.epoch
+        if resume and resume.stage == "end":
+            self.next = Place(self.next.epoch, _END)
+        if not callers.has_custom_state:
+            self._resume = resume
+
+    def _resumed_epoch(self, resume: Resume) -> int:
+        """The sampler's number for Lightning's first epoch after a checkpoint."""
+        if resume.stage == "start":
+            return max(resume.data_epoch + self._epoch_offset, 0)
+        if resume.stage == "middle" and self.next.position:  # From a state that the user loaded.
+            return min(self.next.epoch, resume.epoch)
+        return resume.data_epoch
+
+    def _plan_early_pass(self, resume: Resume, callers: Callers) -> Place:
+        epoch, wrapper = self._resumed_epoch(resume), callers.wrapper
+        if wrapper is None:
+            return Place(epoch, _END) if resume.stage == "end" else self._start_of(epoch, callers)
+        # A loader may read its wrapper twice. As in an unbroken run, the second pass counts on.
+        if resume.stage == "start" and wrapper.epoch == epoch:
+            return self.next
+        wrapper.epoch = epoch  # Its own shuffle would be that of epoch 0.
+        return Place(epoch)
+
+    def _restore_early_pass(
+        self, saved: Place, length: int, resume: Resume, callers: Callers
+    ) -> Place | None:
+        if resume.stage == "start":
+            epoch = saved.epoch + 1 if saved.position else saved.epoch
+            self._set_offset(epoch, resume)
+            self.next = Place(resume.epoch + self._epoch_offset)
+            return None  # Lightning would take the finished pass for an empty epoch.
+
+        if not saved.position and not callers.replays_batches:
+            # Lightning drops its pass when fit returns, so a later checkpoint has an unread one.
+            saved = Place(max(saved.epoch - 1, 0), resume.batches_done * (callers.batch_size or 0))
+            if resume.stage == "middle" and not 0 < saved.position < length:
+                return None  # The position is unknown, so the check of the pass will raise.
+        place = saved
+        if resume.stage == "end" and not callers.replays_batches:
+            place = Place(saved.epoch, _END)
+        elif resume.mid_step:
+            place = _before_last_batch(saved, callers) or saved
+        self._set_offset(saved.epoch, resume)
+        self._early_pass = saved, callers
+        self.next, self.current = Place(saved.epoch + 1), place
+        if callers.discards_pass:  # The loader starts another pass, in what is still this epoch.
+            self.next, self.current = Place(saved.epoch, _END), None
+        return place
+
+    def _set_offset(self, epoch: int, resume: Resume) -> None:
+        # A short loader that Lightning repeats within an epoch gets ahead of Lightning's number.
+        # That is no lasting offset: an unbroken run sets it back at the next epoch.
+        self._epoch_offset = min(epoch - resume.epoch, 0)
+
+
+def _before_last_batch(place: Place, callers: Callers) -> Place | None:
+    """The place one batch earlier, if that is known."""
+    size = callers.batch_size
+    if not size or not place.position or place.position % size or callers.replays_batches:
+        return None
+    return place._replace(position=place.position - size)
+
+
+def _check_early_pass(resume: Resume, place: Place, callers: Callers) -> None:
+    """`callers` began the pass, and `resume` is what Lightning's set_epoch has found since."""
+    if resume.stage == "end" and not resume.reads_loader:
+        return
+    if callers.resume:
+        _check_first_pass(resume, place, callers)
+    elif resume.stage != "start" or place.epoch != resume.epoch:
+        raise refusal(_refusals.LIGHTNING_STARTED, started=place.epoch, requested=resume.epoch)
+
+
+def _check_first_pass(resume: Resume, place: Place, callers: Callers) -> None:
+    """Raises unless the pass from `place` gives Lightning the batches that it has yet to see."""
+    skips = callers.skips_batches or callers.replays_batches
+    if callers.wrapper is not None and (resume.stage != "start" or callers.restoring):
+        raise refusal(_refusals.WRAPPED)
+    if resume.stage == "start" and skips:
+        raise refusal(_refusals.SKIPPED_BATCHES, epoch=resume.epoch)
+    if resume.mid_step and not _before_last_batch(place, callers):
+        raise refusal(_refusals.LOST_BATCH)
+    # A loader that reads indices as it restores, and not for its workers, is skipping them too.
+    skips |= callers.restoring and callers.holds_batches is None
+    if resume.stage == "middle" and not (place.position or skips):
+        raise refusal(_refusals.UNKNOWN_POSITION)

@@ -6,6 +6,8 @@ A seed names an endless array of random numbers, and a draw copies a window of i
 import inspect as _inspect
 import sys as _sys
 
+__version__ = "2.0.0"
+
 from . import _cli
 
 # Python imports a package before its __main__, and a program under `run` imports torch itself.
@@ -33,7 +35,6 @@ from ._operations.uniform import rand, rand_like, uniform_
 from ._patch import patch
 from .distributions import Normal
 
-__version__ = "2.0.0"
 __all__ = [
     "Generator",
     "Normal",

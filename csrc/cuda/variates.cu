@@ -30,7 +30,7 @@ FASTNOISE_INLINE Noise<Real> noise_at(const RoundKeys& keys, u64 stream, u64 pos
 template <class O = Op>
 FASTNOISE_INLINE auto sample(const RoundKeys& keys, u64 stream, u64 position, Real a, Real b,
                              const Real* c) {
-  O::check(a, b);
+  O::check(a, b, c);
   if constexpr (O::kSearches) {
     if (O::is_searched(a, b)) {
       auto search = O::start(noise_at(keys, stream, position, 0).words[0], a, b);

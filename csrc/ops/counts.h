@@ -19,9 +19,16 @@ struct Counts : Variate {
     double n, p, mean;
     bool mirrored;
 
-    FASTNOISE_METHOD Law(double a, double b)
-        : n(a), p(!has_trials ? 0 : b > 0.5 ? 1 - b : b), mean(has_trials ? a * p : b),
-          mirrored(has_trials && b > 0.5) {}
+    // As in torch, a count is rounded down, and a count or a chance of 0 or less gives 0 whatever
+    // the other is. A chance over 1 counts as 1, and any other NaN gives NaN.
+    FASTNOISE_METHOD Law(double a, double b) {
+      const bool is_none = (a <= 0) | (b <= 0);
+      const double chance = is_none ? 0 : b > 1 ? 1 : b;
+      n = is_none ? 0 : floor(a);
+      mirrored = has_trials && chance > 0.5;
+      p = !has_trials ? 0 : mirrored ? 1 - chance : chance;
+      mean = has_trials ? n * p : b;
+    }
 
     FASTNOISE_METHOD double first_uniform(const u32 (&words)[4]) const {
       const double u = uniform(words[0], words[1]);
@@ -96,7 +103,7 @@ struct Poisson : Counts<false> {
   static constexpr char kName[] = "poisson";
   static constexpr u64 kSalt = 0x23F1449DD2F766FC;
 
-  FASTNOISE_INLINE void check(double, double rate) {
+  FASTNOISE_INLINE void check(double, double rate, const double*) {
     assert_on_gpu(is_parameter(rate), "fastnoise: a rate is negative, infinite or NaN");
   }
 };
@@ -105,9 +112,12 @@ struct Binomial : Counts<true> {
   static constexpr char kName[] = "binomial";
   static constexpr u64 kSalt = 0x977A70E7C53A7250;
 
-  FASTNOISE_INLINE void check(double n, double p) {
-    assert_on_gpu(is_parameter(n) && n == floor(n) && p >= 0 && p <= 1,
-                  "fastnoise: binomial needs a whole count that is not negative, and 0 <= prob <= 1");
+  static constexpr int kIsLenient = kShift;  // This constant is 1 for torch's own operator.
+
+  FASTNOISE_INLINE void check(double n, double p, const double* c) {
+    assert_on_gpu(c[kIsLenient] || (is_parameter(n) && n == floor(n) && p >= 0 && p <= 1),
+                  "fastnoise: binomial needs a whole count that is not negative,"
+                  " and 0 <= prob <= 1");
   }
 };
 

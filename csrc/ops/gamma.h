@@ -42,7 +42,7 @@ struct Gamma : Variate {
   }
 
   template <class Real>
-  FASTNOISE_INLINE void check(Real, Real alpha) {
+  FASTNOISE_INLINE void check(Real, Real alpha, const Real*) {
     assert_on_gpu(is_parameter(alpha), "fastnoise: a concentration is negative, infinite or NaN");
   }
 
@@ -61,8 +61,8 @@ struct Beta : Gamma {
   static constexpr bool kScales = true;
 
   template <class Real>
-  FASTNOISE_INLINE void check(Real a, Real b) {
-    Gamma::check(a, a), Gamma::check(b, b);
+  FASTNOISE_INLINE void check(Real a, Real b, const Real* c) {
+    Gamma::check(a, a, c), Gamma::check(b, b, c);
   }
 
   template <class Real>

@@ -4,7 +4,7 @@
 //   kAttempts    the most that an element gets
 //   attempt      (noise, a, b, c) gives the result, or NaN to reject. `a` and `b` are the element's
 //                scale and shift, each as an input or else as a constant. `c` holds the constants.
-//   check        (a, b) stops a GPU at parameters that are not valid
+//   check        (a, b, c) stops a GPU at parameters that are not valid
 //   kSearches    whether some elements take a search in place of attempts. See counts.h.
 #pragma once
 
@@ -27,7 +27,7 @@ struct Variate : Operation {
   FASTNOISE_INLINE constexpr Dtype shift_type(Dtype dtype) { return dtype; }
 
   template <class Real>
-  FASTNOISE_INLINE void check(Real, Real) {}
+  FASTNOISE_INLINE void check(Real, Real, const Real*) {}
 
   template <class Real>
   FASTNOISE_INLINE bool is_parameter(Real x) {

@@ -39,8 +39,8 @@ bool take_gpu_state(PyObject* handle, u64& seed, u64& offset) {
     return false;
   }
   const Ref next(PyLong_FromUnsignedLongLong(offset + 4));
-  return next &&
-         Ref(PyObject_CallFunctionObjArgs(PyTuple_GetItem(handle, kSetOffset), next.get(), nullptr));
+  PyObject* set_offset = PyTuple_GetItem(handle, kSetOffset);
+  return next && Ref(PyObject_CallFunctionObjArgs(set_offset, next.get(), nullptr));
 }
 
 // Whether the CPU generator's next key may be read from its memory, with nobody told. A key that

@@ -3,20 +3,23 @@
 import bisect
 import functools
 import itertools
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .._errors import RefusedValueError
-from .._keys.source import Key
+from .._keys.source import Key, Kind, Source, keyed_device
 from .._keys.tables import key_table
-from .._torch.dtensor import is_strided, shard, shard_order
-from .._torch.dtensor import share_gpu_state as share_gpu_state
+from .._torch.dtensor import broadcast_in_graph, is_strided, shard_order, share_gpu_state
+from .._torch.dtensor import shard as shard
+from .._torch.tracing import unwatched
 from .operation import Operand
 from .plan import Window
 from .tensors import writable
@@ -40,22 +43,53 @@ class _Block(NamedTuple):
     step: int = 0  # where the runs start this far apart.
 
 
+class Layout(NamedTuple):
+    """How a DTensor and a draw's operands are sharded, in plain data that all ranks share."""
+
+    mesh: Any  # The ranks, as nested lists.
+    cuts: Sequence[tuple[_Cut, ...]]  # For each dimension.
+    operands_are_cut: Sequence[Sequence[bool]]
+
+    @classmethod
+    def of(cls, tensor: Any, values: Sequence[Any], operands: Sequence[Operand]) -> "Layout":
+        """What the placements alone rule out is refused on every rank, so none is left waiting."""
+        cuts, pairs = _cuts("the tensor", tensor), zip(operands, values, strict=True)
+        are_cut = [_cut_alike(operand.name, value, tensor, cuts) for operand, value in pairs]
+        return cls(tensor.device_mesh.mesh.tolist(), cuts, are_cut)
+
+    @classmethod
+    @functools.lru_cache(maxsize=1024)
+    def parse(cls, text: str) -> "Layout":
+        """From its JSON."""
+        mesh, cuts, are_cut = json.loads(text)
+        return cls(mesh, [tuple(map(_Cut._make, along)) for along in cuts], are_cut)
+
+    def coordinate(self) -> tuple[int, ...]:
+        """This rank's, which must be in the mesh."""
+        return tuple(np.argwhere(np.asarray(self.mesh) == dist.get_rank())[0].tolist())
+
+
 def shards(window: Window, by_row: bool, operands: Sequence[Operand] = ()) -> list[Window]:
     """Windows over the plain memory that this rank holds of `window.tensor`, a DTensor."""
     tensor: Any = window.tensor
-    shape, cuts = tensor.shape, _cuts("the tensor", tensor)
-    named = [(each.name, value) for each, value in zip(operands, window.operands, strict=True)]
-    # Whatever the placements alone rule out is refused on every rank, so that none is left waiting.
-    are_cut = [_cut_alike(name, value, tensor, cuts) for name, value in named]
+    layout = Layout.of(tensor, window.operands, operands)
     if tensor.device_mesh.get_coordinate() is None:
         return []
     local = _local("the tensor", tensor)
     if not local.numel():
         return []
     writable(local)
-    given = [(_local(*each), is_cut) for each, is_cut in zip(named, are_cut, strict=True)]
+    pairs = zip(operands, window.operands, strict=True)
+    given = tuple(_local(operand.name, value) for operand, value in pairs)
+    return windows(Window(local, window.start, given), tensor.shape, layout, by_row)
 
-    blocks = _held(tensor, cuts)
+
+def windows(window: Window, shape: Sequence[int], layout: Layout, by_row: bool) -> list[Window]:
+    """The same, where `window` holds this rank's shards and `shape` is the whole tensor's."""
+    if not (local := window.tensor).numel():
+        return []
+    given = list(zip(window.operands, layout.operands_are_cut, strict=True))
+    blocks = _held(shape, layout.cuts, layout.coordinate())
     if by_row:  # Consecutive rows of a window take consecutive keys.
         blocks[0] = [
             _Block(b.local + run * b.length, b.start + run * b.step, b.length)
@@ -63,15 +97,15 @@ def shards(window: Window, by_row: bool, operands: Sequence[Operand] = ()) -> li
             for run in range(b.runs)
         ]
     strides = [math.prod(shape[d + 1 :]) for d in range(len(shape))]
-    parts = 2 if tensor.dtype.is_complex else 1
-    windows = []
+    parts = 2 if local.dtype.is_complex else 1
+    found = []
     for box in itertools.product(*blocks):
         first = sum(block.start * strides[d] for d, block in enumerate(box) if d or not by_row)
         # Each dimension becomes two: the index within a run, and then the run.
         steps = [n * stride for b, stride in zip(box, strides, strict=True) for n in (1, b.step)]
         view = _view(local, box, [True] * len(box))
         last = sum((n - 1) * step for n, step in zip(view.shape, steps, strict=True))
-        windows.append(
+        found.append(
             Window(
                 view,
                 window.start + first * parts,
@@ -80,7 +114,7 @@ def shards(window: Window, by_row: bool, operands: Sequence[Operand] = ()) -> li
                 box[0].start if by_row else 0,
             )
         )
-    return windows
+    return found
 
 
 def summed(tensor: Any) -> Tensor:
@@ -89,10 +123,44 @@ def summed(tensor: Any) -> Tensor:
     return cast(Tensor, tensor if whole == tensor.placements else tensor.redistribute(None, whole))
 
 
-def agree(key: Key, dtensors: Sequence[Any]) -> Key:
+def take(
+    source: Source, count: int, devices: Sequence[torch.device], dtensors: Sequence[Any]
+) -> Key:
+    """The key of an eager draw into these DTensors, on which their ranks agree."""
+    if source.is_broadcast(keyed_device(devices)):
+        return _agree(source.take(count, devices), dtensors)
+    if source.is_default() and source.kind != Kind.TORCH_DEFAULT:
+        share_gpu_state(dtensors[0])  # For torch's operators, `install` does so when torch would.
+    return source.take(count, devices)
+
+
+def agree_in_graph(key: Tensor, dtensors: Sequence[Any]) -> Tensor:
+    """As `_agree`, by collectives that a compiler can trace."""
+    for mesh in _meshes(dtensors):
+        with unwatched():
+            senders = _senders(mesh)
+        for group, sender in senders:
+            key = broadcast_in_graph(key.to(mesh.device_type), sender, group).to(key.device)
+    return key
+
+
+def _meshes(dtensors: Sequence[Any]) -> list[Any]:
+    """The largest first, since the meshes inside a larger one then agree already."""
+    meshes = dict.fromkeys(tensor.device_mesh for tensor in dtensors)
+    return sorted(meshes, key=lambda mesh: -mesh.size())
+
+
+def _senders(mesh: Any) -> list[tuple[Any, int]]:
+    """For each dimension of the mesh, this rank's group and the rank that is first along it."""
+    if (at := mesh.get_coordinate()) is None:
+        return []
+    firsts = (mesh.mesh[(*at[:d], 0, *at[d + 1 :])] for d in range(mesh.ndim))
+    return [(mesh.get_group(d), int(first)) for d, first in enumerate(firsts)]
+
+
+def _agree(key: Key, dtensors: Sequence[Any]) -> Key:
     """The key of the mesh's first rank. A rank outside every mesh keeps its own."""
-    meshes = list(dict.fromkeys(tensor.device_mesh for tensor in dtensors))
-    meshes.sort(key=lambda mesh: -mesh.size())  # Then the meshes inside a larger one agree already.
+    meshes = _meshes(dtensors)
     table = key if isinstance(key, Tensor) else key_table([key])
     for mesh in meshes:
         table = _broadcast(table, mesh)
@@ -110,12 +178,9 @@ def agree(key: Key, dtensors: Sequence[Any]) -> Key:
 
 
 def _broadcast(table: Tensor, mesh: Any) -> Tensor:
-    if (coordinate := mesh.get_coordinate()) is None:
-        return table
     sent = table.to(mesh.device_type, copy=True)  # Not the shard's device: it may be offloaded.
-    for d in range(mesh.ndim):
-        first = mesh.mesh[(*coordinate[:d], 0, *coordinate[d + 1 :])]
-        dist.broadcast(sent, src=int(first), group=mesh.get_group(d))
+    for group, sender in _senders(mesh):
+        dist.broadcast(sent, src=sender, group=group)
     return sent.to(table.device)
 
 
@@ -175,7 +240,8 @@ def _local(name: str, tensor: Any) -> Any:
     if not isinstance(tensor, DTensor):
         return tensor
     local = shard(tensor)
-    held = _held(tensor, _cuts(name, tensor))
+    coordinate = tuple(tensor.device_mesh.get_coordinate() or ())
+    held = _held(tensor.shape, _cuts(name, tensor), coordinate)
     shape = tuple(sum(block.runs * block.length for block in blocks) for blocks in held)
     if local.shape != shape and (local.numel() or math.prod(shape)):
         raise RefusedValueError(
@@ -185,9 +251,10 @@ def _local(name: str, tensor: Any) -> Any:
     return local.detach()
 
 
-def _held(tensor: Any, cuts: list[tuple[_Cut, ...]]) -> list[Sequence[_Block]]:
-    coordinate = tuple(tensor.device_mesh.get_coordinate())
-    return [_blocks(n, along, coordinate) for n, along in zip(tensor.shape, cuts, strict=True)]
+def _held(
+    shape: Sequence[int], cuts: Sequence[tuple[_Cut, ...]], coordinate: tuple[int, ...]
+) -> list[Sequence[_Block]]:
+    return [_blocks(n, along, coordinate) for n, along in zip(shape, cuts, strict=True)]
 
 
 @functools.lru_cache(maxsize=1024)

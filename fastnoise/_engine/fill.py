@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _C
 from .._C import shortcut  # In csrc/python/shortcut.cpp.
 from .._keys.generator import Generator
-from .._keys.source import Key, Kind, Source, keyed_device, source
+from .._keys.source import Key, Kind, Source, source
 from .._torch import compilers, tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from .._trace.record import tracers
@@ -221,11 +221,7 @@ class _Draw:
             return self._keys.take(self.count, self._devices)
         from . import dtensor
 
-        if self._keys.is_broadcast(keyed_device(self._devices)):
-            return dtensor.agree(self._keys.take(self.count, self._devices), self._sharded)
-        if self._keys.is_default() and self._keys.kind != Kind.TORCH_DEFAULT:
-            dtensor.share_gpu_state(self._sharded[0])  # torch's operators: only when torch would.
-        return self._keys.take(self.count, self._devices)
+        return dtensor.take(self._keys, self.count, self._devices, self._sharded)
 
     def write(self, key: Key) -> None:
         for tensor in self._cleared:

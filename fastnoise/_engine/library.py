@@ -22,7 +22,7 @@ from .._keys.generator import by_number
 from .._keys.source import Key, of_generators, rows_of, taken
 from .._keys.tables import from_tensors, key_table
 from .._keys.threads import check_block_is_recomputed, per_thread
-from .._torch import compilers
+from .._torch import caches, compilers
 from .._torch.devices import capturing, upload
 from .._torch.tensors import has_tangent, is_tracked
 from .._torch.tracing import below_autograd, traced, transformed, uncompiled
@@ -30,7 +30,7 @@ from .operation import BY_CODE, Request, Scalars, is_known
 from .plan import Plan, Window, positions
 from .tensors import check_memory, unshared
 
-LIBRARY = torch.library.Library("fastnoise", "DEF")
+LIBRARY: torch.library.Library = torch.library.Library("fastnoise", "DEF")
 
 
 def _past_refusing(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,10 +54,14 @@ def define(
     """
     kernel = _past_refusing(kernel) if "Tensor key" in schema else kernel
 
+    def traced_kernel(*arguments: Any) -> Any:
+        caches.add_version()
+        return fake(*arguments)
+
     def register(schema: str, *tags: Any) -> Any:
         name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         LIBRARY.impl(name, uncompiled(kernel), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fastnoise::{name}", fake, lib=LIBRARY)
+        torch.library.register_fake(f"fastnoise::{name}", traced_kernel, lib=LIBRARY)
         return getattr(torch.ops.fastnoise, name).default
 
     operator = register(schema, torch.Tag.cudagraph_unsafe, *tags)
@@ -312,7 +316,7 @@ check = define(
 )
 fill_ = define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fake)
 # For tensors that can be written only by torch's own copy_.
-filled = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
+filled: Any = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
 
 
 # A draw that multiplies its input by noise, so that its derivative is the same draw.
@@ -367,7 +371,7 @@ def _multiplied_autograd(
         return multiplied(input, key, op, scalars, variables)
 
 
-multiplied = define(
+multiplied: Any = define(
     "multiplied(Tensor input, Tensor key, int op, float[] scalars, Tensor? variables) -> Tensor",
     _multiplied,
     lambda input, *_: torch.empty_like(input),

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._backends.job import working_type
 from .._keys.source import Key, Kind, source, taken
 from .._torch import tracing
-from .._torch.tensors import in_memory, is_tracked, is_virtual
+from .._torch.tensors import in_memory, is_dtensor, is_tracked, is_virtual
 from .._trace.record import tracers
 from . import library, notes, traced
 from . import tensors as checks
@@ -94,6 +94,10 @@ def again(
 
 def _traced(input: Tensor, draw: Draw) -> Tensor:
     operation, scalars, inplace, *key_arguments = draw
+    if is_dtensor(input) and not inplace:
+        from . import dtensor
+
+        input = dtensor.summed(input)
     request, keys = operation.request((*scalars, input)), source(*key_arguments)
     checks.listed(input, operation.dtypes)
     if keys.by_row:

@@ -98,6 +98,10 @@ class Operation:
         """All that the shortcut needs to know. See csrc/python/prepared.h."""
         if dtype not in self.dtypes:
             raise RefusedTypeError(dtype)
+        count = len(self.operands)
+        plain = arguments[: len(arguments) - count] if self.has_inputs else arguments[count:]
+        if any(type(each) not in (int, float) for each in plain):
+            raise RefusedTypeError("the shortcut remembers an answer only by its numbers' values")
         constants = self.constants(self.request(arguments).scalars, dtype)
         highest = (-1 if each.highest is None else each.highest for each in self.operands)
         return (

@@ -11,9 +11,6 @@ from .._torch import tracing
 from .._torch.tensors import in_memory, is_dtensor
 
 T = TypeVar("T")
-_NOT_TRACED = (
-    "fastnoise cannot trace or transform a draw on a DTensor; draw it outside the function"
-)
 
 
 def route(
@@ -25,22 +22,21 @@ def route(
 ) -> T:
     """Calls one of the three with `arguments`. `tensors` are all that the draw reads and writes.
 
-    `eager` gets plain memory that nothing watches, and `sharded` gets DTensors. `traced` must use
-    torch's operators, so that compilers, transforms, modes and wrapper tensors see the draw.
+    `eager` gets plain memory that nothing watches, and `sharded` gets DTensors that nothing traces.
+    `traced` must use torch's operators, so that compilers, transforms, modes and wrapper tensors
+    see the draw.
     """
     is_usual = not is_dynamo_compiling() and len(tensors) == 1 and is_eager_memory(tensors[0])
     if is_usual or (tracing.eager() and all(map(in_memory, tensors))):
         return eager(*arguments)
     if any(is_dtensor(tensor) for tensor in tensors):
-        return _untraced(sharded, arguments)
+        if tracing.transformed():
+            raise RuntimeError(
+                "fastnoise cannot draw on a DTensor inside torch.func; draw outside the function"
+            )
+        if not tracing.traced():
+            return sharded(*arguments)
     if is_dynamo_compiling():
         return traced(*arguments)
     with tracing.fake_mode(tensors):  # A fake tensor takes no real key, even outside its mode.
         return traced(*arguments)
-
-
-@tracing.outside_graph(_NOT_TRACED)
-def _untraced(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    if tracing.traced() or tracing.transformed():
-        raise RuntimeError(_NOT_TRACED)
-    return function(*arguments)

@@ -1,5 +1,6 @@
 """Checks of the tensors that a draw writes and reads."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from .. import _C
 from .._errors import RefusedTypeError, RefusedValueError
-from .._torch.stack import warn
 from .._torch.tensors import base, has_version, is_read_only
 
 
@@ -58,9 +58,12 @@ def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
         raise RefusedTypeError(
             "a set has no fixed order, so its noise could not be repeated; pass a list"
         )
+    may_be_used = not isinstance(target, (Tensor, list, tuple)) and _may_be_used_up(target)
     found = [target] if single else list(target)
-    if not found and isinstance(target, Iterator):
-        warn("the iterator gave no tensors; if it was used before, keep a list of them instead")
+    if not found and may_be_used:
+        raise RefusedValueError(
+            "the iterator gave no tensors, as if it had been used before; pass a list of them"
+        )
     for tensor in found:
         if not isinstance(tensor, Tensor):
             raise RefusedTypeError(
@@ -75,6 +78,13 @@ def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
                 f"the tensor must be dense; got a {kind} one. Fill its values instead"
             )
     return found
+
+
+def _may_be_used_up(iterable: Any) -> bool:
+    """A fresh generator may be empty, as the parameters of a ReLU are."""
+    if torch.compiler.is_dynamo_compiling() or not isinstance(iterable, Iterator):
+        return False
+    return not inspect.isgenerator(iterable) or iterable.gi_frame is None
 
 
 def is_dense(tensor: Tensor) -> bool:

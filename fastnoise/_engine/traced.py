@@ -11,16 +11,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._backends.job import working_type
-from .._keys.source import Kind, Source
+from .._keys.source import Kind, Source, keyed_device
 from .._keys.tables import key_table
 from .._torch import checkpoints, tracing
-from .._torch.tensors import base, in_memory, is_stand_in, is_tracked
+from .._torch.tensors import base, in_memory, is_dtensor, is_stand_in, is_tracked
 from .._torch.tracing import exporting, jit_tracing, recording, traced, transformed, unwatched
 from .._trace.record import tracers
 from . import library, notes
 from .operation import Request, is_known
 from .plan import narrowed, positions
 from .tensors import check_memory, unshared, writable
+from .traced_shards import agreed
 
 
 def fill(
@@ -118,10 +119,17 @@ def checked_key(
         request = request.with_operands(lambda each: each if direct and each.is_cpu else None)
         if request.tensors() or not library.is_static(request.scalars):
             checked = library.check([t.dtype for t in tensors], *library.encoded(request))
-    return take_key(source, count, tensors[0].device, checked)
+    return take_key(source, count, tensors, checked)
 
 
-def take_key(source: Source, count: int, device: torch.device, after: Tensor | None) -> Tensor:
+def take_key(source: Source, count: int, tensors: list[Tensor], after: Tensor | None) -> Tensor:
+    """The key of a draw into `tensors`. A graph computes `after` first."""
+    key = _own_key(source, count, keyed_device([each.device for each in tensors]), after)
+    sharded = [each.detach() for each in tensors if is_dtensor(each)]
+    return cast(Tensor, agreed(key, sharded)) if sharded and source.is_default() else key
+
+
+def _own_key(source: Source, count: int, device: torch.device, after: Tensor | None) -> Tensor:
     if source.kind == Kind.TAKEN:  # By an eager draw, whose derivative is now being traced.
         taken = source.key if isinstance(source.key, Tensor) else key_table([source.key])
         return (taken if source.by_row else taken.view(3)).to(device)

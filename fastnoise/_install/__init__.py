@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import __version__
 from .._keys import default
 from .._torch import compilers, dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
@@ -86,7 +87,7 @@ def _start(undo: contextlib.ExitStack) -> None:
     undo.callback(setattr, compilers, "graphs_have_keys", False)
     compilers.graphs_have_keys = torch.version.cuda is not None
     _register(undo)
-    graphs.keep_apart(undo, compiled.TAG)
+    graphs.keep_apart(undo, f" fastnoise.install {__version__}")
     sharded.cover_factories(undo)
     stored.watch_low_rank(undo)
     _pass_on(undo)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -14,14 +15,15 @@ from .._operations import attention
 from .._operations.attention.plain import Inputs, Options
 from .._torch import dispatcher, tracing
 from .._torch.dispatcher import Kernel
-from .._torch.tensors import in_memory, is_stand_in
+from .._torch.tensors import in_memory, is_dtensor, is_stand_in, under_context_parallel
 from . import fused, notices
 from .settings import settings
 
 FUSED = (
     "dropout inside torch's fused attention depends on the device. fastnoise's attention takes its"
-    " place in calls of torch.nn.functional.scaled_dot_product_attention on plain tensors, unless"
-    ' install has attention="torch". Otherwise run it under'
+    " place in calls of torch.nn.functional.scaled_dot_product_attention on plain tensors and"
+    " DTensors,"
+    ' outside context_parallel, unless install has attention="torch". Otherwise run it under'
     " torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or set the attention's dropout to 0"
 )
 
@@ -51,9 +53,7 @@ def _with_dropout(
     if query.is_cpu and _suits_torch_on_cpu(inputs, causal):
         return original()
     is_ours = 0 < p <= 1 and settings.attention == "fastnoise" and not tracing.exporting()
-    if is_ours and (
-        tracing.transformed() or all(in_memory(x) or is_stand_in(x) for x in inputs.tensors())
-    ):
+    if is_ours and (tracing.transformed() or all(map(_is_taken, inputs.tensors()))):
         with contextlib.suppress(Refusal):
             options, drop = (
                 Options(p, causal, scale),
@@ -73,11 +73,20 @@ def _with_dropout(
     return out
 
 
+def _is_taken(tensor: Tensor) -> bool:
+    """Under context_parallel, only torch's own kernels know how the sequence is laid out."""
+    if is_dtensor(tensor):
+        return not under_context_parallel()
+    return in_memory(tensor) or is_stand_in(tensor)
+
+
 def _suits_torch_on_cpu(inputs: Inputs, causal: bool) -> bool:
     """There torch's attention calls our dropout. It is quicker for few scores."""
     query, key, _, mask = inputs
     if tracing.transformed() or (causal and mask is not None) or query.is_nested or key.is_nested:
         return True
-    return min(query.dim(), key.dim()) < 2 or attention.is_small(
-        math.prod(query.shape[:-1]) * key.shape[-2]
-    )
+    if min(query.dim(), key.dim()) < 2:
+        return True
+    batch = itertools.zip_longest(query.shape[-3::-1], key.shape[-3::-1], fillvalue=1)
+    heads = math.prod(torch.sym_max(*sizes) for sizes in batch)
+    return attention.is_small(heads * query.shape[-2] * key.shape[-2])

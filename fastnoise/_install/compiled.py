@@ -18,9 +18,6 @@ from .._torch import compilers, dispatcher
 from . import notices
 from .table import row_of
 
-# Part of the key of each graph on disk. Change it whenever a draw is traced differently.
-TAG = " fastnoise.install 3"
-
 
 def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
     given = dispatcher.by_name(operator, args, kwargs)

@@ -22,8 +22,8 @@ from .._engine.tensors import check_memory, listed, unshared
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import TORCH_DEFAULT, Key
 from .._operations import bernoulli, derived, gamma, multinomial, permutation
-from .._operations.as_torch import check_std, resized
-from .._operations.counts import BINOMIAL, POISSON
+from .._operations.as_torch import check_std, resized, result_of_normal
+from .._operations.counts import POISSON, TORCH_BINOMIAL
 from .._operations.dropout import DROPOUT, MASK
 from .._operations.exponential import EXPONENTIAL
 from .._operations.integers import integers
@@ -68,21 +68,9 @@ def normal_(keys: Keys, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> 
 
 
 def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> Tensor:
-    first = mean if isinstance(mean, Tensor) else std
-    shape = first.shape
-    if isinstance(std, Tensor):
-        if std.shape != shape:
-            shape = torch.broadcast_tensors(first, std)[0].shape
-        if not std.is_cpu:  # There fastnoise does not look at the values, but torch does.
-            check_std(std)
-    elif out is not None and out.numel():  # With a number for std, torch broadcasts to `out`.
-        shape = torch.broadcast_shapes(shape, out.shape)
-    if out is not None:
-        resized(out, shape, warns=True)
-    elif first.shape == shape:  # This keeps a DTensor's sharding.
-        out = torch.empty_like(first, memory_format=torch.contiguous_format)
-    else:
-        out = first.new_empty(shape)
+    if isinstance(std, Tensor) and not std.is_cpu:  # There fastnoise does not look at the values.
+        check_std(std)
+    out = result_of_normal(mean, std, out)
     arguments = _untracked(std), _untracked(mean)
     if not out.is_complex():  # There torch adds a real mean only to the real parts.
         with contextlib.suppress(Refusal):
@@ -121,11 +109,11 @@ def exponential_(keys: Keys, tensor: Tensor, rate: float = 1.0) -> Tensor:
 def bernoulli_(keys: Keys, tensor: Tensor, p: Any = 0.5) -> Tensor:
     if not isinstance(p, Tensor):
         return _fill(keys, tensor, bernoulli.BERNOULLI, p)
-    if (operation := bernoulli.ASSERTING.get(p.dtype)) is None:
+    if (operation := bernoulli.BY_DTYPE.get(p.dtype)) is None:
         raise RefusedTypeError("torch refuses this")
     if p.device != tensor.device and not (p.is_cpu and p.dim() == 0):
         p = p.to(tensor.device)
-    return _fill(keys, tensor, operation, p)
+    return _fill(keys, tensor, operation, _untracked(p))
 
 
 def bernoulli_out(keys: Keys, p: Tensor, *, out: Tensor) -> Tensor:
@@ -205,17 +193,16 @@ def _quickly(operation: Operation, keys: Keys, *given: Tensor) -> Any:
     return shortcut(torch.empty_like(given[0]), operation, given, keys, None, 0, True, None, None)
 
 
-standard_gamma = _checking(functools.partial(_new, gamma.GAMMA))
-poisson = _checking(functools.partial(_new, POISSON))
+standard_gamma: Callable[..., Tensor] = _checking(functools.partial(_new, gamma.GAMMA))
+poisson: Callable[..., Tensor] = _checking(functools.partial(_new, POISSON))
 
 
-_binomial = _checking(lambda keys, count, prob: _new(BINOMIAL, keys, count.floor(), prob))
+_binomial = _checking(lambda keys, *given: _new(TORCH_BINOMIAL, keys, *map(_untracked, given)))
 
 
 def binomial(keys: Keys, count: Tensor, prob: Tensor) -> Tensor:
-    """torch takes a count that is not whole. Only on the CPU does the shortcut decline one."""
-    is_usual = count.is_cpu and count.shape == prob.shape and count.dtype == prob.dtype
-    done = _quickly(BINOMIAL, keys, count, prob) if is_usual else None
+    is_usual = count.shape == prob.shape and count.dtype == prob.dtype
+    done = _quickly(TORCH_BINOMIAL, keys, count, prob) if is_usual else None
     return _binomial(keys, count, prob) if done is None else done
 
 

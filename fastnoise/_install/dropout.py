@@ -13,6 +13,7 @@ from .._engine.tensors import is_dense
 from .._errors import Refusal
 from .._keys.source import TORCH_DEFAULT
 from .._operations.dropout import DROPOUT
+from .._operations.parameters import whole
 from .._torch import dispatcher, tracing
 from .._torch.dispatcher import Kernel
 from .._torch.tensors import in_memory, is_dtensor, is_stand_in, is_tracked
@@ -42,8 +43,8 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
             result = torch.native_dropout(wide, p, True)[0].to(input.dtype)
         elif plain and not tracing.traced() and is_tracked(input):
             result = _Watched.apply(input, p)
-        elif plain or is_stand_in(input):
-            result = torch.native_dropout(input, p, True)[0]
+        elif plain or is_stand_in(input) or is_dtensor(input):
+            result = torch.native_dropout(whole(input), p, True)[0]
         else:
             return original(dispatch_keys, input, p, train)
         return input.copy_(result) if inplace else result

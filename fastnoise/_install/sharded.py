@@ -1,7 +1,7 @@
 """torch's draws on DTensors.
 
-torch draws each shard alone, and sets the shards apart through a GPU's generator. Under `install`
-that would give every shard the same noise, so these calls are caught before they are taken apart.
+torch draws each shard alone, so its values depend on the sharding. These calls are caught before
+they are taken apart, and each shard gets its part of the whole tensor's noise.
 """
 
 import contextlib
@@ -21,15 +21,12 @@ from .._torch.dispatcher import DTENSOR_FACTORY, Kernel
 from .._torch.names import missing
 from .._torch.tensors import is_dtensor
 from . import dtensors, notices
+from .settings import settings
 from .stored import keeps_original_values
 from .table import Kind, row_of
 from .wrappers import replace
 
 _PACKAGE = "torch.distributed.tensor"
-_EACH_ALONE = (
-    "draws each shard of a DTensor alone, so the shards do not equal the whole tensor, and ranks"
-    " that were seeded alike repeat one another's noise"
-)
 
 
 def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
@@ -42,25 +39,33 @@ def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
             compilers.configure_compiler()
         if not any(is_dtensor(each) and not each.is_meta for each in tensors):
             return original()
-        if tracing.eager() or not tracing.traced():
-            dtensors.before_draw(operator, first := next(filter(is_dtensor, tensors)))
-            if row.kind is Kind.COMPOSITE:
-                return dispatcher.decomposed(operator, *args, **kwargs)
-            given = dispatcher.by_name(operator, args, kwargs)
-            generator = given.pop("generator", None)
-            if row.draw and row.sharded and not keeps_original_values(generator, first.device):
-                draw = functools.partial(row.draw, of_torch(generator))
-                with contextlib.suppress(Refusal):
-                    result = dispatcher.call(draw, operator, given)
-                    return original() if result is NotImplemented else result
+        dtensors.before_draw(operator, first := next(filter(is_dtensor, tensors)))
+        if row.kind is Kind.COMPOSITE:
+            return dispatcher.decomposed(operator, *args, **kwargs)
+        given = dispatcher.by_name(operator, args, kwargs)
+        if keeps_original_values(generator := given.pop("generator", None), first.device):
+            return original()
+        if row.draw and row.sharded and (generator is None or not tracing.traced()):
+            draw = functools.partial(row.draw, of_torch(generator))
+            with contextlib.suppress(Refusal):
+                result = dispatcher.call(draw, operator, given)
+                return original() if result is NotImplemented else result
         if draws(*modes.describe(operator, args, kwargs), args):
-            notices.not_reproduced(
-                f"this call of {operator} {_EACH_ALONE}; draw outside torch.compile, or on the"
-                " whole tensor"
-            )
+            _each_shard_alone(operator, first)
         return original()
 
     return kernel
+
+
+def _each_shard_alone(operator: Any, tensor: Tensor) -> None:
+    """torch then sets the shards apart through a GPU's generator, as far as it does anywhere."""
+    alone = f"this call of {operator} draws each shard of a DTensor alone"
+    if settings.match_cpu and not tensor.is_cpu:
+        raise RuntimeError(
+            f"under fastnoise.install(match_cpu=True), {alone}, and ranks would repeat one"
+            " another's noise; draw on the whole tensor, or leave out match_cpu"
+        )
+    notices.not_reproduced(f"{alone}, so it depends on the devices; draw on the whole tensor")
 
 
 def _new(original: Any, factory: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,10 +82,8 @@ def cover_factories(undo: contextlib.ExitStack) -> None:
     def cover() -> None:
         # This runs inside the user's import, so it must not raise.
         if lacking := missing(f"{_PACKAGE}.rand and randn", DTENSOR_FACTORY):
-            notices.warn_once(
-                f"{lacking.message}. Until then, each of those {_EACH_ALONE}; fill an empty DTensor"
-                " in place instead"
-            )
+            for name in ("rand", "randn"):
+                replace(undo, sys.modules[_PACKAGE], name, lacking)
         else:
             module, name = DTENSOR_FACTORY.split(":")
             replace(undo, sys.modules[module], name, _new)

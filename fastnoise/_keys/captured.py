@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._backends.capture import capture_id, lasting, outside_capture
 from .._torch.checkpoints import backward_pass
-from .._torch.devices import capturing
+from .._torch.devices import assert_later, capturing
 from .._torch.seeds import last_seeding
 from .._torch.tracing import unwatched
 from . import torch_cpu
@@ -29,6 +29,10 @@ _LOOKS_AHEAD = 2**14  # The most words that the host may draw between two captur
 _SEEDED = (
     "torch's CPU generator was seeded during the capture of a CUDA graph, or set to a state from"
     " outside it, and a replay cannot do the same; set it before graph.replay() instead"
+)
+_NOT_REFILLED = (
+    "fastnoise: under match_cpu=True, a graph that is not launched by CUDAGraph.replay() would"
+    " repeat its noise"
 )
 
 _open: dict[int, "Capture"] = {}  # By CUDA's number for the capture.
@@ -107,10 +111,15 @@ class Capture:
             return owner._rows[words]
         if self._place(words) is None:
             raise RuntimeError(_SEEDED)
-        if len(self._rows) % _ROWS == 0:
+        row = len(self._rows) + 1  # The first says whether the others are new.
+        if row == 1 or row % _ROWS == 0:
             with outside_capture(self.device):
-                self._tables.append(lasting((_ROWS, 3), torch.int64, self.device))
-        self._rows[words], _owners[words] = self._tables[-1][len(self._rows) % _ROWS], self
+                self._tables.append(lasting((_ROWS, 3), torch.int64, self.device).zero_())
+        if row == 1:
+            with unwatched():
+                assert_later(self._tables[0][0, 0], _NOT_REFILLED)
+                self._tables[0][0].zero_()
+        self._rows[words], _owners[words] = self._tables[-1][row % _ROWS], self
         return self._rows[words]
 
     def end(self) -> None:
@@ -130,8 +139,9 @@ class Capture:
         self._moves = moves or 0
         places = [self._places[words] for words in self._rows]
         self._needed = max([self._moves, *(place + 2 for place in places)])
-        # A key's offset is the word after all the others, which is 0.
-        indices = [index for place in places for index in (place, place + 1, self._needed)]
+        # Two words follow all the others: a 0 for each key's offset, and a 1 for the first row.
+        indices = [self._needed + 1] * 3
+        indices += [index for place in places for index in (place, place + 1, self._needed)]
         self._indices = torch.tensor(indices, dtype=torch.int64, device="cpu")
         self._words, self._places = [], {}
 
@@ -147,14 +157,15 @@ class Capture:
                 " repeat its noise; capture the code itself"
             )
         with unwatched():
-            words = torch.zeros(self._needed + 1, dtype=torch.int64, device="cpu")
+            words = torch.zeros(self._needed + 2, dtype=torch.int64, device="cpu")
+            words[-1] = 1
             # New pinned memory each time, since the host may be several replays ahead of the GPU.
             keys = torch.empty(len(self._indices), dtype=torch.int64, device="cpu", pin_memory=True)
             notify_observers()
             torch_cpu.fill_with_words(words[: self._moves])
             if self._needed > self._moves:  # The step draws further, and then rewinds.
                 ahead = torch.default_generator.clone_state()
-                words[self._moves : -1] = next_words(ahead, self._needed - self._moves)
+                words[self._moves : -2] = next_words(ahead, self._needed - self._moves)
             torch.index_select(words, 0, self._indices, out=keys)
             self._follow_stream()
             for table, part in zip(self._tables, keys.view(-1, 3).split(_ROWS), strict=False):

@@ -4,11 +4,9 @@ import contextlib
 import os
 from collections.abc import Collection, Mapping
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
-
-from .._torch.stack import warn
 
 _forks = 0
 
@@ -30,11 +28,11 @@ def home() -> int:
     return _forks if get_worker_info() is None else ~_forks
 
 
-def warn_inherited(instead: str) -> None:
+def refuse_inherited(instead: str) -> NoReturn:
     who = "a forked process" if get_worker_info() is None else "a DataLoader worker"
-    warn(
-        f"{who} drew from its copy of the parent's Generator, so workers and epochs will repeat"
-        f" each other's noise; fastnoise advises drawing from {instead} instead"
+    raise RuntimeError(
+        f"{who} cannot draw from its copy of the parent's fastnoise Generator, since workers and"
+        f" epochs would repeat each other's noise; draw from {instead}, or set its offset first"
     )
 
 

@@ -86,7 +86,7 @@ class Generator:
     def offset(self, offset: SupportsIndex) -> None:
         key = _checked(self._seed, self._stream, offset)
         if self._home != copies.home() == self._read_in:  # A window, taken by hand.
-            copies.warn_inherited(_INSTEAD)
+            copies.refuse_inherited(_INSTEAD)
         self._move(key)
 
     @_on_host
@@ -158,6 +158,12 @@ class Generator:
 
     def _move(self, key: tuple[int, int, int]) -> None:
         def move() -> None:
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "a fastnoise.Generator cannot be set during the capture of a CUDA graph, whose"
+                    " replays would not do the same; set it before graph.replay(), or keep the"
+                    " offset in a tensor"
+                )
             now = _WORDS.unpack(self._words)
             tape.moved(self, forwards=key[:2] == now[:2] and key[2] > now[2])
             self._set(key)
@@ -214,9 +220,8 @@ def take_each(generators: Sequence[Generator], count: int) -> Sequence[tuple[int
             for g in generators:
                 if g._words[-1]:
                     continue
-                if g._home != (home := copies.home()):
-                    copies.warn_inherited(_INSTEAD)
-                    g._home = home
+                if g._home != copies.home():
+                    copies.refuse_inherited(_INSTEAD)
                 if g._cursor is None:
                     g._words[-1] = not _starting()
                 else:

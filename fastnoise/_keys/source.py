@@ -63,7 +63,9 @@ class Source(NamedTuple):
 
     def is_default(self) -> bool:
         """Whether a key comes from one of torch's default generators."""
-        return self.kind in (Kind.DEFAULT, Kind.TORCH_DEFAULT) or None in self.generators()
+        return self.kind in (Kind.DEFAULT, Kind.TORCH_DEFAULT) or any(
+            each is None for each in self.generators()
+        )
 
     def is_broadcast(self, device: torch.device) -> bool:
         """Whether the ranks that hold a DTensor must be given the first rank's key."""
@@ -137,7 +139,7 @@ def keyed_device(devices: Sequence[torch.device]) -> torch.device:
     """The one whose default generator serves a draw into tensors on all of them."""
     if len(devices) == 1:
         return devices[0]
-    return next((device for device in devices if device.type != "cpu"), devices[0])
+    return [*[device for device in devices if device.type != "cpu"], devices[0]][0]
 
 
 def rows_of(generator: Any, seed: Any, offset: Any) -> int | None:

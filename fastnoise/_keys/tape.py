@@ -5,11 +5,10 @@ Results are kept, rather than Generators rewound, because other threads may be d
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from .._torch import checkpoints
 from .._torch.checkpoints import backward_pass, recomputation, replayed
-from .._torch.stack import warn
 
 T = TypeVar("T")
 Entries = list[tuple[Hashable, Any]]
@@ -108,8 +107,8 @@ def moved(generator: Any, forwards: bool) -> None:
     """Call it when a Generator is set by hand. Code that rewinds one knows that it must."""
     if (here := checkpoints.place()) is None or generator._trusted_in == here or recomputation():
         return
-    if forwards and checkpoints.seems_recomputed():
-        _warn()
+    if forwards and checkpoints.runs_forward_again():
+        _refuse()
     generator._trusted_in = here
 
 
@@ -124,15 +123,15 @@ def _check_draw(generators: Any) -> None:
             " generator.child(...) made inside the function"
         )
     # One that has not drawn since it was made or set may be a copy that forward kept for this.
-    if any(g._has_drawn() for g in doubtful) and checkpoints.seems_recomputed():
-        _warn()
+    if any(g._has_drawn() for g in doubtful) and checkpoints.runs_forward_again():
+        _refuse()
     for g in doubtful:
         g._trusted_in = here
 
 
-def _warn() -> None:
-    warn(
-        "this backward pass seems to recompute a draw from a fastnoise.Generator, which has moved"
-        " on, so the gradients may be wrong; draw with no generator, or from a"
-        " generator.child(...) made inside the recomputed function, or rewind the Generator first"
+def _refuse() -> NoReturn:
+    raise RuntimeError(
+        "this backward pass runs a forward pass again, but its fastnoise.Generator has moved on, so"
+        " the gradients would be wrong; draw with no generator, or from a generator.child(...) made"
+        " inside the recomputed function, or set the Generator's offset first"
     )

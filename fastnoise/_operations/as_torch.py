@@ -1,7 +1,7 @@
 """torch's own rules for a call's arguments, which `patch` and `install` keep."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,22 @@ def check_std(std: Tensor) -> Tensor:
         elif not (capturing(std.device) or least >= 0):
             raise RuntimeError(f"{message}; got {least.item()}")
     return std
+
+
+def result_of_normal(mean: Any, std: Any, out: Tensor | None) -> Tensor:
+    """The tensor that `torch.normal` fills when `mean` or `std` is a tensor."""
+    first = mean if isinstance(mean, Tensor) else std
+    shape = first.shape
+    if isinstance(std, Tensor):
+        if std.shape != shape:
+            shape = torch.broadcast_shapes(shape, std.shape)
+    elif out is not None and out.numel():  # With a number for std, torch broadcasts to `out`.
+        shape = torch.broadcast_shapes(shape, out.shape)
+    if out is not None:
+        return resized(out, shape, warns=True)
+    if first.shape == shape:  # This keeps a DTensor's sharding.
+        return torch.empty_like(first, memory_format=torch.contiguous_format)
+    return cast(Tensor, first.new_empty(shape))
 
 
 def resized(out: Tensor, shape: Sequence[int], warns: bool = False) -> Tensor:

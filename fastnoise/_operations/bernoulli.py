@@ -30,18 +30,13 @@ def threshold(p: float) -> int:
     return math.ceil(_checks.probability(p) * 2**33) // 2
 
 
-def _with_input(name: str, asserts: bool) -> Operation:
-    def constants(dtype: torch.dtype) -> Scalars:
-        return _ONES[dtype], int(asserts)
-
-    operands = (Operand("p", 1, asserts),)
+def _with_input(name: str) -> Operation:
     return Operation(
         name,
         (*_ONES,),
         lambda: (),
-        constants,
-        operands,
-        trusted=asserts,
+        lambda dtype: (_ONES[dtype], 1),
+        (Operand("p", 1, True),),
         title="bernoulli",
         picks=True,
     )
@@ -49,11 +44,8 @@ def _with_input(name: str, asserts: bool) -> Operation:
 
 BERNOULLI = Operation("bernoulli", (*_ONES,), check, lambda dtype, p: (_ONES[dtype], threshold(p)))
 # With a probability for each element.
-BERNOULLI32, BERNOULLI64 = (_with_input(name, False) for name in ("bernoulli32", "bernoulli64"))
-_BY_DTYPE = dict.fromkeys(_checks.REAL, BERNOULLI32) | {torch.float64: BERNOULLI64}
-# For `install`, by the dtype of p. As in torch, a GPU stops at a p that is out of range.
-ASSERTING = dict.fromkeys(_checks.REAL, _with_input("bernoulli32", True))
-ASSERTING[torch.float64] = _with_input("bernoulli64", True)
+BERNOULLI32, BERNOULLI64 = _with_input("bernoulli32"), _with_input("bernoulli64")
+BY_DTYPE = dict.fromkeys(_checks.REAL, BERNOULLI32) | {torch.float64: BERNOULLI64}
 
 
 def bernoulli_(
@@ -67,8 +59,8 @@ def bernoulli_(
     """Fills `tensor` with ones, each with probability `p`, and zeros.
 
     The dtype may be bool, an integer or a real one, and does not affect the values. `p` may be a
-    tensor that broadcasts, and no gradient reaches it. On a GPU its values are not checked: those
-    above 1 give 1, and negative ones and NaN give 0. `generator`, `seed` and `offset` are as in
+    tensor that broadcasts, and no gradient reaches it. A value outside [0, 1] raises
+    ValueError, or on a GPU fails an assertion. `generator`, `seed` and `offset` are as in
     `normal_`.
 
     >>> fastnoise.bernoulli_(torch.empty(3), torch.tensor([0.0, 1.0, 0.0]))
@@ -76,6 +68,6 @@ def bernoulli_(
     """
     if type(p) is float or not isinstance(p, Tensor):
         return fill(tensor, BERNOULLI, (p,), generator, seed, offset)
-    if (operation := _BY_DTYPE.get(p.dtype)) is None:
+    if (operation := BY_DTYPE.get(p.dtype)) is None:
         raise RefusedTypeError(f"p must be float16, bfloat16, float32 or float64; got {p.dtype}")
     return fill(tensor, operation, (p.detach() if p.requires_grad else p,), generator, seed, offset)

@@ -37,6 +37,15 @@ POISSON = Operation(
     picks=True,
 )
 BINOMIAL = Operation("binomial", _checks.REAL, no_scalars, _constants, _TRIALS, True, picks=True)
+# For `install`. Like torch's own kernel, it has a result for any count and any probability.
+TORCH_BINOMIAL = Operation(
+    "binomial",
+    _checks.REAL,
+    no_scalars,
+    lambda dtype: (1.0, 1.0, 0.0, torch.finfo(dtype).max),
+    (Operand("count"), Operand("prob")),
+    picks=True,
+)
 
 
 def poisson(

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._backends.job import working_type
 from .._engine import library
+from .._engine.traced_shards import on_dtensors
 from .._torch import tracing
 from .._torch.distributions import gamma_slope
 from .._torch.tensors import is_dtensor, is_tracked
@@ -231,3 +232,6 @@ def _estimated_beta(sample: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) ->
     step = torch.finfo(dtype).eps / 2
     typical = torch.minimum(1.5 * step * b / (b + 1), b / (a + b).clamp_min(_LEAST_CONCENTRATION))
     return torch.where(sample >= 1 - step, -typical, torch.where(sample > 0.5, sample - 1, sample))
+
+
+on_dtensors(_reparameterised)(lambda sample, *_: sample.clone())

@@ -1,7 +1,8 @@
 """Integers in a range."""
 
-from collections.abc import Sequence
-from typing import Any, SupportsIndex
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from .._keys.source import Generators
 from .._torch.tracing import transformed
 from .arguments import Device, Seed, allocate_like, check_size
 
+F = TypeVar("F", bound=Callable[..., Any])
 _SIZES = tuple, list
 _LIMITS = {
     dtype: (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
@@ -69,6 +71,19 @@ def integers(
     return out.requires_grad_() if requires_grad else out
 
 
+def _low_needs_high(function: F) -> F:
+    """A lone bound is `high`, also in `low`'s place. But a caller who writes low= means that."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if "low" in kwargs and kwargs["low"] is not None and kwargs.get("high") is None:
+            raise RefusedTypeError(f"low={kwargs['low']} was given without high; give both")
+        return function(*args, **kwargs)
+
+    return cast(F, checked)
+
+
+@_low_needs_high
 def randint(
     low: SupportsIndex | None = None,
     high: SupportsIndex | Sequence[SupportsIndex] | None = None,
@@ -106,6 +121,7 @@ def randint(
     return fill(out, INTEGERS, (low, high), generator, seed, offset, True)
 
 
+@_low_needs_high
 def randint_like(
     input: Tensor,
     low: SupportsIndex | None = None,

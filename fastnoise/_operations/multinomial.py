@@ -13,9 +13,10 @@ from .._engine import library, notes, tensors, traced
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Request
 from .._engine.route import route
+from .._engine.traced_shards import on_dtensors
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import Generators, Key, on_device, rows_of, source
-from .._torch.tensors import in_memory, is_tracked
+from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from .._torch.tracing import transformed
 from .._trace import record
 from .._trace.record import tracers
@@ -108,8 +109,9 @@ def _general(input: Tensor, call: _Call) -> Tensor:
     if weights.is_meta or not weights.numel():
         source(*call.key)
         return _empty(weights, call.samples)
-    # Only install's kernels ask for `zeros`, and they run beneath whatever is tracing.
-    return route([weights], _eager, _sharded, _eager if call.zeros else _traced, weights, call)
+    # Only install's kernels ask for `zeros`, and on plain tensors they run beneath any tracing.
+    is_beneath = call.zeros and not is_dtensor(weights)
+    return route([weights], _eager, _sharded, _eager if is_beneath else _traced, weights, call)
 
 
 def _eager(weights: Tensor, call: _Call) -> Tensor:
@@ -223,15 +225,23 @@ def _sample(
     return categories.choose(weights, points, lambda sums: draw(points, CHOICE, sums))
 
 
+def _by_rows(weights: Any) -> list[Any]:
+    """A DTensor's placements, as far as they keep each row whole."""
+    from torch.distributed.tensor import Replicate
+
+    splits_rows = [weights.dim() > 1 and getattr(p, "dim", 1) == 0 for p in weights.placements]
+    return [
+        p if keep else Replicate() for p, keep in zip(weights.placements, splits_rows, strict=True)
+    ]
+
+
 def _sharded(weights: Any, call: _Call) -> Tensor:
     """Each rank samples whole rows. The rows stay where they are, and the rest is gathered."""
-    from torch.distributed.tensor import DTensor, Partial, Replicate
+    from torch.distributed.tensor import DTensor, Partial
 
     samples, replacement, key, kept, zeros = call
     mesh, rows, n = weights.device_mesh, weights.shape[:-1], weights.shape[-1]
-    placements = [
-        p if rows and getattr(p, "dim", 1) == 0 else Replicate() for p in weights.placements
-    ]
+    placements = _by_rows(weights)
     local = weights.redistribute(mesh, placements).to_local()
     if not (in_memory(local) and local.device.type == mesh.device_type in ("cpu", "cuda")):
         raise RefusedTypeError(
@@ -268,16 +278,16 @@ def _sharded(weights: Any, call: _Call) -> Tensor:
 
 
 def _traced(weights: Tensor, call: _Call) -> Tensor:
-    samples, replacement, key, _, _ = call
+    samples, replacement, key, _, zeros = call
     keys, weights = source(*key), weights.detach()
     if not is_dynamo_compiling():
         traced.check_now([], Request(RACE, (), (None,)), keys)
     count = _positions(weights, samples, replacement, keys.by_row)
     # The operator checks too, but only after a generator has moved. A GPU cannot do better.
-    is_checked = keys.seed is None and not weights.is_cuda
+    is_checked = keys.seed is None and not (weights.is_cuda or is_dtensor(weights))
     checked = _check_operator(weights, samples, replacement) if is_checked else None
-    table = traced.take_key(keys, count, weights.device, checked)
-    result = cast(Tensor, _operator(weights, table, samples, replacement))
+    table = traced.take_key(keys, count, [weights], checked)
+    result = cast(Tensor, _operator(weights, table, samples, replacement, zeros))
     if tracers:
         outcomes = result if traced.is_ordinary(weights) and not transformed() else None
         # INTEGERS serves only to pass the two numbers through the graph as integers.
@@ -286,7 +296,9 @@ def _traced(weights: Tensor, call: _Call) -> Tensor:
     return result
 
 
-def _run(weights: Tensor, key: Tensor, samples: int, replacement: bool) -> Tensor:
+def _run(
+    weights: Tensor, key: Tensor, samples: int, replacement: bool, zeros: bool = False
+) -> Tensor:
     _check_tensor(weights)  # The operator can be handed anything.
     is_table = key.dtype == torch.int64 and key.shape == (*weights.shape[: key.dim() - 1], 3)
     is_usual = is_table and key.dim() <= weights.dim() and key.device == weights.device
@@ -294,7 +306,7 @@ def _run(weights: Tensor, key: Tensor, samples: int, replacement: bool) -> Tenso
         whole[1](key.contiguous())
         return whole[0]
     return _sample(
-        _checked(weights, samples, replacement),
+        _checked(weights, samples, replacement, zeros),
         samples,
         replacement,
         lambda out, operation, x: library.fill_([out], key, 0, operation.code, (), x, None, True),
@@ -317,9 +329,10 @@ def _batch_check(info: Any, dims: tuple[Any, ...], weights: Tensor, *rest: Any) 
 
 
 _operator = library.define(
-    "multinomial(Tensor weights, Tensor key, SymInt samples, bool replacement) -> Tensor",
+    "multinomial(Tensor weights, Tensor key, SymInt samples, bool replacement, bool zeros=False)"
+    " -> Tensor",
     _run,
-    lambda weights, key, samples, replacement: _empty(weights, samples),
+    lambda weights, key, samples, *_: _empty(weights, samples),
 )
 _check_operator = library.define(
     "check_weights(Tensor weights, SymInt samples, bool replacement) -> Tensor",
@@ -329,3 +342,13 @@ _check_operator = library.define(
 )
 torch.library.register_vmap(_operator, _batch, lib=library.LIBRARY)
 torch.library.register_vmap(_check_operator, _batch_check, lib=library.LIBRARY)
+
+
+@on_dtensors(_operator)
+def _traced_shards(weights: Any, *rest: Any) -> Any:
+    """Every rank samples all the rows, and keeps its own."""
+    from torch.distributed.tensor import Replicate
+
+    mesh, everywhere = weights.device_mesh, [Replicate()] * weights.device_mesh.ndim
+    whole = type(weights).from_local(_operator(weights.full_tensor(), *rest), mesh, everywhere)
+    return whole.redistribute(mesh, _by_rows(weights))

@@ -19,7 +19,7 @@ from .._engine.tensors import is_dense, writable
 from .._errors import Refusal
 from .._keys import source as sources
 from .._keys.generator import Generator
-from .._operations.as_torch import check_std, resized
+from .._operations.as_torch import check_std, result_of_normal
 from .._operations.bounds import NoValueError
 from .._operations.normal import normal_
 from .._operations.permutation import randperm
@@ -145,17 +145,12 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
 
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
     tracked = [value for value in tensors if is_tracked(value)]
-    shape, first = torch.broadcast_shapes(*(value.shape for value in tensors)), tensors[0]
     mean = mean.detach() if isinstance(mean, Tensor) else float(mean)
     std = check_std(std.detach()) if isinstance(std, Tensor) else _std(std)
-    if (out := kw.get("out")) is not None:
-        if tracked:
-            raise RuntimeError("out= does not support autograd; detach mean and std")
-        resized(out, shape, warns=True)
-    elif first.shape == shape:  # Keeps a DTensor's sharding.
-        out = fresh(torch.empty_like(first, memory_format=torch.contiguous_format))
-    else:
-        out = fresh(first.new_empty(shape))
+    if (given := kw.get("out")) is not None and tracked:
+        raise RuntimeError("out= does not support autograd; detach mean and std")
+    out = result_of_normal(mean, std, given)
+    out = fresh(out) if given is None else out
 
     _require_floating(out)
     if isinstance(source, replay.Generator) or out.is_complex():  # torch's own steps.

@@ -4,6 +4,7 @@ The mode goes on torch's own stack, which autograd hands to its threads and rest
 node, even on an error.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -38,6 +39,11 @@ def under(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
             modes.remove(mode)
 
     return wrapper
+
+
+def to_unpack_hook(mode: Any, pack: Any, unpack: Any) -> contextlib.AbstractContextManager[Any]:
+    """Hooks for saved tensors may drop noise, and draw it again when it is needed."""
+    return torch.autograd.graph.saved_tensors_hooks(pack, under(mode, unpack))
 
 
 def to_owner(mode: Any, owner: Any) -> None:

@@ -1,5 +1,6 @@
 """The TorchFunctionMode of one block."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,6 @@ from .._keys.generator import Generator
 from .._keys.threads import open_blocks, per_thread
 from .._torch import checkpoints, modes
 from .._torch.seeds import last_seeding
-from .._torch.stack import warn
 from .._torch.tracing import end_graph, outside_graph
 from . import calls, carry, redraws
 
@@ -33,7 +33,9 @@ class Mode(TorchFunctionMode):
         self.watcher = watcher or self  # Stands in for the block in backward, and outlives it.
         self.backward_pass: int | None = None  # The one in which the block was entered.
         self.outside: set[int] = set()  # Owners round the block, which will enter it again.
-        self.seeding: object = None  # torch's, until a warning about it has been given.
+        self.seeding: object = (
+            None  # torch's last seeding before the block, if a later one is an error.
+        )
         self.default: Generator | None = None  # Of fastnoise's own draws.
         self.forked = self.closed = False
         self.results: carry.Results | None = None
@@ -80,7 +82,7 @@ class Mode(TorchFunctionMode):
         if innermost() is self and not self.watching():
             return function(*args, **kwargs)
         again = Mode.within(self.watcher, self.generator)
-        again.default, again.seeding = per_thread.generator, None  # The first run has been told.
+        again.default, again.seeding = per_thread.generator, None  # The first run was checked.
         again.open()
         try:
             return function(*args, **kwargs)
@@ -111,6 +113,9 @@ class Mode(TorchFunctionMode):
             result = _covered(self, func, args, kwargs)
         elif func in _NOTICED and (self.drawn.any or self.forked):
             result = self._noticed(func, types, args, kwargs)
+        elif self.drawn.any and (hooks := checkpoints.saved_hooks(True)):
+            with carry.to_unpack_hook(self.watcher, *hooks):
+                result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
         if not outside and self.drawn.any and not torch.is_inference_mode_enabled():
@@ -129,7 +134,10 @@ class Mode(TorchFunctionMode):
             elif is_key and self.forked:
                 self._check_seeding()
         elif func is Tensor.register_hook:
-            args = args[0], carry.under(self.watcher, args[1])
+            args = (
+                args[0],
+                carry.under(self.watcher, functools.partial(redraws.in_block_hook, args[1])),
+            )
         elif not any(isinstance(m, Mode) and m.drawn is self.drawn for m in _modes()):
             return carry.through_backward(self.watcher, func, types, args, kwargs)
         return func(*args, **kwargs)
@@ -165,20 +173,16 @@ class Mode(TorchFunctionMode):
             return
         reseeded = last_seeding() != self.seeding
         if self.generator and reseeded:
-            problem = (
-                "torch was seeded inside fastnoise.patch(generator), but the noise comes"
-                " from that generator and ignores the seed; use fastnoise.patch() with no"
-                " generator, or seed torch before the block"
+            raise RuntimeError(
+                "torch was seeded inside fastnoise.patch(generator), but the noise comes from that"
+                " generator and would ignore the seed; use fastnoise.patch() with no generator, or"
+                " seed torch before the block"
             )
-        elif not (self.generator or reseeded or get_worker_info()):
-            problem = (
-                "a process that was forked inside fastnoise.patch(generator) will repeat its"
-                " siblings' noise; enter fastnoise.patch(generator.child(...)) in each process"
+        if not (self.generator or reseeded or get_worker_info()):
+            raise RuntimeError(
+                "a process that was forked inside fastnoise.patch(generator) would repeat its"
+                " siblings' noise; seed torch there, or enter fastnoise.patch(generator.child(...))"
             )
-        else:
-            return
-        self.seeding = None
-        warn(problem)
 
 
 @on_host

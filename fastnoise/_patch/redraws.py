@@ -7,16 +7,16 @@ that it drew from, and knows them when it sees them again.
 import contextvars
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from .._keys.torch_generator import fingerprint
 from .._torch import checkpoints
-from .._torch.stack import warn
 
 _RECENT = 2**16
 _unpatched = contextvars.ContextVar("unpatched", default=-1)  # A backward pass.
+_in_block_hook = contextvars.ContextVar("in_block_hook", default=False)
 
 
 class Drawn:
@@ -56,22 +56,32 @@ def unpatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         _unpatched.reset(token)
 
 
+def in_block_hook(hook: Callable[..., Any], /, *args: Any) -> Any:
+    """Calls a tensor's hook that was registered inside a block."""
+    token = _in_block_hook.set(True)
+    try:
+        return hook(*args)
+    finally:
+        _in_block_hook.reset(token)
+
+
 def is_redraw(block: Drawn, passed: torch.Generator | None) -> bool:
-    """In a backward pass. It warns of a draw that seems to be one, but cannot be repeated."""
+    """In a backward pass. It raises for a draw that may be one, but cannot be repeated."""
     generator, notes = passed or torch.default_generator, _notes()
     own, state = notes.get(Drawn), fingerprint(generator)
-    if _unpatched.get() == checkpoints.backward_pass() or (
-        own is None and checkpoints.recomputation()
-    ):
+    is_checkpoint = checkpoints.recomputation() is not None
+    if _unpatched.get() == checkpoints.backward_pass() or (own is None and is_checkpoint):
         return False  # A checkpoint whose first run drew nothing under a block.
     if state in block.states or (own and state in own.states) or id(generator) in notes:
         return True
     if passed is None:
         check_default(block)
-        if own and own.states and checkpoints.seems_recomputed():
-            _warn(
+        if is_checkpoint:  # It gets its forward pass's keys, whatever the generator's state.
+            return True
+        if own and own.states and checkpoints.runs_forward_again():
+            _refuse(
                 "torch's CPU generator, from which it takes its keys, has not been put back",
-                "save and restore that generator (preserve_rng_state=True)",
+                "save and restore that generator",
             )
         return False
     # Noise that is named by a seed, as a Brownian path's is, may have been cached in forward.
@@ -80,21 +90,29 @@ def is_redraw(block: Drawn, passed: torch.Generator | None) -> bool:
 
 
 def check_default(block: Drawn) -> None:
-    """In a backward pass, before a draw that is given no generator."""
-    own = _notes().get(Drawn)
+    """In a backward pass, before a draw that is given no generator.
+
+    A block's generator leaves no sign in torch's state, so its redraws look like new noise.
+    """
+    notes = _notes()
+    own, is_blocks_code = notes.get(Drawn), bool(notes) or _in_block_hook.get()
+    may_redraw = block.from_block and not checkpoints.recomputation()
     if (own and own.from_block) or (
-        block.from_block and not checkpoints.recomputation() and checkpoints.seems_recomputed()
+        may_redraw and (is_blocks_code or checkpoints.runs_forward_again())
     ):
-        _warn("the block's generator has moved on", "use fastnoise.patch() with no generator")
+        _refuse(
+            "the block's generator has moved on",
+            "use fastnoise.patch() with no generator, or give new noise a generator of its own",
+        )
 
 
 def check_own() -> None:
     """In a backward pass, before one of fastnoise's functions draws from the block's generator."""
-    if not _notes() and not checkpoints.recomputation() and checkpoints.seems_recomputed():
-        warn(
-            "this backward pass seems to draw again what forward drew with the default key, but"
-            " inside fastnoise.patch(generator), so the gradients may be wrong; call backward"
-            " outside that block"
+    if not _notes() and not checkpoints.recomputation() and checkpoints.runs_forward_again():
+        raise RuntimeError(
+            "this backward pass draws again what forward drew with the default key, but inside"
+            " fastnoise.patch(generator), so the gradients would be wrong; call backward outside"
+            " that block"
         )
 
 
@@ -103,8 +121,8 @@ def _notes() -> dict[Any, Any]:
     return checkpoints.notes(found.owner if found else checkpoints.current_node())
 
 
-def _warn(cause: str, way_out: str) -> None:
-    warn(
-        "this backward pass seems to draw again what forward drew under fastnoise.patch, but"
-        f" {cause}, so the gradients may be wrong; {way_out}"
+def _refuse(cause: str, way_out: str) -> NoReturn:
+    raise RuntimeError(
+        "this backward pass may be drawing again what forward drew under fastnoise.patch, but"
+        f" {cause}, so the gradients could be wrong; {way_out}"
     )

@@ -15,15 +15,12 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
 
 from .names import TESTED, Missing, needs, private
-from .stack import frames, is_ours
+from .stack import frames
 
 T = TypeVar("T")
 _BACKWARD = torch.autograd.backward.__code__
 _HOOKS = "torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_is_fwd_grad_enabled"
 _KEEPS_GRAPH = "torch._C._autograd:_get_current_graph_task_keep_graph"
-# Code that runs a forward pass again turns autograd back on, or restores torch's generator.
-_REWINDS = frozenset(("fork_rng", "set_rng_state", "manual_seed"))
-_SIGNS = _REWINDS | {"enable_grad", "set_grad_enabled"}
 
 # The number of the backward pass that is running on this thread, or -1.
 backward_pass = private("torch._C:_current_graph_task_id", "Generators")
@@ -78,19 +75,20 @@ def place() -> tuple[int, int] | None:
 
 
 @needs("draws in a backward pass", _KEEPS_GRAPH)
-def seems_recomputed() -> bool:
-    """In a backward pass: whether this looks like a reversible layer, say, and not like a hook."""
+def runs_forward_again() -> bool:
+    """In a backward pass: whether code has turned autograd back on, as a reversible layer does."""
     # A parameter's hook may step an optimizer, whose code turns autograd on for its closure.
-    signs = _REWINDS if type(current_node()).__name__ == "AccumulateGrad" else _SIGNS
+    if not torch.is_grad_enabled() or type(current_node()).__name__ == "AccumulateGrad":
+        return False
+    # create_graph=True turns it on for hooks too, and then keeps the graph.
+    is_certain = not torch._C._autograd._get_current_graph_task_keep_graph()
     for frame in frames():
         if (code := frame.f_code) is replayed.__code__:
             return False
         if code.co_name == "_engine_run_backward":
             break
-        if not (is_ours(frame) or signs.isdisjoint(code.co_names)):
-            return True
-    # create_graph=True turns autograd on too.
-    return torch.is_grad_enabled() and not torch._C._autograd._get_current_graph_task_keep_graph()
+        is_certain |= code.co_name == "backward"
+    return is_certain
 
 
 def may_be_inside() -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch.fx import traceback
 from torch.utils import checkpoint
 
+from . import caches
 from .names import missing, private
 from .tracing import exporting, recording
 
@@ -18,10 +19,7 @@ _ALL = _EFFECT, _FUNCTIONAL, *_SELECTIVE, "torch.library:Library._register_effec
 _SETTINGS = (
     "torch._functorch.config:activation_memory_budget",
     "torch._inductor.config:custom_should_partition_ops",
-    "torch._inductor.config:unsafe_marked_cacheable_functions",
 )
-# Part of the key of each graph on disk. Change it whenever a draw is traced differently.
-_CACHE_KEY = {"torch.ops.higher_order.with_effects": "fastnoise 3"}
 
 _stateful: list[Any] = []  # The operators that `run_once` has been told of.
 _twins: dict[Any, Any] = {}
@@ -69,11 +67,7 @@ def configure_compiler() -> None:
     left_out = config.custom_should_partition_ops
     if names := [each.name() for each in _stateful if each.name() not in left_out]:
         config.custom_should_partition_ops = [*left_out, *names]
-    # The caches refuse a graph with effects, although its key names the operator that has them.
-    if not _CACHE_KEY.items() <= config.unsafe_marked_cacheable_functions.items():
-        config.unsafe_marked_cacheable_functions = (
-            config.unsafe_marked_cacheable_functions | _CACHE_KEY
-        )
+    caches.allow_our_effects()
 
 
 def _trace(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:

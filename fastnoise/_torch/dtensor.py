@@ -3,9 +3,11 @@
 import sys
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from .names import needs, private
+from .tracing import traced
 
 _FEATURE = "draws into a DTensor"
 _STRIDED = "torch.distributed.tensor.placement_types:_StridedShard"
@@ -32,6 +34,16 @@ def shard(tensor: Any) -> Tensor:
     return found
 
 
+_BROADCAST = "torch.distributed._functional_collectives:broadcast"
+
+
+@needs(_FEATURE, _BROADCAST, _PENDING)
+def broadcast_in_graph(tensor: Tensor, sender: int, group: Any) -> Tensor:
+    sent = private(_BROADCAST, _FEATURE)(tensor, dist.get_group_rank(group, sender), group)
+    found: Tensor = sent.trigger_wait() if isinstance(sent, private(_PENDING, "")) else sent
+    return found
+
+
 _RANDOM = "torch.distributed.tensor._random"
 
 
@@ -39,12 +51,13 @@ _RANDOM = "torch.distributed.tensor._random"
 def share_gpu_state(tensor: Any) -> None:
     """As torch does at its first draw on a DTensor: gives every GPU the state of the first rank's.
 
-    A program turns that off by calling torch.distributed.tensor._random.manual_seed first.
+    A program turns that off by calling torch.distributed.tensor._random.manual_seed first, or by
+    compiling that draw.
     """
     module: Any = sys.modules[_RANDOM]
     mesh = tensor.device_mesh
     if not module._rng_tracker and mesh.device_type != "cpu" and mesh.get_coordinate() is not None:
-        module._rng_tracker = module.OffsetBasedRNGTracker(mesh)
+        module._rng_tracker = module.OffsetBasedRNGTracker(mesh, not traced())
 
 
 @needs(_FEATURE, "torch.distributed.tensor:DTensor._op_dispatcher._random_ops")

@@ -88,3 +88,11 @@ def over(buffer: Any) -> Tensor:
     """An ordinary int64 tensor over a buffer, whatever modes are on."""
     with torch._C._InferenceMode(False), torch._C.DisableTorchFunction():
         return torch.frombuffer(buffer, dtype=torch.int64)
+
+
+def under_context_parallel() -> bool:
+    """Whether torch's attention on DTensors passes keys and values round the ranks."""
+    module = sys.modules.get("torch.distributed.tensor")
+    handlers = getattr(getattr(module, "DTensor", None), "_op_dispatcher", None)
+    flash = torch.ops.aten._scaled_dot_product_flash_attention.default
+    return flash in getattr(handlers, "_custom_op_handlers", ())

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributions.utils import broadcast_all
 
+from .._backends.capture import lasting, outside_capture
+from .._engine import library
 from .._engine.fill import fill
 from .._keys.generator import Generator
 from .._keys.source import Generators
@@ -16,7 +18,8 @@ from .._operations.arguments import Device
 from .._operations.normal import SAMPLE
 from .._torch.devices import capturing
 from .._torch.distributions import Size, blank, full_shape, start
-from .._torch.tracing import eager, jit_tracing, transformed
+from .._torch.tensors import in_memory
+from .._torch.tracing import eager, unwatched
 from . import _sampling
 
 _NO_SHAPE = torch.Size()
@@ -33,18 +36,33 @@ class _OnFirstRead:
         if normal is None:
             return self
         number, like = normal._numbers[self.index], normal._like
-        if is_dynamo_compiling():
-            tensor, keep = _full(number, like), normal._born_compiled
+        if not is_dynamo_compiling():
+            tensor = _lasting(number, like)
+        elif normal._born_compiled:
+            tensor = _full(number, like)
         else:
-            inferring = torch.is_inference_mode_enabled()  # Autograd may need the tensor later.
-            tensor = (torch.inference_mode(False)(_full) if inferring else _full)(number, like)
-            # What a trace or a capture makes is of no use outside it.
-            keep = type(tensor) is type(like) and not (
-                jit_tracing() or transformed() or capturing(like.device)
-            )
-        if keep:
-            setattr(normal, self.name, tensor)
+            tensor = _outside_cuda_graphs(_full(number, like))
+        setattr(normal, self.name, tensor)
         return tensor
+
+
+def _lasting(number: float, like: Tensor) -> Tensor:
+    """An ordinary tensor, whatever trace, transform, capture or inference mode is reading it."""
+    if not in_memory(like):
+        return _full(number, like)
+    if eager() and not torch.is_inference_mode_enabled() and not capturing(like.device):
+        return _full(number, like)
+    with torch.inference_mode(False), unwatched(), outside_capture(like.device):
+        return lasting((), like.dtype, like.device).copy_(_full(number, like))
+
+
+# Inductor's CUDA graphs write over their results at the next replay, and a parameter must last.
+_outside_cuda_graphs = library.define(
+    "lasting(Tensor tensor) -> Tensor",
+    lambda x: x.clone(),
+    lambda x: torch.empty_like(x),
+    twin=False,
+)
 
 
 class Normal(_sampling.Stored, torch.distributions.Normal):

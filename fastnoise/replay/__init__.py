@@ -138,9 +138,8 @@ class Generator:
 
     def _take(self, blocks: int, count: int) -> tuple[int, int]:
         """Reserves Philox blocks for `count` values, and returns the seed and the first of them."""
-        if self._home != (home := copies.home()):
-            copies.warn_inherited("a Generator made in the worker")
-            self._home = home
+        if self._home != copies.home():
+            copies.refuse_inherited("a Generator made in the worker")
         if tape.running or backward_pass() != -1:
             taken = tape.taped(f"{blocks} replayed blocks", lambda: self._advance(blocks), [self])
         else:

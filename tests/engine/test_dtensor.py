@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn import functional
 
 import fastnoise
 import simulated_gpu
@@ -32,6 +33,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from fastnoise._engine import dtensor
 from fastnoise._engine.plan import Window
+from fastnoise._operations import attention
 
 RANKS = 4
 TIMEOUT = datetime.timedelta(seconds=120)
@@ -405,6 +407,85 @@ def test_a_shard_takes_few_jobs(world):
     assert len(windows((3999, 3), strided(0, 1000), R)) <= 2
     assert len(windows((3, 4001), strided(1, 2), Shard(1))) == 1
     assert [window.strides for window in windows((9, 3), Shard(0), R)] == [None]
+
+
+def torchs_draws(x):
+    drawn = [torch.randn_like(x), functional.dropout(x, 0.3), x.detach().clone().exponential_()]
+    x = x.detach()
+    drawn += torch.bernoulli(x / 4), torch.normal(x, x), torch.poisson(x), torch.randint_like(x, 9)
+    return [*drawn, torch._standard_gamma(x), x.multinomial(2), x.multinomial(9, True)]
+
+
+def own_draws(x):
+    g = {"seed": 3, "offset": 1}
+    drawn = [fastnoise.dropout(x, 0.3), fastnoise.gamma(x), fastnoise.Normal(x, 2.0).rsample()]
+    x = x.detach()
+    drawn += fastnoise.add_normal_([x.clone(), x.double()], x, **g)
+    drawn += fastnoise.rand_like(x), fastnoise.dirichlet(x), fastnoise.multinomial(x, 2)
+    return [*drawn, fastnoise.add_stochastic_(x.bfloat16(), x, alpha=0.001)]
+
+
+@pytest.mark.parametrize("name", ["torchs_draws", "own_draws"])
+@on_ranks
+def test_compiled_shards_equal_the_whole(world, name):
+    def results(function, x):
+        drawn = function(x.requires_grad_())
+        total = sum(each.sum() for each in drawn if each.requires_grad)
+        return [*(each.detach() for each in drawn), *torch.autograd.grad(total, x)]
+
+    torch.compiler.reset()
+    if name == "torchs_draws":
+        fastnoise.install(strict=True)
+    try:
+        compiled = torch.compile(globals()[name], backend="aot_eager", fullgraph=True)
+        with seeded_like(0):
+            *want, gradient = results(globals()[name], ramp(5, 7))
+        with seeded_like(world):
+            *got, part = results(compiled, spread(ramp(5, 7), grid(), Shard(0), Shard(1)))
+    finally:
+        fastnoise.uninstall()
+    for sharded, whole in zip(got, want, strict=True):
+        same(sharded, whole)
+    torch.testing.assert_close(part.full_tensor(), gradient)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@on_ranks
+def test_attention_on_shards_has_the_mask_of_the_whole(world, is_compiled):
+    def results(attend, *inputs):
+        leaves = [each.requires_grad_() for each in inputs[:3]]
+        with seeded_like(0):
+            out = attend(*inputs, 0.3, enable_gqa=True)
+        return out.detach(), *torch.autograd.grad(out.square().sum(), leaves)
+
+    shapes = (2, 4, 5, 8), (2, 2, 6, 8), (2, 2, 6, 8), (2, 1, 5, 6)
+    inputs = [fastnoise.randn(shape, seed=seed) for seed, shape in enumerate(shapes)]
+    attend = fastnoise.scaled_dot_product_attention
+    want = results(attend, *map(torch.clone, inputs))
+    torch.compiler.reset()
+    attend = torch.compile(attend, backend="aot_eager", fullgraph=True) if is_compiled else attend
+    with (
+        mock.patch.object(attention, "SMALL", 0),
+        mock.patch.object(attention.plain, "attend", None),
+    ):
+        for placements in [(Shard(0), Shard(1)), (Shard(1), Shard(2))][: 2 - is_compiled]:
+            parts = [spread(each, grid(), *placements) for each in inputs[:3]]
+            got = results(attend, *parts, spread(inputs[3], grid(), R, R))
+            torch.testing.assert_close([each.full_tensor() for each in got], want)
+
+
+@on_ranks
+def test_own_attention_refuses_context_parallel(world):
+    from torch.distributed.tensor.experimental import context_parallel
+
+    x, g = torch.ones(1, 2, 8, 4), fastnoise.Generator(0)
+    with (
+        context_parallel(line(), buffers=[x], buffer_seq_dims=[2]),
+        pytest.raises(RuntimeError, match="other ranks' keys"),
+    ):
+        fastnoise.scaled_dot_product_attention(x, x, x, dropout_p=0.5, generator=g)
+    assert g.offset == 0
+    fastnoise.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
 
 
 @on_ranks

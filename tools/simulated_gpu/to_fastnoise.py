@@ -80,7 +80,9 @@ def _load_cpu_kernel(backends: Any, device: torch.device, variant: Any) -> Any:
             _require(((x >= 0) & rule(x)).all(), f"fastnoise: a bad parameter of {traits.name}")
 
     def run(job: Any, *key: int) -> None:
-        if rules and (traits.attempts or job.constants[1]):  # Bernoulli checks only if it is asked.
+        # Constant 1 asks Bernoulli to check, and asks binomial not to.
+        is_lenient = traits.name == "binomial" and job.constants[1]
+        if rules and (traits.attempts or job.constants[1]) and not is_lenient:
             check(job)
         backends.cpu.load()(job, *key)
 

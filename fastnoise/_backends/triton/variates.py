@@ -201,18 +201,27 @@ def search_poisson(words, a, rate, c, mask):
 @triton.jit
 def check_trials(n, p, c, mask):
     tl.device_assert(
-        _is_parameter(n) & (n == tl.floor(n)) & (p >= 0) & (p <= 1) | ~mask,
+        _is_parameter(n) & (n == tl.floor(n)) & (p >= 0) & (p <= 1) | (c[1] != 0) | ~mask,
         "fastnoise: binomial needs a whole count that is not negative, and 0 <= prob <= 1",
     )
 
 
 @triton.jit
-def binomial(blocks, n, p, table, c):
+def _as_in_torch(n, p):
+    """See Law in csrc/ops/counts.h."""
+    is_none = (n <= 0) | (p <= 0)
+    return tl.where(is_none, 0.0, tl.floor(n)), tl.where(is_none, 0.0, tl.where(p > 1, 1.0, p))
+
+
+@triton.jit
+def binomial(blocks, count, prob, table, c):
+    n, p = _as_in_torch(count, prob)
     return _counts(blocks[0], n, p, c, True)
 
 
 @triton.jit
-def search_binomial(words, n, p, c, mask):
+def search_binomial(words, count, prob, c, mask):
+    n, p = _as_in_torch(count, prob)
     return _search(words, n, p, c, mask, True)
 
 

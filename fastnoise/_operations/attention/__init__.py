@@ -4,6 +4,7 @@ plain.py defines it. chunks.py and flash.py compute it in memory that is linear 
 operator.py joins those two to autograd and to torch's compilers.
 """
 
+import inspect
 import math
 from typing import Any, SupportsIndex
 
@@ -17,7 +18,7 @@ from ..._engine.route import route
 from ..._errors import RefusedTypeError, RefusedValueError
 from ..._keys.source import Generators, Source, source
 from ..._torch import tracing
-from ..._torch.tensors import has_tangent
+from ..._torch.tensors import has_tangent, is_dtensor, is_tracked, under_context_parallel
 from ..arguments import Seed
 from ..dropout import dropout
 from . import operator, plain
@@ -65,6 +66,11 @@ def scaled_dot_product_attention(
         attn_mask is None or isinstance(attn_mask, Tensor)
     ):
         raise RefusedTypeError("query, key, value and attn_mask must be tensors")
+    if under_context_parallel() and (is_dtensor(query) or _is_attention_wrapped()):
+        raise RuntimeError(
+            "under context_parallel, fastnoise's attention would not see the other ranks' keys;"
+            " call torch.nn.functional.scaled_dot_product_attention"
+        )
     inputs = Inputs(*(_autocast(each) for each in (query, key, value, attn_mask)))
     scale = None if scale is None else _checks.number("scale", scale)
 
@@ -72,6 +78,11 @@ def scaled_dot_product_attention(
         return dropout(weights, p, generator=generator, seed=seed, offset=offset)
 
     return attend(inputs, Options(p, bool(is_causal), scale), enable_gqa, keys, drop)
+
+
+def _is_attention_wrapped() -> bool:
+    """context_parallel replaces torch's function with one that makes DTensors of its arguments."""
+    return not inspect.isbuiltin(functional.scaled_dot_product_attention)
 
 
 def _autocast(tensor: Tensor | None) -> Any:
@@ -96,8 +107,9 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
         return plain.attend(inputs, options, groups, drop)
 
     key_batch = (*batch[:-1], batch[-1] // groups) if batch else ()
+    is_sharded = is_dtensor(query) and _suits_shards(inputs, key_batch)
     if (
-        _needs_plain(inputs, math.prod(batch))
+        _needs_plain(inputs, math.prod(batch), is_sharded)
         or not tensors.broadcasts(
             value.shape[:-2], key_batch
         )  # Several values share each probability.
@@ -107,23 +119,55 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
     # As torch's kernels lay it out, on which a program's views may depend.
     like_query = query.dtype.itemsize == 2 and inputs.mask is None and query.is_contiguous()
     heads_last = query.is_cuda and len(batch) == 2 and query.dtype.itemsize < 8 and not like_query
-    four = _in_four_dimensions(inputs, batch, key_batch)
-    call = (
-        four,
-        options._replace(heads_last=heads_last),
-        keys,
-        (*batch, query.shape[-2], inputs.key.shape[-2]),
+    options = options._replace(heads_last=heads_last)
+    scores = (*batch, query.shape[-2], inputs.key.shape[-2])
+    if is_sharded:
+        return operator.on_shards(inputs, options, keys, scores)
+    four = _in_four_dimensions(_safe_to_keep(inputs), batch, key_batch)
+    out = route(
+        four.tensors(), operator.eager, plainly, operator.traced, four, options, keys, scores
     )
-    out = route(four.tensors(), operator.eager, plainly, operator.traced, *call)
     return out if len(batch) == 2 else out.reshape(*batch, query.shape[-2], value.shape[-1])
 
 
-def _needs_plain(inputs: Inputs, heads: int) -> bool:
+def _suits_shards(inputs: Inputs, key_batch: tuple[int, ...]) -> bool:
+    from . import sharded  # torch.distributed is slow to import.
+
+    return sharded.suits(inputs) and inputs.key.shape[:2] == key_batch
+
+
+def _safe_to_keep(inputs: Inputs) -> Inputs:
+    """Copies those that backward needs, where torch's attention would keep only copies of them.
+
+    There a program may change them before backward, or have made them in inference mode.
+    """
+    query, key, value, mask = inputs
+    if tracing.traced() or not any(map(is_tracked, inputs.tensors())):
+        return inputs
+    is_fused = query.is_cuda and query.dtype != torch.float64
+    if mask is not None and not (
+        is_fused and mask.is_floating_point() and mask.shape[-1:].numel() % 8 == 0
+    ):
+        mask = _compact_copy(mask)
+    if not is_fused:
+        query, key, value = _compact_copy(query), _compact_copy(key), _compact_copy(value)
+    return Inputs(query, key, value, mask)
+
+
+def _compact_copy(tensor: Tensor) -> Tensor:
+    """What is only repeated is not copied."""
+    if is_tracked(tensor):  # Each repeat has a gradient of its own.
+        return tensor.clone()
+    distinct = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    return distinct.clone().expand(tensor.shape)
+
+
+def _needs_plain(inputs: Inputs, heads: int, is_sharded: bool) -> bool:
     query, key, _, _ = inputs
     if tracing.transformed() or query.is_meta:
         return True
     for each in inputs.tensors():
-        if each.numel() == 0 or has_tangent(each) or not operator.takes(each):
+        if each.numel() == 0 or has_tangent(each) or not (is_sharded or operator.takes(each)):
             return True
     return query.is_cpu and is_small(heads * query.shape[-2] * key.shape[-2])
 

@@ -5,7 +5,7 @@ Tensors have four dimensions. In a graph each direction is one operator, which i
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,13 +18,13 @@ from ..._engine import traced as traced_draws
 from ..._engine.multiply import again
 from ..._engine.operation import Request
 from ..._errors import RefusedValueError
-from ..._keys.source import Key, Source
+from ..._keys.source import Key, Source, on_device
 from ..._keys.tables import key_table
 from ..._torch import tracing
 from ..._torch.tensors import has_tangent, in_memory, is_stand_in, is_tracked, is_virtual
 from ..._trace import record
 from ..dropout import DROPOUT
-from . import chunks, flash, plain
+from . import chunks, flash, flops, plain
 from .plain import Inputs, Options
 
 
@@ -52,15 +52,42 @@ def eager(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...
     return _forward(inputs, options, key)[0]
 
 
+def on_shards(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...]) -> Tensor:
+    """The same for DTensors that `sharded.suits`, eager or traced."""
+    from ..._engine import dtensor
+    from . import sharded
+
+    if tracing.traced():
+        table = _traced_key(inputs, options, keys, scores)
+    else:
+        device = inputs.query.device
+        key = dtensor.take(keys, _positions(inputs, keys), [device], [inputs.query])
+        if record.tracers:
+            record.draw(DROPOUT.title, scores, (options.p,), key, device)
+        table = cast(
+            Tensor, on_device(key if isinstance(key, Tensor) else key_table([key]), device)
+        )
+        table = table if keys.by_row else table.view(3)
+    options = options._replace(starts_block=_starts_block(keys))
+    return sharded.attend(  # type: ignore[no-any-return]
+        inputs, table, lambda local, rows: _operator(*local, rows, *options)[0]
+    )
+
+
 def traced(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...]) -> Tensor:
+    key = _traced_key(inputs, options, keys, scores)
+    options = options._replace(starts_block=_starts_block(keys))
+    return _operator(*inputs, key, *options)[0]  # type: ignore[no-any-return]
+
+
+def _traced_key(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...]) -> Tensor:
     request = Request(DROPOUT, (options.p,), (None,))
     if not is_dynamo_compiling():
         traced_draws.check_now([], request, keys)
-    key = traced_draws.take_key(keys, _positions(inputs, keys), inputs.query.device, None)
+    key = traced_draws.take_key(keys, _positions(inputs, keys), [inputs.query], None)
     if record.tracers:
         notes.traced(DROPOUT.title, scores, request, keys, key)
-    options = options._replace(starts_block=_starts_block(keys))
-    return _operator(*inputs, key, *options)[0]  # type: ignore[no-any-return]
+    return key
 
 
 def _positions(inputs: Inputs, keys: Source) -> int:
@@ -176,7 +203,7 @@ def _differentiable_backward(
 
 
 def _unpacked(given: Sequence[Any]) -> tuple[Inputs, Options, Tensor]:
-    return Inputs(*given[:4]), Options(*given[5:10]), given[4]
+    return Inputs(*given[:4]), Options(*given[5:10]), given[4].contiguous()
 
 
 def _run(*given: Any) -> tuple[Tensor, Tensor]:
@@ -186,13 +213,13 @@ def _run(*given: Any) -> tuple[Tensor, Tensor]:
     for each in inputs.tensors():
         tensors.check_memory(each)
     with torch.no_grad():
-        return _forward(inputs, options, key.contiguous())
+        return _forward(inputs, options, key)
 
 
 @torch.no_grad()
 def _run_backward(*given: Any) -> tuple[Tensor, ...]:
     inputs, options, key = _unpacked(given)
-    return _backward(inputs, options, key.contiguous(), given[10:12], *given[12:])
+    return _backward(inputs, options, key, given[10:12], *given[12:])
 
 
 def _with_autograd(*given: Any) -> Any:
@@ -221,3 +248,4 @@ _backward_operator = library.define(
     _run_backward,
     lambda *given: _gradients(*_unpacked(given)[:2], given[13]),
 )
+flops.register()

@@ -1,0 +1,74 @@
+"""What torch's caches of compiled graphs are told about fastnoise.
+
+Both functions are for the time when Dynamo traces a draw, and last until that graph is compiled.
+The setting that they change is part of the graph's key on disk.
+"""
+
+import contextlib
+import sys
+from typing import Any
+from unittest import mock
+
+from .. import __version__
+from .names import TESTED, missing, private
+
+_EFFECTS = "torch.ops.higher_order.with_effects"
+_SETTING = "unsafe_marked_cacheable_functions"
+_STATE = "torch._dynamo.symbolic_convert:tls"
+_NEEDED = f"torch._inductor.config:{_SETTING}", "torch._dynamo:callback_handler.end_callbacks"
+
+_marked: set[str] = set()  # For the graph that is being compiled. Dynamo takes one at a time.
+_undo = contextlib.ExitStack()
+
+
+def add_version() -> None:
+    """Another release may trace the same operator in another way."""
+    _mark("fastnoise")
+
+
+def allow_our_effects() -> None:
+    """The caches refuse every graph with an effect. They may keep one whose effects are all ours.
+
+    Another library's operator may have changed its gradient, which the graph's key would not show.
+    """
+    if not (TESTED and _mark(_EFFECTS)):
+        return
+    from torch._higher_order_ops import effects
+    from torch._inductor import config
+
+    handle = effects.handle_effects
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if not any(getattr(each, "namespace", None) == "fastnoise" for each in args):
+            marks = getattr(config, _SETTING)
+            setattr(config, _SETTING, {name: marks[name] for name in marks if name != _EFFECTS})
+        return handle(*args, **kwargs)
+
+    _undo.enter_context(mock.patch.object(effects, "handle_effects", watched))
+
+
+def _mark(name: str) -> bool:
+    """False if it is marked already, or if Dynamo is not tracing."""
+    if name in _marked or not _is_dynamo_tracing():
+        return False
+    from torch._dynamo.callback import callback_handler
+    from torch._inductor import config
+
+    if _unmark not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(_unmark)
+    _marked.add(name)
+    _undo.enter_context(config.patch({_SETTING: getattr(config, _SETTING) | {name: __version__}}))
+    return True
+
+
+def _unmark(*_: object) -> None:
+    _marked.clear()
+    _undo.close()
+
+
+def _is_dynamo_tracing() -> bool:
+    """Once it has handed its graph on, that graph's key has been computed."""
+    if "torch._dynamo" not in sys.modules or missing("", _STATE, *_NEEDED):  # It is slow to import.
+        return False
+    translator = getattr(private(_STATE, ""), "current_tx", None)
+    return translator is not None and not translator.output.should_exit

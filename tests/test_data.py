@@ -6,7 +6,6 @@ import itertools
 import multiprocessing
 import pickle
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -469,17 +468,17 @@ class Noisy:
         return 6
 
     def __getitem__(self, index):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            self.own = self.own or self.root.child("made here")
-            item = {
-                "child": fastnoise.randn(3, generator=self.root.child(self.epoch, index)),
-                "own": fastnoise.randn(3, generator=self.own),
-                "default": fastnoise.randn(2**15, dtype=torch.float64)[-3:],
-            }
-            assert not caught
+        self.own = self.own or self.root.child("made here")
+        item = {
+            "child": fastnoise.randn(3, generator=self.root.child(self.epoch, index)),
+            "own": fastnoise.randn(3, generator=self.own),
+            "default": fastnoise.randn(2**15, dtype=torch.float64)[-3:],
+        }
+        try:
             fastnoise.randn(3, generator=self.root)
-        return {**item, "warnings": [str(warning.message) for warning in caught]}
+        except RuntimeError as error:
+            item["error"] = str(error)
+        return item
 
 
 def distinct(items, name):
@@ -493,11 +492,10 @@ def test_noise_in_workers(method):
     alone = list(DataLoader(Noisy(), batch_size=None))
     options = {"num_workers": 2, "multiprocessing_context": method, "timeout": 120}
     items = list(DataLoader(Noisy(), batch_size=None, **options))
-    for index, (item, expected) in enumerate(zip(items, alone, strict=True)):
+    for item, expected in zip(items, alone, strict=True):
         assert torch.equal(item["child"], expected["child"])
-        assert not expected["warnings"]
-        assert len(item["warnings"]) == (index < 2)  # Once in each worker.
-    assert "generator.child(epoch, index)" in items[0]["warnings"][0]
+        assert "error" not in expected
+        assert "generator.child(epoch, index)" in item["error"]
     assert distinct(items, "child")
     assert distinct(items, "default")
 

@@ -5,6 +5,7 @@ or the global seed.
 """
 
 import contextlib
+import sys
 from typing import Any
 
 import torch
@@ -58,4 +59,5 @@ def watch_low_rank(undo: contextlib.ExitStack) -> None:
 
     if lacking := missing("install", _LOW_RANK):
         lacking()
-    replace(undo, torch._lowrank, "get_approximate_basis", watched)
+    module, name = _LOW_RANK.split(":")
+    replace(undo, sys.modules[module], name, watched)

@@ -35,7 +35,7 @@ def result_of_normal(mean: Any, std: Any, out: Tensor | None) -> Tensor:
     if isinstance(std, Tensor):
         if std.shape != shape:
             shape = torch.broadcast_shapes(shape, std.shape)
-    elif out is not None and out.numel():  # With a number for std, torch broadcasts to `out`.
+    elif out is not None:  # With a number for std, torch broadcasts to `out`.
         shape = torch.broadcast_shapes(shape, out.shape)
     if out is not None:
         return resized(out, shape, warns=True)

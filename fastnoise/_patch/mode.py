@@ -33,9 +33,7 @@ class Mode(TorchFunctionMode):
         self.watcher = watcher or self  # Stands in for the block in backward, and outlives it.
         self.backward_pass: int | None = None  # The one in which the block was entered.
         self.outside: set[int] = set()  # Owners round the block, which will enter it again.
-        self.seeding: object = (
-            None  # torch's last seeding before the block, if a later one is an error.
-        )
+        self.seeding: object = None  # torch's last before the block, if a later one is an error.
         self.default: Generator | None = None  # Of fastnoise's own draws.
         self.forked = self.closed = False
         self.results: carry.Results | None = None
@@ -134,10 +132,8 @@ class Mode(TorchFunctionMode):
             elif is_key and self.forked:
                 self._check_seeding()
         elif func is Tensor.register_hook:
-            args = (
-                args[0],
-                carry.under(self.watcher, functools.partial(redraws.in_block_hook, args[1])),
-            )
+            hook = functools.partial(redraws.in_block_hook, args[1])
+            args = args[0], carry.under(self.watcher, hook)
         elif not any(isinstance(m, Mode) and m.drawn is self.drawn for m in _modes()):
             return carry.through_backward(self.watcher, func, types, args, kwargs)
         return func(*args, **kwargs)

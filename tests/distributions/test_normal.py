@@ -1,5 +1,6 @@
 """What is particular to Normal: parameters that are numbers, and the edges of its gradient."""
 
+import functools
 import itertools
 import math
 import pickle
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch import distributions as td
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -289,6 +291,33 @@ def test_first_read_during_capture():
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         d.mean + d.stddev
     assert torch.equal(draw(d), window(1000, 3.0, 2.0, device="cuda"))
+
+
+@pytest.mark.parametrize("way", ["eager", "inductor", "vmap", "grad", "make_fx"])
+def test_a_parameter_that_is_first_read_in_a_trace_is_the_parameter(way):
+    d = Normal(0.0, 1.0)
+
+    def keep(x):
+        held.append(d.loc)
+        return (x + held[0]).sum()
+
+    held, x = [], torch.ones(2)
+    ways = {"vmap": torch.vmap, "grad": torch.func.grad, "make_fx": make_fx}
+    ways.get(way, functools.partial(torch.compile, backend=way))(keep)(x)
+    held[0].add_(100)
+    assert torch.equal(draw(d), window(1000, 100.0, 1.0))
+
+
+@pytest.mark.gpu
+def test_a_parameter_outlasts_the_cuda_graph_that_first_read_it():
+    def shift(d, x):
+        return x + d.loc
+
+    compiled, x = torch.compile(shift, mode="reduce-overhead"), torch.ones(2, device="cuda")
+    normals = [Normal(4.0, 1.0, device="cuda") for _ in range(4)]
+    for d in normals:
+        compiled(d, x)
+    assert [d.loc.item() for d in normals] == [4] * 4
 
 
 def test_stored_pickles():

@@ -123,6 +123,45 @@ def test_bad_calls_are_torchs_to_refuse_and_take_no_key(installed, device):
     assert torch.equal(torch.get_rng_state(), after_keys(0))
 
 
+@pytest.mark.usefixtures("_never_small")
+@pytest.mark.parametrize("kind", [torch.bool, torch.float32])
+def test_a_mask_may_come_from_inference_mode_or_be_edited_later(installed, device, kind):
+    def gradient(mask, edit=lambda: None):
+        seed()
+        out = attend(x := heads(device), x[:, :, :7], x[:, :, :7], mask)
+        edit()
+        return torch.autograd.grad(out.square().sum(), x)
+
+    mask = torch.ones(8, 7, device=device).tril().to(kind)
+    with torch.inference_mode():
+        inferred = mask.clone()
+    want = gradient(mask)
+    assert_same([gradient(inferred), gradient(mask, mask.zero_)], [want, want])
+
+
+def test_a_broadcast_query_does_not_hold_all_the_scores(installed, monkeypatch):
+    monkeypatch.setattr(attention, "SMALL", 8 * 8 * 8)
+    query, keys, kept = heads("cpu")[:1, :1], heads("cpu").repeat(2, 2, 1, 1), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape), lambda _: None):
+        attend(query, keys, keys, torch.zeros(8, 8).expand(4, 4, 8, 8))
+    assert kept.count((4, 4, 8, 8)) == 1  # The mask.
+
+
+@pytest.mark.usefixtures("_never_small")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_flop_counter_sees_what_it_sees_without_install(device, dtype):
+    def count():
+        with FlopCounterMode(display=False) as counter:
+            out = attend(x := heads(device, dtype), x[:, :, :4], x[:, :, :4])
+            forward = counter.get_total_flops()
+            out.sum().backward()
+        return forward, counter.get_total_flops()
+
+    want = count()
+    fastnoise.install(strict=True)
+    assert count() == want
+
+
 def test_an_exported_program_keeps_torchs_operator(installed, device):
     class Model(nn.Module):
         def forward(self, x):

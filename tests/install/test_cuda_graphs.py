@@ -163,6 +163,28 @@ def test_the_host_may_run_ahead_and_change_streams(x):
     assert_same(got, want)
 
 
+@only_match_cpu
+def test_keys_are_not_written_while_a_replay_on_another_stream_may_read_them(x):
+    graph, late, early = captured(noisy, x).graph, torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(late):
+        torch.cuda._sleep(10**8)
+        graph.replay()
+    first_is_done = late.record_event()
+    with torch.cuda.stream(early):
+        graph.replay()
+    early.synchronize()
+    assert first_is_done.query()
+
+
+@only_match_cpu
+@pytest.mark.skipif(not simulated_gpu.MODE, reason="a real GPU does not survive an assertion")
+def test_a_replay_from_cpp_does_not_repeat_the_last_one(x):
+    replay = captured(noisy, x)
+    replay()
+    with pytest.raises(RuntimeError):
+        torch._C._CUDAGraph.replay(replay.graph), torch.cuda.synchronize()
+
+
 def test_a_graph_outlives_install_and_torch_is_restored_after_it(each_rule):
     fastnoise.uninstall(), gc.collect(), fastnoise.install(match_cpu=True), fastnoise.uninstall()
     before = dict(vars(torch.cuda.CUDAGraph))

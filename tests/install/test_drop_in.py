@@ -1,5 +1,6 @@
 """install changes the values of torch's draws, and nothing else."""
 
+import itertools
 import math
 import warnings
 
@@ -185,6 +186,18 @@ def test_multinomial_goes_on_to_zero_weights(installed, device, dtype):
         assert_same(seeded(torch.multinomial, weights, 7), (torch.cat([first, zeros], 1), state))
 
 
+@pytest.mark.kernels
+def test_binomial_has_torchs_result_for_any_count_and_probability(backend, each_way):
+    counts, chances = [-2, 0, 0.5, 3.9, 70, math.nan], [-1, 0, 1, 7]
+    pairs = [*itertools.product(counts, chances), (5, math.nan), (0, math.nan), (math.inf, 0)]
+    count, prob = torch.tensor(pairs).T.contiguous()
+    # torch's CPU kernel returns a count that is not whole as it is, if the chance is 1.
+    want = torch.binomial(count, prob).floor()
+    fastnoise.install(strict=True)
+    got = torch.binomial(count.to(backend), prob.to(backend))
+    torch.testing.assert_close(got.cpu(), want, equal_nan=True, rtol=0, atol=0)
+
+
 def test_an_infinite_std_changes_no_other_element(installed, device):
     mean, std = torch.zeros(3, device=device), torch.tensor([1, math.inf, 2], device=device)
     z, state = seeded(fastnoise.randn, 3)
@@ -210,7 +223,7 @@ def test_what_draws_nothing_takes_no_key(installed):
         return torch.dropout(x, 0.0, True), torch.dropout(x, 0.5, False)
 
     assert all(each is x for each in idle(generator=generator))
-    assert torch.equal(generator.get_state(), after_keys(0))
+    assert torch.equal(generator.get_state(), torch.Generator().manual_seed(0).get_state())
     assert torch.equal(seeded(idle)[1], after_keys(0))
 
 

@@ -119,18 +119,9 @@ def test_normal_resizes_an_out_as_torch_does(mean):
 
 
 def test_warnings_point_at_the_users_line_and_name_fastnoise(installed):
-    def seed_in_a_block():
-        with fastnoise.patch(fastnoise.Generator(0)):
-            torch.manual_seed(0), torch.nn.Linear(2, 2)
-
-    for provoke in (
-        lambda: fastnoise.normal_(iter([])),
-        lambda: torch.normal(0.0, torch.ones(3), out=torch.empty(5)),
-        seed_in_a_block,
-    ):
-        with pytest.warns(Warning, match="fastnoise") as said:
-            provoke()
-        assert [each.filename for each in said] == [__file__]
+    with pytest.warns(Warning, match="fastnoise") as said:
+        torch.normal(0.0, torch.ones(3), out=torch.empty(5))
+    assert [each.filename for each in said] == [__file__]
 
 
 def test_uninstall_while_another_thread_is_inside_a_kernel():
@@ -159,13 +150,13 @@ assert results == [(9,)] * 3, results
 
 def test_a_renamed_dtensor_factory_costs_only_its_own_feature():
     program = """
-import warnings, torch, fastnoise
+import pytest, torch, fastnoise
 from fastnoise._install import sharded
 sharded.DTENSOR_FACTORY += "_renamed"
 fastnoise.install(strict=True)
-with warnings.catch_warnings(record=True) as said:
-    import torch.distributed.tensor
-assert sum("each of those draws each shard" in str(each.message) for each in said) == 1
+import torch.distributed.tensor
+with pytest.raises(RuntimeError, match="_renamed"):
+    torch.distributed.tensor.randn(3)
 torch.manual_seed(0); want = fastnoise.randn(3); torch.manual_seed(0)
 assert torch.equal(torch.randn(3), want)
 """

@@ -134,6 +134,28 @@ def dtensors(rank):
     return results
 
 
+def shards_equal_the_whole(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    def step(x):
+        out = functional.scaled_dot_product_attention(x, x, x, dropout_p=0.3)
+        return functional.dropout(out) * torch.randn_like(x) + fastnoise.rand_like(x)
+
+    mesh, whole = init_device_mesh("cuda", (2,)), fastnoise.randn(2, 2, 8, 16, seed=1).cuda()
+    backend = os.environ.get("FASTNOISE_TEST_COMPILER", "aot_eager")
+    torch.manual_seed(0)
+    want = step(whole.requires_grad_())
+    want = want, *torch.autograd.grad(want.sum(), whole)
+    for function in (step, torch.compile(step, backend=backend, fullgraph=True)):
+        torch.manual_seed(0)
+        x = DTensor.from_local(whole.detach().chunk(2, 1)[rank], mesh, [Shard(1)]).requires_grad_()
+        got = function(x).to_local()
+        got = got, torch.autograd.grad(got.sum(), x)[0].to_local()
+        torch.testing.assert_close(got, [each.chunk(2, 1)[rank] for each in want])
+    return {"different": [], "same": []}
+
+
 def on_a_rank(rank, folder, programs):
     warnings.simplefilter("ignore")
     torch.cuda.set_device(rank)
@@ -146,7 +168,9 @@ def on_a_rank(rank, folder, programs):
 
 def test_megatrons_tracker_and_dtensors(tmp_path):
     pytest.importorskip("megatron")
-    torch.multiprocessing.spawn(on_a_rank, (tmp_path, [megatron, dtensors]), nprocs=2)
+    torch.multiprocessing.spawn(
+        on_a_rank, (tmp_path, [megatron, dtensors, shards_equal_the_whole]), nprocs=2
+    )
     ranks = (torch.load(tmp_path / f"{rank}.pt", "cpu") for rank in range(2))
     for first, second in zip(*ranks, strict=True):
         assert_same(first["same"], second["same"])

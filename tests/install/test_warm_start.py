@@ -6,8 +6,11 @@ import subprocess
 import sys
 
 PROGRAM = """
-import json, torch, fastnoise
+import json, sys, torch, fastnoise
 from torch._dynamo.utils import counters
+
+if sys.argv[1:]:
+    fastnoise._torch.caches.__version__ = fastnoise._install.__version__ = "99.0"
 
 def step(x):
     return torch.nn.functional.dropout(x) * torch.rand_like(x)
@@ -31,11 +34,37 @@ print(json.dumps(found))
 """
 
 
-def test_a_second_launch_compiles_nothing(tmp_path):
-    def launch():
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-        return json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment))
+# Another library's operator, which has an effect, and a gradient that differs between launches.
+FOREIGN = """
+import sys, torch, fastnoise
 
+@torch.library.custom_op("other::copy", mutates_args=())
+def copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+copy.register_fake(torch.empty_like)
+copy.register_autograd(lambda _, grad: grad * int(sys.argv[1]))
+copy.register_effect(torch._library.effects.EffectType.ORDERED)
+gradients = []
+for step in (lambda x: copy(x) + fastnoise.rand_like(x), lambda x: copy(x) + 1):
+    torch.compile(step)(x := torch.ones((), requires_grad=True)).backward()
+    gradients.append(x.grad.item())
+print(gradients)
+"""
+
+
+def launch(folder, program, *arguments):
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder)}
+    command = [sys.executable, "-c", program, *arguments]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def test_a_second_launch_compiles_nothing_but_another_release_does(tmp_path):
     # Without install, Inductor has noise of its own.
-    assert launch() == [[True, 0], [False, 0], [True, 0]]
-    assert launch() == [[True, 1], [False, 1], [True, 1]]
+    assert launch(tmp_path, PROGRAM) == [[True, 0], [False, 0], [True, 0]]
+    assert launch(tmp_path, PROGRAM) == [[True, 1], [False, 1], [True, 1]]
+    assert launch(tmp_path, PROGRAM, "later") == [[True, 0], [False, 1], [True, 0]]
+
+
+def test_another_librarys_effects_stay_out_of_the_cache(tmp_path):
+    assert [launch(tmp_path, FOREIGN, factor) for factor in "23"] == [[2, 2], [3, 3]]

@@ -125,6 +125,9 @@ def test_what_cannot_be_captured_raises():
         fastnoise.normal_(x, generator=g)
         with pytest.raises(RuntimeError, match="before or after"):
             g.state_dict()
+        for generator in (g, Generator(1)):
+            with pytest.raises(RuntimeError, match="cannot be set during"):
+                generator.offset = 0
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side), pytest.raises(RuntimeError, match="two streams"):
             fastnoise.normal_(x, generator=g)

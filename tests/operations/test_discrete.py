@@ -1,5 +1,7 @@
 """What Bernoulli, integer and exponential draws accept and refuse. tests/backends checks values."""
 
+import contextlib
+import itertools
 import math
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import torch
 
 import fastnoise
+import simulated_gpu
 from fastnoise import Generator, bernoulli_, exponential_, randint, randint_like
 from fastnoise._checks import INTEGRAL, REAL
 from tests import targets
@@ -57,13 +60,47 @@ def test_bad_probability_tensors(each_way):
 
 
 @pytest.mark.gpu
-def test_a_gpus_probabilities_are_used_without_a_look():
-    p = torch.tensor([-1, math.nan, 2, math.inf], device="cuda")
+def test_the_host_does_not_wait_to_check_a_gpus_probabilities():
+    p = torch.tensor([0.0, 1.0], device="cuda")
     fastnoise.dropout(bernoulli_(torch.empty_like(p), p))  # A first use waits.
     with targets.no_host_sync():
         got = bernoulli_(torch.empty_like(p), p)
         fastnoise.dropout(got)
-    assert got.tolist() == [0, 0, 1, 1]
+    assert got.tolist() == [0, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+@pytest.mark.skipif(not simulated_gpu.MODE, reason="a real GPU does not survive an assertion")
+@pytest.mark.parametrize("backend", targets.KERNELS[:2], indirect=True)
+def test_a_gpu_stops_at_a_bad_probability(backend):
+    for bad, dtype in itertools.product([-1, math.nan, 2], REAL[2:]):
+        p = torch.tensor([0.5, bad], device=backend, dtype=dtype)
+        with pytest.raises(RuntimeError, match="(?i)assert"):
+            bernoulli_(torch.empty_like(p), p)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array])
+def test_a_bound_that_changes_in_place_is_read_at_each_call(kind, each_way, tmp_path, request):
+    request.addfinalizer(fastnoise.uninstall)
+    for is_traced in (False, True):
+        if is_traced:
+            fastnoise.install(trace=tmp_path)
+        high, rate, g = kind(2), kind(1.0), Generator(1)
+        for step in range(3):
+            want = randint(int(high), (50,), seed=1, offset=50 * step)
+            assert torch.equal(randint(high, (50,), generator=g), want)
+            assert torch.equal(randint_like(want, 0, high, seed=1, offset=50 * step), want)
+            want = exponential_(torch.empty(5), float(rate), seed=1)
+            with contextlib.suppress(TypeError):
+                assert torch.equal(exponential_(torch.empty(5), rate, seed=1), want)
+            high *= 10
+            rate *= 10
+
+
+def test_a_lone_low_is_not_taken_for_high():
+    refused(TypeError, "without high", lambda x, g: randint(low=5, size=(3,), generator=g))
+    refused(TypeError, "without high", lambda x, g: randint_like(x, low=5, generator=g))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -283,7 +283,7 @@ def test_iterables_that_would_mislead():
     refused(TypeError, "no fixed order", lambda x, g: normal_({x}, generator=g))
     parameters = iter([torch.ones(3)])
     add_normal_(parameters, seed=0)
-    with pytest.warns(RuntimeWarning, match="used before"):
+    with pytest.raises(ValueError, match="used before"):
         add_normal_(parameters, alpha=-1, seed=0)
 
 

@@ -1,4 +1,4 @@
-"""Noise that backward draws again is right, or a warning says that it is not."""
+"""Noise that backward draws again is right, or backward raises."""
 
 import contextlib
 import copy
@@ -135,27 +135,50 @@ def test_a_redraw_gets_its_forward_noise(name, where, device):
 
 @anywhere
 @pytest.mark.parametrize("name", sorted({*LAYERS} - {"seed", "nested", "unpacks"}))
-def test_a_redraw_from_the_blocks_generator_is_told(name, where, device):
-    with pytest.warns(RuntimeWarning, match="fastnoise.patch.. with no generator"):
+def test_a_redraw_from_the_blocks_generator_raises(name, where, device):
+    with pytest.raises(RuntimeError, match="fastnoise.patch.. with no generator"):
         step(LAYERS[name], where, device, lambda: patch(Generator(0)))
 
 
 @anywhere
-def test_so_is_one_by_fastnoises_own_functions(where, device):
+def test_so_does_one_by_fastnoises_own_functions(where, device):
     def layer(x):
         return Reversible.apply(x, lambda x: x * fastnoise.randn_like(x))
 
-    with pytest.warns(RuntimeWarning, match="fastnoise"):
+    with pytest.raises(RuntimeError, match="fastnoise"):
         step(layer, where, device, lambda: patch(Generator(0)))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_that_does_not_restore_torchs_generator_is_told(reentrant, device):
+def test_a_checkpoint_that_does_not_restore_torchs_generator_is_right(reentrant, device):
     def layer(x):
         return checkpoint(noisy, x, use_reentrant=reentrant, preserve_rng_state=False)
 
-    with pytest.warns(RuntimeWarning, match="preserve_rng_state=True"):
-        step(layer, "outside", device)
+    torch.testing.assert_close(*step(layer, "outside", device))
+
+
+@anywhere
+def test_noise_that_a_saved_tensors_hook_draws_again_is_right(where, device):
+    def layer(x):
+        state = torch.get_rng_state()
+        drawn = torch.randn_like(x)
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: 0, lambda _: noise(x, state)):
+            return x * drawn
+
+    torch.testing.assert_close(*step(layer, where, device))
+
+
+def test_a_branch_that_is_not_taken_is_no_redraw():
+    def hook(grad, again=False):
+        if again:
+            with torch.enable_grad(), torch.random.fork_rng():
+                pass
+        return fastnoise.randn_like(grad, generator=g)
+
+    x, g = torch.ones(3, requires_grad=True), Generator(0)
+    (y := x * fastnoise.randn(3, generator=g)).register_hook(hook)
+    y.sum().backward()
+    assert g.offset == 6
 
 
 @pytest.mark.parametrize("generator", [None, Generator(0)])
@@ -232,9 +255,9 @@ kinds = pytest.mark.parametrize("make", [Generator, lambda seed: replay.Generato
 
 @kinds
 @pytest.mark.parametrize("use", [draws, by_hand])
-def test_a_generator_that_has_moved_on_is_told(use, make, device):
+def test_a_generator_that_has_moved_on_raises(use, make, device):
     g = make(0)
-    with pytest.warns(RuntimeWarning, match="fastnoise.Generator, which has moved on"):
+    with pytest.raises(RuntimeError, match="fastnoise.Generator has moved on"):
         step(
             lambda x: Reversible.apply(x, lambda x: use(x, g)), "thread", device, torch.enable_grad
         )
@@ -350,8 +373,8 @@ def test_backward_inside_another_block_leaves_its_generator_alone(layer, device)
     assert g.offset == 0
 
 
-def test_our_own_redraw_inside_a_later_block_is_told():
+def test_our_own_redraw_inside_a_later_block_raises():
     x = torch.ones(4, requires_grad=True)
     y = Reversible.apply(x, lambda x: x * fastnoise.randn_like(x))
-    with patch(Generator(0)), pytest.warns(RuntimeWarning, match="outside that block"):
+    with patch(Generator(0)), pytest.raises(RuntimeError, match="outside that block"):
         y.sum().backward()

@@ -4,7 +4,6 @@ import contextlib
 import math
 import multiprocessing
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,6 +80,14 @@ def test_what_fastnoise_cannot_do_goes_to_torch(call):
     assert g.offset == 0
 
 
+@pytest.mark.parametrize("shape", [(0,), (3,), (2, 3)])
+def test_a_mean_broadcasts_to_out(shape):
+    def call():
+        return torch.normal(torch.zeros(1), 1.0, out=torch.empty(shape))
+
+    assert patch()(call)().shape == call().shape
+
+
 def test_the_end_of_the_stream_does_not():
     with patch(Generator(0, offset=2**63 - 1)), pytest.raises(RuntimeError, match="stream ends"):
         torch.randn(2)
@@ -132,21 +139,23 @@ def test_a_block_may_end_on_another_thread():
 
 
 @pytest.mark.parametrize("draw", [torch.randn, fastnoise.randn])
-def test_seeding_torch_inside_a_block_with_a_generator_is_told(draw):
+def test_seeding_torch_inside_a_block_with_a_generator_raises(draw):
     torch.manual_seed(7)
-    with patch(Generator(7)):
-        first = draw(2)
+    with patch(g := Generator(7)):
+        assert torch.equal(draw(2), z(2))
         torch.manual_seed(7)  # This leaves torch's state as it was.
-        with pytest.warns(RuntimeWarning, match="ignores the seed"):
-            second = draw(2)
-        assert torch.equal(torch.cat([first, second, draw(2)]), z(6))
+        with pytest.raises(RuntimeError, match="would ignore the seed"):
+            draw(2)
+    assert g.offset == 2
 
 
 def report(draw, results):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        draw(), draw()
-    results.put([str(each.message) for each in caught])
+    try:
+        draw()
+    except RuntimeError as error:
+        results.put(str(error))
+    else:
+        results.put("")
 
 
 def said_in_a_fork(draw):
@@ -159,18 +168,16 @@ def said_in_a_fork(draw):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_a_forked_process_is_told_once_that_it_repeats_its_siblings():
+def test_a_forked_process_does_not_repeat_its_siblings():
     g, card = Generator(0), replay.Generator(0, "T4")
 
     def by_hand():
         g.offset += 4
 
     for draw in (lambda: fastnoise.randn(2, generator=g), by_hand, lambda: card.randn(2)):
-        (message,) = said_in_a_fork(draw)
-        assert "a forked process" in message
+        assert "a forked process" in said_in_a_fork(draw)
     assert not said_in_a_fork(lambda: fastnoise.randn(2, generator=g.child(1)))
     with patch(g):
         for draw in (torch.randn, fastnoise.randn):
-            (message,) = said_in_a_fork(lambda draw=draw: draw(2))
-            assert "child" in message
+            assert "child" in said_in_a_fork(lambda draw=draw: draw(2))
         assert not said_in_a_fork(lambda: (torch.manual_seed(1), torch.randn(2)))

@@ -317,8 +317,8 @@ def test_bad_state_changes_nothing(state):
     assert g.state_dict() == before
 
 
-def test_a_worker_that_draws_from_the_parents_generator_is_warned(monkeypatch):
+def test_a_worker_that_draws_from_the_parents_generator_raises(monkeypatch):
     g = fastnoise.replay.Generator(0, "T4")
     monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", object())
-    with pytest.warns(RuntimeWarning, match="made in the worker"):
+    with pytest.raises(RuntimeError, match="made in the worker"):
         g.randn(1)

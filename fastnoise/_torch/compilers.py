@@ -70,6 +70,18 @@ def configure_compiler() -> None:
     caches.allow_our_effects()
 
 
+def forgo_cuda_graphs(operator: Any, reason: str) -> None:
+    """Inductor makes none from a graph that has the operator. Call it from the fake kernel."""
+
+    def lower(*args: Any) -> Any:
+        lowering.V.graph.disable_cudagraphs_reason = reason
+        return lowering.fallback_handler(operator, add_to_fallback_set=False)(*args)
+
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
+    if lowering:
+        lowering.lowerings[operator] = lower
+
+
 def _trace(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """What AOTAutograd does with a call of one of our operators."""
     flat = [

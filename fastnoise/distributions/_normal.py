@@ -16,6 +16,7 @@ from .._keys.generator import Generator
 from .._keys.source import Generators
 from .._operations.arguments import Device
 from .._operations.normal import SAMPLE
+from .._torch import compilers
 from .._torch.devices import capturing
 from .._torch.distributions import Size, blank, full_shape, start
 from .._torch.tensors import in_memory
@@ -56,12 +57,15 @@ def _lasting(number: float, like: Tensor) -> Tensor:
         return lasting((), like.dtype, like.device).copy_(_full(number, like))
 
 
+def _trace_lasting(tensor: Tensor) -> Tensor:
+    compilers.forgo_cuda_graphs(_outside_cuda_graphs, "it makes a fastnoise.Normal's parameter")
+    return torch.empty_like(tensor)
+
+
 # Inductor's CUDA graphs write over their results at the next replay, and a parameter must last.
+# Once it is there, the code is compiled again without this operator.
 _outside_cuda_graphs = library.define(
-    "lasting(Tensor tensor) -> Tensor",
-    lambda x: x.clone(),
-    lambda x: torch.empty_like(x),
-    twin=False,
+    "lasting(Tensor tensor) -> Tensor", torch.clone, _trace_lasting, twin=False
 )
 
 

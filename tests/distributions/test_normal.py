@@ -311,13 +311,13 @@ def test_a_parameter_that_is_first_read_in_a_trace_is_the_parameter(way):
 @pytest.mark.gpu
 def test_a_parameter_outlasts_the_cuda_graph_that_first_read_it():
     def shift(d, x):
-        return x + d.loc
+        return x + d.loc.add_(1)
 
     compiled, x = torch.compile(shift, mode="reduce-overhead"), torch.ones(2, device="cuda")
     normals = [Normal(4.0, 1.0, device="cuda") for _ in range(4)]
-    for d in normals:
+    for d in normals * 2:
         compiled(d, x)
-    assert [d.loc.item() for d in normals] == [4] * 4
+    assert [d.loc.item() for d in normals] == [6] * 4
 
 
 def test_stored_pickles():

@@ -1,7 +1,15 @@
 """Runs GPU code on a CPU, in a strict interpreter of PTX, and audits its float instructions."""
 
 from .audit import audit_amdgcn, audit_ptx
-from .errors import AccessError, LaunchError, MisalignedError, PtxError, SimError, SyncError
+from .errors import (
+    AccessError,
+    LaunchError,
+    MisalignedError,
+    PtxError,
+    RaceError,
+    SimError,
+    SyncError,
+)
 from .memory import Memory
 from .module import Kernel, Module, lasting_module, rounded
 
@@ -13,6 +21,7 @@ __all__ = [
     "MisalignedError",
     "Module",
     "PtxError",
+    "RaceError",
     "SimError",
     "SyncError",
     "audit_amdgcn",

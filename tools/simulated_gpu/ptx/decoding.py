@@ -40,7 +40,7 @@ def decode(instruction: Instruction, symbols: dict[str, int]) -> Step:
         step.guard = instruction.guard and operands.reader(instruction.guard, "pred")
     except PtxError as error:
         raise PtxError(f"{error}, in `{instruction.text}`") from None
-    step.text = instruction.text
+    step.text, step.reads, step.writes = instruction.text, operands.reads, operands.writes
     return step
 
 
@@ -71,6 +71,7 @@ def elements(operand: str) -> list[str]:
 class Operands:
     def __init__(self, instruction: Instruction, symbols: dict[str, int]):
         self.texts, self.scope, self.symbols = instruction.operands, instruction.scope, symbols
+        self.reads = self.writes = ()  # The registers for which it has made readers and writers.
 
     def expect(self, count: int) -> list[str]:
         if len(self.texts) != count:
@@ -96,6 +97,7 @@ class Operands:
             text = text[1:-1]
         if register := self._register(text, kind, wider):
             slot, undefined = register[0], poison(register[1])
+            self.reads += (slot,)
             if register[1] != bits:
                 return lambda t: t.registers.get(slot, undefined).astype(bits).view(dtype)
             return lambda t: t.registers.get(slot, undefined).view(dtype)
@@ -120,6 +122,7 @@ class Operands:
             raise PtxError(f"{text} is not a declared register")
         (slot, storage), dtype = register, dtype_of(kind)
         undefined, source = poison(storage), dtype if kind[0] == "s" else _storage(kind)
+        self.writes += (slot,)
 
         def write(threads, values):
             # Through `source`, so that a wider register gets a signed value's sign.

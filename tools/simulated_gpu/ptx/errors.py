@@ -21,6 +21,10 @@ class MisalignedError(AccessError):
     """An address is not a multiple of the size of the access."""
 
 
+class RaceError(AccessError):
+    """The result would depend on which of two warps, or of two asynchronous steps, comes first."""
+
+
 class SyncError(SimError):
     """Threads wait at a barrier or shuffle for others that never arrive."""
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .asynchronous import Queue
 from .errors import SimError, SyncError
 
 WARP = 32
@@ -30,6 +31,7 @@ class Threads:
         self.live = linear < math.prod(block)
         self.stored = np.zeros(self.count, bool)
         self.spaces = {}
+        self.copies, self.products = Queue(self.count), Queue(self.count)
         special = {"%laneid": self.lane}
         ids = np.asarray(block_ids, np.int64)[self.block]
         for axis, name in enumerate("xyz"):
@@ -57,6 +59,8 @@ class Step:
     wait: Callable | None = None
     guard: Callable | None = None
     text: str = ""
+    reads: tuple[str, ...] = ()  # Registers.
+    writes: tuple[str, ...] = ()
 
 
 EXIT = -1
@@ -127,6 +131,8 @@ class Scheduler:
                 continue
             threads.select(mask, everyone and not step.guard)
             try:
+                if threads.products.operations:
+                    threads.products.check_registers(mask, step.reads, step.writes)
                 if step.jump:
                     for target, taken in step.jump(threads):
                         self._send(target, taken)

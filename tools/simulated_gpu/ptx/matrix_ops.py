@@ -1,4 +1,4 @@
-"""Products of 16-bit matrices, and the asynchronous copies that feed them. All finish at once.
+"""Products of 16-bit matrices, and the asynchronous copies that feed them.
 
 The layouts are those of "Matrix Fragments" and "Shared Memory Matrix Layout" in the PTX ISA.
 """
@@ -10,12 +10,29 @@ from .errors import PtxError, SyncError
 from .execution import WARP
 from .floats import widen
 from .memory_ops import gather, scatter
+from .parser import parse_number
 
 
-@opcode("cp.async.(?:commit|wait)_group|fence.proxy.async(?:.shared::cta)?")
-@opcode("wgmma.(?:fence|commit_group|wait_group).sync.aligned")
-def _order(operands):
+@opcode("fence.proxy.async(?:.shared::cta)?|wgmma.fence.sync.aligned")
+def _fence(operands):
     return lambda threads: None
+
+
+def _queue(threads, kind: str):
+    return threads.products if kind == "wgmma" else threads.copies
+
+
+@opcode("(cp.async).commit_group")
+@opcode("(wgmma).commit_group.sync.aligned")
+def _commit(operands, kind):
+    return lambda threads: _queue(threads, kind).commit(threads.mask)
+
+
+@opcode("(cp.async).wait_group")
+@opcode("(wgmma).wait_group.sync.aligned")
+def _wait(operands, kind):
+    groups_left = parse_number(*operands.expect(1))
+    return lambda threads: _queue(threads, kind).wait(threads.mask, groups_left)
 
 
 @opcode("cp.async.c[ag].shared.global")
@@ -33,7 +50,10 @@ def _copy(operands):
         rows[reading] = gather(
             threads, "global", reading, threads.spread(origin(threads))[reading], width
         )
-        scatter(threads, "shared", who, threads.spread(to(threads))[who], rows[who])
+        addresses = threads.spread(to(threads))[who]
+        scatter(threads, "shared", who, addresses, rows[who])
+        release = threads.spaces["shared"].reserve_for_copy(who, addresses, width)
+        threads.copies.start(threads.mask, release)
 
     return run
 
@@ -98,7 +118,10 @@ def _warp_product(operands, kind):
 
 
 def _shared(threads, descriptors, first, count: int, transposed: bool, kind: str):
-    """For each warp, `count` rows of 16 from row `first` of the matrix that it describes."""
+    """For each warp, `count` rows of 16 from row `first` of the matrix that it describes.
+
+    Their memory stays reserved until the product is waited for.
+    """
     who = _leaders(threads)
     described = threads.spread(descriptors)[who, None, None]
     start, leading, stride = ((described >> at & 0x3FFF).astype(int) * 16 for at in (0, 16, 32))
@@ -114,8 +137,9 @@ def _shared(threads, descriptors, first, count: int, transposed: bool, kind: str
         at = row % 8 * swizzle + row // 8 * stride + 2 * k
     at = start + at
     at ^= (at >> 7) % (swizzle // 16) << 4
-    loaded = gather(threads, "shared", who.repeat(2 * count), at.ravel().astype(np.uint64), 16)
-    values = _floats(loaded, kind).reshape(*at.shape, 8)
+    accesses = who.repeat(2 * count), at.ravel().astype(np.uint64)
+    values = _floats(gather(threads, "shared", *accesses, 16), kind).reshape(*at.shape, 8)
+    threads.products.start(threads.mask, threads.spaces["shared"].reserve_for_product(*accesses))
     return (values.swapaxes(2, 3) if transposed else values).reshape(-1, count, 16)
 
 
@@ -128,8 +152,12 @@ def _group_product(operands, columns, kind):
         raise PtxError("a negated matrix is not modelled")
     transposed = [each == "1" for each in signs_and_orders[2:]]
     read_a = _registers(operands, a, "b32") if in_registers else operands.reader(a, "b64")
+    inputs = frozenset(operands.reads if in_registers else ())
     read_b, read_adds = operands.reader(b, "b64"), operands.reader(adds, "pred")
     accumulate = _accumulate(operands, destination, destination)
+    outputs = frozenset(operands.writes)
+    # Products may follow each other into the same accumulators with no wait between.
+    operands.reads, operands.writes = tuple(set(operands.reads) - outputs), ()
 
     def run(threads):
         if in_registers:
@@ -140,5 +168,6 @@ def _group_product(operands, columns, kind):
         right = _shared(threads, read_b(threads), 0, int(columns), transposed[-1], kind)
         adding = threads.spread(read_adds(threads))[threads.mask]
         accumulate(threads, left @ right.swapaxes(1, 2), adding)
+        threads.products.start(threads.mask, inputs=inputs, outputs=outputs)
 
     return run

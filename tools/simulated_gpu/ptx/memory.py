@@ -8,7 +8,7 @@ import ctypes
 
 import numpy as np
 
-from .errors import AccessError
+from .errors import AccessError, RaceError
 from .parser import Variable
 
 WIDEST_ACCESS = 32
@@ -108,16 +108,16 @@ class Layout:
         return [variable.name for variable in self.variables if variable.size is None]
 
 
-# What is known of each byte of an arena. Values 1 to 32 name the warp that wrote the byte since
-# the last barrier: warps run in step here, which would otherwise hide a missing barrier.
-_SETTLED, _UNWRITTEN, _OUTSIDE = 0, 254, 255
+# What is known of each byte of an arena. In shared memory, the values from 1 to 32 name the warp
+# that wrote the byte since the last barrier.
+_SETTLED, _COPYING, _UNWRITTEN, _OUTSIDE = 0, 253, 254, 255
 
 
 class Arena:
-    """A param, const, shared or local space. Thread i sees copy `owners[i]`."""
+    """A param, const or local space. Thread i sees copy `owners[i]`."""
 
-    def __init__(self, name, layout: Layout, owners=None, warps=None, dynamic_bytes: int = 0):
-        self.name, self.owners, self.warps = name, owners, warps
+    def __init__(self, name, layout: Layout, owners=None, dynamic_bytes: int = 0):
+        self.name, self.owners = name, owners
         self.size = round_up(layout.dynamic_start + dynamic_bytes + 1, WIDEST_ACCESS)
         copies = 1 if owners is None else int(owners[-1]) + 1
         self.bytes = np.zeros((copies, self.size), np.uint8)
@@ -136,33 +136,107 @@ class Arena:
             index += self.owners[threads] * self.size
         index //= width
         marks = self.marks.reshape(-1, width).take(index, axis=0)
-        if marks.max() == _OUTSIDE:
-            self._refuse(addresses, marks == _OUTSIDE, "are out of bounds")
+        self._refuse(addresses, marks == _OUTSIDE, "are out of bounds")
         return index, marks
 
-    def _refuse(self, addresses, bad, why: str):
-        address = int(addresses[bad.any(axis=1)][0])
-        raise AccessError(f"{bad.shape[1]} bytes at {self.name} address {address:#x} {why}")
+    def _refuse(self, addresses, bad, why: str, error=AccessError) -> None:
+        """Raises if `bad`, which has a row of flags for each access, has any that is set."""
+        if bad.any():
+            address = int(addresses[bad.any(axis=1)][0])
+            raise error(f"{bad.shape[1]} bytes at {self.name} address {address:#x} {why}")
 
     def load(self, threads, addresses, width: int):
         index, marks = self._locate(threads, addresses, width)
-        if marks.any():
-            if (bad := marks == _UNWRITTEN).any():
-                self._refuse(addresses, bad, "are unwritten")
-            if (bad := (marks != _SETTLED) & (marks != self.warps[threads, None] + 1)).any():
-                self._refuse(addresses, bad, "were written by another warp, with no barrier since")
+        self._refuse(addresses, marks == _UNWRITTEN, "are unwritten")
+        self._note_load(threads, addresses, index, marks)
         return _rows(self.bytes.ravel(), width).take(index)
 
     def store(self, threads, addresses, values) -> None:
         if self.owners is None:
             raise AccessError(f"the {self.name} space is read-only")
-        width = values.itemsize
-        index, _ = self._locate(threads, addresses, width)
-        _rows(self.bytes.ravel(), width)[index] = values
-        mark = _SETTLED if self.warps is None else self.warps[threads, None] + 1
-        self.marks.reshape(-1, width)[index] = mark
+        index, marks = self._locate(threads, addresses, values.itemsize)
+        self._note_store(threads, addresses, index, marks)
+        _rows(self.bytes.ravel(), values.itemsize)[index] = values
 
-    def settle(self, copies) -> None:
-        """A barrier has made these copies' writes visible to every warp."""
-        marks = self.marks[copies]
-        self.marks[copies] = marks * (marks >= _UNWRITTEN)
+    def _note_load(self, threads, addresses, index, marks) -> None:
+        """Only shared memory needs to know who has read it."""
+
+    def _note_store(self, threads, addresses, index, marks) -> None:
+        self.marks.reshape(-1, marks.shape[1])[index] = _SETTLED
+
+
+class SharedArena(Arena):
+    """Shared memory, which refuses races. Warps run in step here, which would hide them."""
+
+    SEVERAL = 255  # In `readers`.
+    PIECE = 16  # The bytes that a matrix product reads at a time.
+
+    def __init__(self, layout: Layout, blocks, warps, dynamic_bytes: int):
+        super().__init__("shared", layout, blocks, dynamic_bytes)
+        self.warps = (warps + 1).astype(np.uint8)
+        # For each byte, the warp that has read it since the last barrier, or 0.
+        self.readers = np.zeros_like(self.marks)
+        # For each piece, how many unfinished matrix products read it.
+        self.products = np.zeros(self.marks.size // self.PIECE, int)
+
+    def _note_load(self, threads, addresses, index, marks) -> None:
+        if marks.any():
+            self._refuse_copying(addresses, marks)
+            self._refuse_other_warps(threads, addresses, marks, "written")
+        self._note_readers(threads, index, marks.shape[1])
+
+    def _note_readers(self, threads, index, width: int) -> None:
+        rows, own = _rows(self.readers.ravel(), width), self.warps[threads].repeat(width)
+        before = rows.take(index).view(np.uint8)
+        if (before == self.SEVERAL).all():  # As for a table.
+            return
+        after = np.where((before == 0) | (before == own), own, np.uint8(self.SEVERAL))
+        rows[index] = after.view(rows.dtype)
+        # Where several warps have one address, only the last has left its number.
+        rows[index[rows.take(index) != after.view(rows.dtype)]] = bytes([self.SEVERAL] * width)
+
+    def _note_store(self, threads, addresses, index, marks) -> None:
+        width = marks.shape[1]
+        self._refuse_copying(addresses, marks)
+        in_use = self.products[index * width // self.PIECE, None].repeat(width, axis=1) > 0
+        why = "are being read by a matrix product that has not been waited for"
+        self._refuse(addresses, in_use, why, RaceError)
+        self._refuse_other_warps(threads, addresses, self.readers.reshape(-1, width)[index], "read")
+        self.marks.reshape(-1, width)[index] = self.warps[threads, None]
+
+    def _refuse_copying(self, addresses, marks) -> None:
+        why = "are being written by a copy that has not been waited for"
+        self._refuse(addresses, marks == _COPYING, why, RaceError)
+
+    def _refuse_other_warps(self, threads, addresses, warps, done: str) -> None:
+        bad = (warps != 0) & (warps != self.warps[threads, None])
+        why = f"were {done} by another warp, with no barrier since"
+        self._refuse(addresses, bad, why, RaceError)
+
+    def reserve_for_copy(self, threads, addresses, width: int):
+        """Returns a function that ends the copies of the threads in a mask."""
+        index, marks = self._locate(threads, addresses, width)[0], self.marks.reshape(-1, width)
+        marks[index] = _COPYING
+
+        def release(mask) -> None:
+            marks[index[mask[threads]]] = self.warps[threads[mask[threads]], None]
+
+        return release
+
+    def reserve_for_product(self, threads, addresses):
+        """Returns a function that ends the reads of the threads in a mask."""
+        index, _ = self._locate(threads, addresses, self.PIECE)
+        np.add.at(self.products, index, 1)
+
+        def release(mask) -> None:
+            np.subtract.at(self.products, index[mask[threads]], 1)
+            # Other warps learn that it has finished only at the next barrier.
+            self._note_readers(threads[mask[threads]], index[mask[threads]], self.PIECE)
+
+        return release
+
+    def settle(self, blocks) -> None:
+        """A barrier has put these blocks' finished accesses before all that follow."""
+        marks = self.marks[blocks]
+        self.marks[blocks] = marks * (marks >= _COPYING)
+        self.readers[blocks] = 0

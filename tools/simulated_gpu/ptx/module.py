@@ -16,7 +16,7 @@ from .decoding import decode
 from .errors import LaunchError
 from .execution import Scheduler, Threads
 from .floats import ieee_environment
-from .memory import Arena, GlobalSpace, Layout, Memory, Region
+from .memory import Arena, GlobalSpace, Layout, Memory, Region, SharedArena
 from .parser import Entry, Variable, parse
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -137,8 +137,8 @@ class Kernel:
         with ieee_environment():
             for first in range(0, len(block_ids), batch):
                 threads = Threads(grid, block, block_ids[first : first + batch])
-                shared = Arena(
-                    "shared", self._layouts["shared"], threads.block, threads.warp, shared_bytes
+                shared = SharedArena(
+                    self._layouts["shared"], threads.block, threads.warp, shared_bytes
                 )
                 local = Arena("local", self._layouts["local"], np.arange(threads.count))
                 threads.spaces = common | {"shared": shared, "local": local}

@@ -33,10 +33,15 @@ def by_layer(operator: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
     x, finals = given[name].transpose(0, 1) if batch_first else given[name], []
     for layer in range(layers):
         rows = slice(layer * directions, (layer + 1) * directions)
+        weights = given["params"][layer * count : (layer + 1) * count]
+        if not given["has_biases"]:
+            # cuDNN always reads biases, from just after the weights in their flat buffer. For one
+            # layer, torch would let it read the next layer's weights there. Copies get zeros.
+            weights = [each.clone() for each in weights]
         one = given | {
             name: torch.dropout(x, given["dropout"], True) if layer else x,
             "hx": [each[rows] for each in given["hx"]] if is_lstm else given["hx"][rows],
-            "params": given["params"][layer * count : (layer + 1) * count],
+            "params": weights,
             "num_layers": 1,
             "dropout": 0.0,
         }

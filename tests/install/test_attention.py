@@ -1,6 +1,7 @@
 """Attention and recurrent layers have the CPU's masks on a GPU, and so do the draws after them."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -213,6 +214,13 @@ def test_the_option_is_checked():
         fastnoise.install(attention="flash")
 
 
+@pytest.fixture
+def _no_tf32(monkeypatch):
+    """By default cuDNN rounds the operands of a recurrent layer to 11 bits, unlike the CPU."""
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+
+
+@pytest.mark.usefixtures("_no_tf32")
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, functools.partial(nn.LSTM, proj_size=3)])
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
@@ -233,6 +241,33 @@ def test_recurrent_layers(installed, device, kind, packed, options, monkeypatch)
     monkeypatch.setattr(recurrent, "by_layer", lambda *a: layers.append(a) or by_layer(*a))
     close(seeded(run, device), want)
     assert len(layers) == 2 * (device.type == "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_no_tf32")
+@pytest.mark.parametrize(
+    ("kind", "name"), [(nn.LSTM, "lstm"), (nn.GRU, "gru"), (nn.RNN, "rnn_tanh")]
+)
+def test_a_layer_with_no_biases_does_not_read_the_next_ones_weights(
+    installed, kind, name, monkeypatch
+):
+    layer = getattr(torch, name)
+
+    def like_cudnn(x, hidden, weights, has_biases, *rest):
+        """Weights that start a buffer with room for the biases are used where they lie."""
+        first, end = weights[0], sum(each.numel() for each in weights)
+        buffer = first.new_empty(0).set_(first.untyped_storage())
+        if first.storage_offset() or len(buffer) < end + 2 * len(first):
+            return layer(x, hidden, weights, has_biases, *rest)
+        return layer(x, hidden, [*weights, *buffer[end:].split(len(first))[:2]], True, *rest)
+
+    net, x = kind(4, 5, 2, bias=False, dropout=0.3), torch.randn(3, 2, 4)
+    want = seeded(net, x)
+    flat = nn.utils.parameters_to_vector(net.cuda().parameters())
+    nn.utils.vector_to_parameters(flat.detach(), net.parameters())  # As cuDNN lays them out.
+    monkeypatch.setattr(torch, name, spy := mock.Mock(side_effect=like_cudnn))
+    close(seeded(net, x.cuda()), want)
+    assert spy.call_count == 2
 
 
 @pytest.mark.gpu
@@ -277,6 +312,7 @@ def torchs_model(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("_no_tf32")
 @pytest.mark.parametrize(
     ("name", "autocast"),
     [

@@ -20,8 +20,12 @@ from fastnoise._backends.job import (
 from fastnoise._operations.attention import flash
 
 COUNT = 4099  # Whole tiles, and then a part of a vector.
+# Narrow and wide heads have different tiles, and with whole blocks their loads are pipelined.
 ATTENTION = [
     AttentionVariant(torch.bfloat16, 64, 64, True, None, True),
+    AttentionVariant(torch.bfloat16, 128, 128, True, None, True),
+    AttentionVariant(torch.float16, 128, 128, False, torch.bool, True),
+    AttentionVariant(torch.float16, 24, 24, False, torch.float16, False),
     AttentionVariant(torch.float16, 128, 72, False, torch.bool, False),
 ]
 

@@ -49,7 +49,7 @@ def works(device, case, shapes=SHAPES):
         list(pool.map(lambda tiles: attention.compile(case.kernel, variant, target, tiles), named))
     x = fastnoise.randn(8, *case.shape, case.width, dtype=variant.dtype, device=device, seed=0)
     inputs, (grad, out, *results) = Inputs(*x[:3], None), x[3:]
-    sums = x.new_empty(*case.shape, 1, dtype=torch.float32)
+    sums = x.new_empty(*case.shape, flash.SUMS, dtype=torch.float32)
 
     def work(kernels):
         flash.forward(kernels, inputs, OPTIONS, KEY, out, sums)

@@ -1,5 +1,6 @@
 """The flash attention kernels, without a GPU."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -20,16 +21,17 @@ from fastnoise._backends.job import AttentionVariant
 from fastnoise._backends.triton import attention
 from fastnoise._operations.attention import flash
 from fastnoise._operations.attention.plain import Inputs, Options
-from simulated_gpu.ptx import Memory
+from simulated_gpu.ptx import Memory, RaceError
 from tests import simulated_triton
 
 CAUSAL = AttentionVariant(torch.bfloat16, 64, 64, True, None, True)
+WIDE = CAUSAL._replace(width=128, value_width=128)
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024, "gfx942": 64 * 1024}  # sm_86 has 99.
 
 
-def compiled(kernel, variant, arch):
+def compiled(kernel, variant, arch, tiles=None):
     target = simulated_triton.target(arch)
-    tiles = attention.default_tiles(kernel, variant, target)
+    tiles = tiles or attention.default_tiles(kernel, variant, target)
     return attention.compile(kernel, variant, target, tiles), tiles
 
 
@@ -71,11 +73,11 @@ def test_they_agree_with_the_chunks_in_tritons_interpreter():
     assert done.stdout == "agrees\n" * 4, done.stderr
 
 
-def interpreted(variant, arch, last_only=False):
+def interpreted(variant, arch, last_only=False, **other_tiles):
     """On the CPU's memory, any of which they may touch."""
 
     def launcher(kernel):
-        program, tiles = compiled(kernel, variant, arch)
+        program, tiles = compiled(kernel, variant, arch, other_tiles.get(kernel))
 
         def launch(programs, arguments):
             memory, blocks = Memory(), [programs - 1] if last_only else None
@@ -85,6 +87,55 @@ def interpreted(variant, arch, last_only=False):
         return launch, tiles
 
     return attention.Flash({kernel: launcher(kernel) for kernel in attention.KERNELS})
+
+
+def interpretable():
+    """The matrix on NVIDIA, and other head sizes on sm_90, where they decide what overlaps."""
+    yield from (each for each in matrix() if each.marks and isinstance(each.values[0], int))
+    for widths in itertools.product((16, 24, 64, 72), repeat=2):
+        variant = CAUSAL._replace(width=widths[0], value_width=widths[1])
+        yield pytest.param(90, variant, id=f"90-{widths}", marks=pytest.mark.matrix)
+    yield pytest.param(90, WIDE, id="90-wide")
+
+
+@pytest.mark.parametrize(("arch", "variant"), list(interpretable()))
+def test_every_variant_passes_the_first_use_check_with_no_race(arch, variant):
+    flash.check(interpreted(variant, arch), torch.device("cpu"), variant)
+
+
+def test_two_stages_would_race_in_the_wide_kernel_for_keys():
+    """If a release of Triton mends that, `default_tiles` may use them there."""
+    kernels = interpreted(WIDE, 90, keys=attention.Tiles(32, 64, 8, 2))
+    with pytest.raises(RaceError):
+        flash.check(kernels, torch.device("cpu"), WIDE)
+
+
+@contextlib.contextmanager
+def changed(setter, value, old):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(old)
+
+
+def test_the_first_use_check_ignores_torchs_settings():
+    kernels, products = interpreted(CAUSAL, 90), set()
+    multiply = torch.Tensor.__matmul__
+    with (
+        changed(torch.set_default_dtype, torch.float16, torch.float32),
+        changed(torch.set_float32_matmul_precision, "medium", "highest"),
+        torch.device("meta"),
+        torch.autocast("cpu"),
+        torch.inference_mode(),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(
+            torch.Tensor, "__matmul__", lambda a, b: products.add(a.dtype) or multiply(a, b)
+        )
+        flash.check(kernels, torch.device("cpu"), CAUSAL)
+    # Only some processors would round a float32 product to bfloat16, so the check must have none.
+    assert products == {torch.float64}
 
 
 def test_sm_80s_code_passes_the_first_use_check_and_a_wrong_mask_or_gradient_does_not():
@@ -113,7 +164,7 @@ def test_the_last_of_more_than_2_to_the_34_scores():
     inputs = Inputs(*(each.expand(*heads, -1, -1) for each in (q, k, v)), None)
     out, *results = (each.expand(inputs.query.shape) for each in got)
     kernels, options = interpreted(CAUSAL, 90, last_only=True), Options(0.5, True, None)
-    sums = torch.empty(*heads, length, 1)
+    sums = torch.empty(*heads, length, flash.SUMS)
     flash.forward(kernels, inputs, options, (7, 0, 0), out, sums)
     flash.backward(
         kernels, inputs, options, (7, 0, 0), (out, sums), grad.expand(out.shape), results

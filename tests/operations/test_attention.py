@@ -62,7 +62,8 @@ def assert_as_formula(tensors, *args, key=lambda: {"seed": 3}, **options):
     want = with_gradients(formula, tensors, *args, **options, **key())
     slack = torch.finfo(tensors[0].dtype).eps * (3 if tensors[0].itemsize == 2 else 50)
     for a, b in zip(got, want, strict=True):
-        torch.testing.assert_close(a, b, rtol=slack, atol=slack * max(float(b.abs().max()), 1))
+        size = max(float(b.detach().nan_to_num().abs().max()), 1)
+        torch.testing.assert_close(a, b, rtol=slack, atol=slack * size, equal_nan=True)
 
 
 def masks(dtype, device, *shape):
@@ -94,6 +95,44 @@ def test_shapes_and_masks(device, shapes, way, monkeypatch):
         assert_as_formula([*tensors, mask], 0.3, mask.requires_grad)
     for shape in ((key_length,), (length, 1), (*shapes[0][-3:-2], 1, key_length)):
         assert_as_formula([*tensors, *values(shape, device=device)], 0.3)
+
+
+def assert_extreme_scores_as_formula(shape, dtype, device, causal, mask=None):
+    def fresh():
+        return values(shape, shape, shape, dtype=dtype, device=device)
+
+    # Each score is a huge number or its negative, so a row's weight is shared among its greatest.
+    q, k, v = fresh()
+    q.data[..., 1:], k.data[..., 0] = 0, k.data[..., 0].sign()
+    for scale in [1.1e3] if dtype == torch.float16 else [1.3e10, 1.7e30]:  # Gradients must fit.
+        assert_as_formula([q, k, v, mask], 0.3, causal, scale=scale)
+
+    # The first row's scores are all -inf. As in torch, only one column of a gradient is NaN.
+    q, k, v = fresh()
+    infinite, positive = (k, q) if causal else (q, k)
+    infinite.data[..., 0, 0] = -math.inf
+    positive.data[..., 0] = 1
+    assert_as_formula([q, k, v, mask], 0.3, causal)
+    out = attend(q, k, v, mask, 0.3, causal, seed=3)
+    assert (bool(out.isfinite().all()), bool(out[..., 0, :].any())) == (True, False)
+
+    # A NaN is not taken for such a row.
+    q, k, v = fresh()
+    q.data[..., 0, 0] = math.nan
+    out, *gradients = with_gradients(attend, [q, k, v, mask], 0.3, causal, seed=3)
+    assert all(each[..., 0, :].isnan().all() for each in (out, *gradients[:2]))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("way", ["chunks", "plain"])
+def test_huge_and_infinite_scores(device, way, causal, monkeypatch):
+    monkeypatch.setattr(attention, "SMALL", 0 if way == "chunks" else 2**30)
+    assert_extreme_scores_as_formula((1, 2, 12, 4), torch.float32, device, causal)
+
+
+def test_with_no_keys_it_gives_zeros(device):
+    q, k, v = values((2, 3, 4), (2, 0, 4), (2, 0, 5), device=device)
+    assert torch.equal(attend(q, k, v, None, 0.3), q.new_zeros(2, 3, 5))
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (1, 1), (2, 3)], ids=str)
@@ -279,6 +318,19 @@ def test_flash_with_a_mask_and_a_key_for_each_row(additive):
     torch.testing.assert_close(
         got, with_gradients(formula, tensors, mask, seed=3), atol=0.01, rtol=0.01
     )
+
+
+@on_gpu
+@pytest.mark.usefixtures("_in_one_chunk")
+@pytest.mark.parametrize("additive", [False, True])
+def test_flash_with_huge_and_infinite_scores(additive):
+    if additive:
+        mask = torch.zeros(13, dtype=torch.float16, device="cuda")
+        with only_flash([(torch.float16, 24, 24, False, mask.dtype, False)]):
+            assert_extreme_scores_as_formula((1, 1, 13, 24), torch.float16, "cuda", False, mask)
+    else:
+        with only_flash([(torch.bfloat16, 64, 64, True, None, True)]):
+            assert_extreme_scores_as_formula((1, 1, 68, 64), torch.bfloat16, "cuda", True)
 
 
 @on_gpu

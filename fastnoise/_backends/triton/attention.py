@@ -44,7 +44,9 @@ def default_tiles(kernel: str, variant: AttentionVariant, target: GPUTarget) -> 
     if kernel == "keys":
         stages = 2 if variant.whole_blocks and variant.mask != torch.float32 else 1
         if wide and target.backend == "cuda":
-            return Tiles(32, 64, 8, stages)
+            # From sm_90 to sm_110, matrix products are asynchronous. With two stages, Triton's code
+            # for sm_90 loads the next queries over those that a product is still reading.
+            return Tiles(32, 64, 8, 1 if 90 <= target.arch <= 110 else stages)
         is_tight = stages == 1 and target.backend == "cuda" and target.arch != 90
         return Tiles(32 if is_tight else 64, 32, 4, stages)
     extras = (variant.mask is not None) + (
@@ -98,6 +100,7 @@ def compile(
     kernel: str, variant: AttentionVariant, target: GPUTarget, tiles: Tiles
 ) -> CompiledKernel:
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "sanitize_overflow": False}
+    options["enable_fp_fusion"] = True  # Triton 3.9 warns unless it is told.
     return triton.compile(source(kernel, variant, tiles, target.backend == "cuda"), target, options)
 
 

@@ -4,6 +4,8 @@ A tensor of heads is (pointer, batch stride, head stride, row stride), and so is
 count groups of 16 bytes, which tells the compiler that rows are aligned.
 `sizes` is (query heads, query heads for each key head, L, S). `numbers` is (scale, the scale of a
 kept score, the last word that keeps). `key` is (seed, stream, offset, table, 1 if by row).
+`sums` has two numbers for each query: log2 of the sum of its weights, and its greatest score, whose
+weight is 1. They stay apart, since a large score would swallow the logarithm.
 C holds what is fixed when a kernel is compiled: see attention.py.
 
 Every kernel holds its scores as [queries, keys], because only then can four share a Philox block.
@@ -39,14 +41,9 @@ def fastnoise_attention(q, k, v, mask, out, sums, sizes, numbers, key, C: tl.con
     top, total, mixed = state
     mixed *= tl.where(total == 0, 0.0, numbers[1] / total)[:, None]
     _store(_head(out, batch, head), first, tl.arange(0, C.queries), sizes[2], mixed, C.value_width)
-    # An additive mask may be so large that it would swallow the logarithm, so then both are kept.
-    top, log = _finite(top), tl.where(total == 0, INFINITY, tl.log2(total))
     at, inside = _row_index(batch, head, first, sizes, C)
-    if C.additive:
-        tl.store(sums + 2 * at, log, inside)
-        tl.store(sums + 2 * at + 1, top, inside)
-    else:
-        tl.store(sums + at, log + top * (numbers[0] * LOG2_E), inside)
+    tl.store(sums + 2 * at, tl.where(total == 0, INFINITY, tl.log2(total)), inside)
+    tl.store(sums + 2 * at + 1, _finite(top), inside)
 
 
 @triton.jit
@@ -57,14 +54,11 @@ def _attend(state, queries, place, tile, first, start, EDGE: tl.constexpr, C: tl
     keys = _load_keys(place[0], start, sizes, C.width, EDGE, C)
     scores = _scores(queries, keys, tile, first, start, EDGE, C)
     new_top = tl.maximum(top, tl.max(scores, 1))
-    base = _finite(new_top)
-    if C.additive:
-        weights = tl.exp2((scores - base[:, None]) * LOG2_E)
-        shrink = tl.exp2((top - base) * LOG2_E)
-    else:
-        factor = numbers[0] * LOG2_E
-        weights = tl.exp2(scores * factor - (base * factor)[:, None])
-        shrink = tl.exp2((top - base) * factor)
+    base, factor = _finite(new_top), _log2_factor(numbers, C)
+    # Subtracting comes first. A difference of two products would become an fma, which rounds only
+    # one of them, and for a large score that rounding error alone overflows exp2.
+    weights = tl.exp2((scores - base[:, None]) * factor)
+    shrink = tl.exp2((top - base) * factor)
     total = total * shrink + tl.sum(weights, 1)
     weights = tl.where(_kept(tile, first, start, C), weights, 0.0)
     values = _load_keys(place[1], start, sizes, C.value_width, EDGE, C)
@@ -83,7 +77,7 @@ def fastnoise_attention_queries(
     delta = tl.sum(grads.to(tl.float32) * outputs.to(tl.float32), 1)
     at, inside = _row_index(batch, head, first, sizes, C)
     tl.store(deltas + at, delta, inside)
-    rows = queries, grads, _load_sums(sums, at, inside, C), delta
+    rows = queries, grads, _load_sums(sums, at, inside), delta
     place = _head(k, batch, head // sizes[1]), _head(v, batch, head // sizes[1])
     tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
     total = tl.zeros(queries.shape, tl.float32)
@@ -125,7 +119,7 @@ def fastnoise_attention_keys(
             grads = _load_queries(_head(grad, batch, head), first, sizes, C.value_width, C)
             at, inside = _row_index(batch, head, first, sizes, C)
             delta = tl.load(deltas + at, inside, 0.0)
-            rows = queries, grads, _load_sums(sums, at, inside, C), delta
+            rows = queries, grads, _load_sums(sums, at, inside), delta
             # Keys past the end need no care here: they spoil only their own gradients.
             kept, of_scores = _tile_gradients(rows, keys, values, tile, first, start, C.causal, C)
             of_keys = tl.dot(of_scores.T, queries, of_keys)
@@ -139,12 +133,13 @@ def fastnoise_attention_keys(
 def _tile_gradients(rows, keys, values, tile, first, start, EDGE: tl.constexpr, C: tl.constexpr):
     """The probabilities that were kept, unscaled, and the gradients of the scaled scores."""
     queries, grads, sums, delta = rows
+    log, top = sums
     numbers = tile[3]
     scores = _scores(queries, keys, tile, first, start, EDGE, C)
-    if C.additive:
-        weights = tl.exp2((scores - sums[1][:, None]) * LOG2_E - sums[0][:, None])
-    else:
-        weights = tl.exp2(scores * (numbers[0] * LOG2_E) - sums[0][:, None])
+    # The minimum keeps a weight finite if its score is rounded higher than in forward. It also
+    # drops the NaN that an infinite key gives with the zeros of a query past the end.
+    below_top = tl.minimum(scores - top[:, None], 0.0)
+    weights = tl.exp2(below_top * _log2_factor(numbers, C) - log[:, None])
     kept = tl.where(_kept(tile, first, start, C), weights, 0.0)
     of_scores = kept * (tl.dot(grads, values.T) * numbers[1]) - weights * delta[:, None]
     return kept.to(keys.dtype), of_scores.to(keys.dtype)
@@ -156,7 +151,7 @@ def _scores(queries, keys, tile, first, start, EDGE: tl.constexpr, C: tl.constex
     mask, _, sizes, numbers = tile
     scores = tl.dot(queries, keys.T)
     if C.additive:
-        scores = scores * numbers[0] + _load_mask(mask, first, start, sizes, C).to(tl.float32)
+        scores = tl.fma(scores, numbers[0], _load_mask(mask, first, start, sizes, C).to(tl.float32))
     elif C.masked:
         scores = tl.where(_load_mask(mask, first, start, sizes, C) != 0, scores, -INFINITY)
     if EDGE:
@@ -165,6 +160,12 @@ def _scores(queries, keys, tile, first, start, EDGE: tl.constexpr, C: tl.constex
             last = tl.minimum(first + tl.arange(0, C.queries), last)[:, None]
         scores = tl.where(_columns(C)[None, :] <= last - start, scores, -INFINITY)
     return scores
+
+
+@triton.jit
+def _log2_factor(numbers, C: tl.constexpr):
+    """Turns a difference of `_scores` into log2 of the ratio of their weights."""
+    return LOG2_E if C.additive else numbers[0] * LOG2_E
 
 
 @triton.jit
@@ -245,7 +246,7 @@ def _key_range(first, sizes, C: tl.constexpr):
 
 @triton.jit
 def _finite(top):
-    """A row whose keys are all masked has no greatest score."""
+    """A row whose scores are all -inf gets weights of 0, as in torch, and not NaN."""
     return tl.where(top == -INFINITY, 0.0, top)
 
 
@@ -257,12 +258,9 @@ def _row_index(batch, head, first, sizes, C: tl.constexpr):
 
 
 @triton.jit
-def _load_sums(sums, at, inside, C: tl.constexpr):
+def _load_sums(sums, at, inside):
     """Those of a row past the end make its probabilities 0."""
-    if C.additive:
-        return tl.load(sums + 2 * at, inside, INFINITY), tl.load(sums + 2 * at + 1, inside, 0.0)
-    else:
-        return (tl.load(sums + at, inside, INFINITY),)
+    return tl.load(sums + 2 * at, inside, INFINITY), tl.load(sums + 2 * at + 1, inside, 0.0)
 
 
 @triton.constexpr_function

@@ -14,7 +14,7 @@ from ..._backends.job import working_type
 from ..._engine.plan import Plan, Window
 from ..._keys.source import Key, on_device
 from ..dropout import DROPOUT
-from .plain import Inputs, Options, without_autocast
+from .plain import Inputs, Options, blind_rows, without_autocast
 
 # The scores in a chunk. On the CPU they stay in the cache, and on a GPU they hide the launches.
 CPU_SCORES, GPU_SCORES = 2**19, 2**25
@@ -62,11 +62,19 @@ class _Chunk:
 
     def weights(self, scores: Tensor) -> Tensor:
         weights = scores.softmax(-1)
-        if self.inputs.mask is not None:  # A row that sees no key gives zeros, as in torch.
-            blind = scores.amax(-1, keepdim=True) == -math.inf
-            if not blind.is_cpu or blind.any():
-                weights.masked_fill_(blind, 0)
+        # A blind row's softmax is all NaN. Only the CPU can look for one without a wait.
+        if not weights.is_cpu or weights[..., 0].isnan().any():
+            weights.masked_fill_(blind_rows(scores), 0)
         return weights
+
+    def sums(self, scores: Tensor) -> Tensor:
+        """Each row's two numbers, as _backends/triton/attention_kernels.py defines them."""
+        blind, mask = blind_rows(scores), self.inputs.mask
+        top = scores.amax(-1, keepdim=True).masked_fill_(blind, 0)
+        log = (scores - top).logsumexp(-1, keepdim=True).masked_fill_(blind, math.inf) / math.log(2)
+        if mask is None or mask.dtype == torch.bool:  # The kernels then leave scores unscaled.
+            top /= self.options.scale_for(self.inputs.query)
+        return self.by_head(torch.cat([log, top], -1))
 
     def drop(self, weights: Tensor, out: Tensor, key: Key) -> Tensor:
         """Each weight has the position that it has among all the scores."""
@@ -110,17 +118,10 @@ def forward(inputs: Inputs, options: Options, key: Key, out: Tensor, sums: Tenso
             for chunk in chunks:
                 scores = chunk.scores()
                 if sums.numel():
-                    sums[chunk.place] = chunk.by_head(_sums(scores, sums.shape[3]))
+                    sums[chunk.place] = chunk.sums(scores)
                 weights = chunk.weights(scores)
                 kept = chunk.drop(weights, weights, key)
                 out[chunk.place] = chunk.by_head(kept @ values[:, : chunk.seen])
-
-
-def _sums(scores: Tensor, width: int) -> Tensor:
-    """log2 of each row's sum of exp(score). With a width of 2, its greatest score is kept apart."""
-    top = scores.amax(-1, keepdim=True).nan_to_num(neginf=0) * (width - 1)
-    log = (scores - top).logsumexp(-1, keepdim=True).nan_to_num(neginf=math.inf) / math.log(2)
-    return torch.cat([log, top][:width], -1)
 
 
 def backward(

@@ -17,20 +17,17 @@ from . import chunks
 from .plain import Inputs, Options
 
 WIDEST = 128  # Of a head.
+SUMS = 2  # How many numbers the kernels keep for each query.
 _MOST_STRIDE = 2**23  # Between rows, so that a tile's elements are within 2^31 of each other.
 
 
 def sums_width(inputs: Inputs, options: Options) -> int:
-    """How many numbers the kernels keep for each query. 0 if they cannot serve these inputs."""
-    query, key, value, mask = inputs
+    """SUMS, or 0 if the kernels cannot serve these inputs."""
+    query, key, value, _ = inputs
     fits = max(query.shape[3], value.shape[3]) <= WIDEST and key.shape[2] <= _MOST_STRIDE
     if not (query.is_cuda and query.dtype.itemsize == 2 and fits and options.scale_for(query) > 0):
         return 0
-    return _width_for(None if mask is None else mask.dtype)
-
-
-def _width_for(mask: torch.dtype | None) -> int:
-    return 1 if mask in (None, torch.bool) else 2
+    return SUMS
 
 
 def kernels_for(inputs: Inputs, options: Options, key: Key) -> Any:
@@ -121,7 +118,7 @@ def _compare(kernels: Any, device: torch.device, variant: AttentionVariant) -> N
 
     def values(heads: int, rows: int, columns: int, step: int) -> Tensor:
         counted = torch.arange(heads * rows * columns, device="cpu").view(1, heads, rows, columns)
-        return (counted**2 * step % 65521 / 16380 - 2).to(dtype)
+        return ((counted**2 * step % 65521).double() / 16380 - 2).to(dtype)
 
     bias = values(1, length, key_length, 7919)
     mask = bias > -1 if mask_dtype == torch.bool else bias.to(mask_dtype)
@@ -134,18 +131,20 @@ def _compare(kernels: Any, device: torch.device, variant: AttentionVariant) -> N
     grad, options = values(2, length, value_width, 9559), Options(0.5, causal, None)
     words = (*KEYS[0][:2], 2**34 - 4000 - (not whole_blocks))  # The counter carries.
     key, table = (words[0] % 2**64, *words[1:]), torch.tensor(words, device="cpu")
-    want = [torch.empty_like(each) for each in (grad, *inputs.tensors()[:3])]
-    chunks.forward(inputs, options, key, want[0], grad[:0])
-    chunks.backward(inputs, options, key, grad, [*want[1:], grad[:0]])
+    # No setting of torch's lowers the precision of a product in float64.
+    exact = Inputs(inputs.query.double(), inputs.key.double(), inputs.value.double(), inputs.mask)
+    want = [torch.empty_like(each) for each in (grad.double(), *exact.tensors()[:3])]
+    chunks.forward(exact, options, key, want[0], grad[:0])
+    chunks.backward(exact, options, key, grad.double(), [*want[1:], grad[:0]])
 
     there = Inputs._make(each if each is None else each.to(device) for each in inputs)
-    got = [torch.full_like(each, math.nan, device=device) for each in want]
-    sums = got[0].new_empty(1, 2, length, _width_for(mask_dtype), dtype=torch.float32)
+    got = [torch.full_like(each, math.nan, dtype=dtype, device=device) for each in want]
+    sums = got[0].new_empty(1, 2, length, SUMS, dtype=torch.float32)
     forward(kernels, there, options, key, got[0], sums)
     backward(kernels, there, options, table.to(device), (got[0], sums), grad.to(device), got[1:])
     names = "output", "gradient of query", "gradient of key", "gradient of value"
     for name, a, b in zip(names, got, want, strict=True):
         # For each row, so that a fault in one tile shows. Rounding gives about a fifth of this.
-        errors, sizes = (each.norm(dim=3) for each in (a.cpu().float() - b.float(), b.float()))
+        errors, sizes = (each.norm(dim=3) for each in (a.cpu() - b, b))
         if not (errors <= 4 * torch.finfo(dtype).eps * (sizes + sizes.mean())).all():
             raise RuntimeError(f"its {name} differs from that of the chunked way")

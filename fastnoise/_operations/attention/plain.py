@@ -47,13 +47,18 @@ def attend(inputs: Inputs, options: Options, groups: int, drop: Drop) -> Tensor:
         if options.causal:
             seen = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
             scores = scores.where(seen, -math.inf)
-        if mask is None:
-            weights = scores.softmax(-1)
-        else:
+        if mask is not None:
             scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-            blind = (scores == -math.inf).all(-1, keepdim=True)  # As in torch, they give zeros.
-            weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        return (drop(weights) @ value).to(inputs.query.dtype)
+        blind = blind_rows(scores)
+        scores = scores.masked_fill(blind, 0)  # Their NaN would reach the gradients.
+        return (drop(scores.softmax(-1)) @ value).masked_fill(blind, 0).to(inputs.query.dtype)
+
+
+def blind_rows(scores: Tensor) -> Tensor:
+    """Whether all of a row's scores are -inf, by a mask or by themselves. torch gives it zeros."""
+    if scores.shape[-1] == 0:  # It has no maximum.
+        return scores.new_ones((*scores.shape[:-1], 1), dtype=torch.bool)
+    return scores.detach().amax(-1, keepdim=True) == -math.inf
 
 
 def repeated(heads: Tensor, times: int) -> Tensor:

@@ -43,6 +43,8 @@ def default_tiles(kernel: str, variant: AttentionVariant, target: GPUTarget) -> 
     wide = max(variant.width, variant.value_width) > 64
     if kernel == "keys":
         stages = 2 if variant.whole_blocks and variant.mask != torch.float32 else 1
+        if target.arch == 90 and variant.mask is not None:  # Two would spill.
+            stages = 1
         if wide and target.backend == "cuda":
             # From sm_90 to sm_110, matrix products are asynchronous. With two stages, Triton's code
             # for sm_90 loads the next queries over those that a product is still reading.

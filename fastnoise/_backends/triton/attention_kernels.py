@@ -60,7 +60,8 @@ def _attend(state, queries, place, tile, first, start, EDGE: tl.constexpr, C: tl
     weights = tl.exp2((scores - base[:, None]) * factor)
     shrink = tl.exp2((top - base) * factor)
     total = total * shrink + tl.sum(weights, 1)
-    weights = tl.where(_kept(tile, first, start, C), weights, 0.0)
+    # With a constant 0, LLVM would narrow the weights first, and then have to unpack each pair.
+    weights = tl.where(_kept(tile, first, start, C), weights, numbers[1] * 0.0)
     values = _load_keys(place[1], start, sizes, C.value_width, EDGE, C)
     return new_top, total, tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None])
 
@@ -69,12 +70,16 @@ def _attend(state, queries, place, tile, first, start, EDGE: tl.constexpr, C: tl
 def fastnoise_attention_queries(
     q, k, v, mask, out, grad, dq, sums, deltas, sizes, numbers, key, C: tl.constexpr
 ):
-    """As forward. It also leaves each row's product of the output and its gradient in `deltas`."""
+    """As forward. It also leaves each row's product of the output and its gradient in `deltas`.
+
+    Both backward kernels apply the scale of a kept score last, so it is divided out of `deltas`.
+    """
     batch, head, first = _query_tile(sizes, C)
     queries = _load_queries(_head(q, batch, head), first, sizes, C.width, C)
     grads = _load_queries(_head(grad, batch, head), first, sizes, C.value_width, C)
     outputs = _load_queries(_head(out, batch, head), first, sizes, C.value_width, C)
     delta = tl.sum(grads.to(tl.float32) * outputs.to(tl.float32), 1)
+    delta = tl.where(numbers[1] == 0, 0.0, delta / numbers[1])
     at, inside = _row_index(batch, head, first, sizes, C)
     tl.store(deltas + at, delta, inside)
     rows = queries, grads, _load_sums(sums, at, inside), delta
@@ -84,9 +89,10 @@ def fastnoise_attention_queries(
     whole, end = _key_range(first, sizes, C)
     for start in range(0, whole, C.keys):
         total = _add_query_gradient(total, rows, place, tile, first, start, False, C)
-    for start in tl.range(whole, end, C.keys, num_stages=1):
+    # This loop is short, and what was hoisted out of it would spill registers.
+    for start in tl.range(whole, end, C.keys, num_stages=1, disable_licm=True):
         total = _add_query_gradient(total, rows, place, tile, first, start, True, C)
-    total *= numbers[0]
+    total *= numbers[0] * numbers[1]
     _store(_head(dq, batch, head), first, tl.arange(0, C.queries), sizes[2], total, C.width)
 
 
@@ -124,14 +130,14 @@ def fastnoise_attention_keys(
             kept, of_scores = _tile_gradients(rows, keys, values, tile, first, start, C.causal, C)
             of_keys = tl.dot(of_scores.T, queries, of_keys)
             of_values = tl.dot(kept.T, grads, of_values)
-    of_keys, of_values = of_keys * numbers[0], of_values * numbers[1]
+    of_keys, of_values = of_keys * (numbers[0] * numbers[1]), of_values * numbers[1]
     _store(_head(dk, batch, key_head), start, _columns(C), key_length, of_keys, C.width)
     _store(_head(dv, batch, key_head), start, _columns(C), key_length, of_values, C.value_width)
 
 
 @triton.jit
 def _tile_gradients(rows, keys, values, tile, first, start, EDGE: tl.constexpr, C: tl.constexpr):
-    """The probabilities that were kept, unscaled, and the gradients of the scaled scores."""
+    """The kept probabilities and the gradients of the scaled scores, without dropout's scale."""
     queries, grads, sums, delta = rows
     log, top = sums
     numbers = tile[3]
@@ -141,7 +147,7 @@ def _tile_gradients(rows, keys, values, tile, first, start, EDGE: tl.constexpr, 
     below_top = tl.minimum(scores - top[:, None], 0.0)
     weights = tl.exp2(below_top * _log2_factor(numbers, C) - log[:, None])
     kept = tl.where(_kept(tile, first, start, C), weights, 0.0)
-    of_scores = kept * (tl.dot(grads, values.T) * numbers[1]) - weights * delta[:, None]
+    of_scores = kept * tl.dot(grads, values.T) - weights * delta[:, None]
     return kept.to(keys.dtype), of_scores.to(keys.dtype)
 
 

@@ -25,6 +25,7 @@ def cases():
         "`torch.randn`": lambda: torch.randn(64),
         "`F.dropout`": lambda: functional.dropout(p, 0.1),
         "`torch.bernoulli(p)`": lambda: torch.bernoulli(p),
+        "`torch.normal(mean, std)`": lambda: torch.normal(p, p),
         "`torch.poisson`": lambda: torch.poisson(p),
         "`multinomial`, one sample": lambda: torch.multinomial(p, 1),
         "`torch.randn_like`, compiled": torch.compile(lambda: torch.randn_like(p)),

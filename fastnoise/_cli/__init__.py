@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 _REPORTS = {
     "info": "Show versions, the way into torch, devices, and the back end chosen for each.",
@@ -35,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="fastnoise",
         description="Run a program under fastnoise, compare two runs, or check this machine.",
         epilog=(
-            "The exit status is 0 if all is well, 1 if a check fails or two runs differ, and 2 for"
-            " bad usage."
+            "The exit status is 0 if all is well, 1 if a check fails or two runs differ, 2 for bad"
+            " usage or a damaged trace, and 3 if two runs agree only until one breaks off."
         ),
     )
     commands = parser.add_subparsers(required=True, metavar="command", dest="command")
@@ -55,10 +56,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("run prints no report, so it takes no --json")
     if args.command in _REPORTS:
         report, text = getattr(importlib.import_module(".reports", __name__), args.command)()
+        status = 0 if report["ok"] else 1
     else:
         try:
             report, text = diff.diff(*args.folder)
         except (OSError, ValueError) as error:
-            parsers["diff"].error(str(error))
-    print(json.dumps(report, indent=2) if "json" in args else "\n".join(text))
-    return 0 if report["ok"] else 1
+            parsers["diff"].error(_printable(str(error), sys.stderr))
+        status = diff.status(report)
+    output = json.dumps(report, indent=2) if "json" in args else "\n".join(text)
+    print(_printable(output, sys.stdout))
+    return status
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    """A file's name may hold any character, and bytes that are no character at all."""
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,15 +1,17 @@
 """Say whether two traced runs drew the same random numbers, and if not, where they first differ."""
 
-import dataclasses
 import itertools
 from pathlib import Path
 from typing import Any
 
-from .._trace.compare import Difference, Record, compare
+from .._trace.causes import first_other_row
+from .._trace.compare import Comparison, Difference, compare
+from .._trace.reader import Record
 
 _CAUSES = {
     "extra": "an extra draw in {run}",
     "process": "only {run} has this process. Check the numbers of ranks and of workers",
+    "batches": "the program in {run} took more batches from this worker's DataLoader",
     "device": (
         "one run drew this on a GPU, from that GPU's generator, and the other on the CPU. To make"
         " such runs equal, start both with `fastnoise run --match-cpu`"
@@ -22,15 +24,19 @@ _CAUSES = {
     "offset": "the same seed at another position. The generator was set, or moved by other code",
     **{
         cause: (
-            f"{name}'s global generator, which came to another state here or in the last 64"
-            f" draws. If it is not seeded, call {module}.seed or pass --seed to `fastnoise run`."
-            " Otherwise one run has used it more, or seeded it again"
+            f"{name}'s global generator, which came to another state here, in the last 64 draws or"
+            f" before the trace began. If it is not seeded, call {module}.seed or pass --seed to"
+            f" `fastnoise run`.{advice} Otherwise one run has used it more, or seeded it again"
         )
-        for cause, name, module in (
-            ("numpy", "NumPy", "numpy.random"),
-            ("python", "Python", "random"),
+        for cause, name, module, advice in (
+            ("numpy", "NumPy", "numpy.random", ""),
+            ("python", "Python", "random", " A forked process must seed it for itself."),
         )
     },
+    "parameters": (
+        "the same key, but other values in a tensor of parameters. If that was computed, the"
+        " difference lies in the arithmetic or the data before it"
+    ),
     "outcomes": (
         "the same noise, but other outcomes. The draw's parameters differ, so the difference lies"
         " in the arithmetic or the data before it"
@@ -39,33 +45,45 @@ _CAUSES = {
 
 # For the draws whose numbers are not in torch's order.
 _NUMBERS = {
-    "normal": ("sigma=", "mean="),
-    "add_normal": ("sigma=", "alpha="),
-    "trunc_normal": ("sigma=", "mean="),
-    "log_normal": ("sigma=", "mean="),
-    "cauchy": ("sigma=", "median="),
+    "normal": ("sigma", "mean"),
+    "add_normal": ("sigma", "alpha"),
+    "trunc_normal": ("sigma", "mean"),
+    "log_normal": ("sigma", "mean"),
+    "cauchy": ("sigma", "median"),
 }
 
 
 def diff(first: Path, second: Path) -> tuple[dict[str, Any], list[str]]:
     found, runs = compare([first, second]), [str(first), str(second)]
     cut = [{"run": runs[run], "process": name, "draws": count} for run, name, count in found.cut]
-    if found.difference:
-        text = _described(found.difference, runs)
-    else:
-        processes = f" in {found.processes} processes" * (found.processes > 1)
-        text = [f"All {found.draws:,} draws{processes} are the same."]
-        text = ["The only draw is the same."] if found.draws == 1 else text
-        if not (cut or found.uncovered):
-            text.append("If the runs differ, the cause lies in their arithmetic or their data.")
+    text = _described(found.difference, runs) if found.difference else _agreement(found)
     text += [
         "The trace in {run} ends after {draws:,} draws of process {process}, which was killed,"
-        " failed or is still running. The comparison ends there.".format(**each)
+        " failed, filled its disk or is still running. The comparison ends there.".format(**each)
         for each in cut
     ]
-    text += [f"The traces do not cover this noise: {message}." for message in found.uncovered]
-    report = {"ok": not found.difference, "runs": runs, **dataclasses.asdict(found), "cut": cut}
-    return report, text
+    text += [f"The verdict does not cover this: {message}." for message in found.uncovered]
+    # Not `dataclasses.asdict`, which is slow to copy a key with many rows.
+    difference = found.difference and vars(found.difference)
+    report = {"ok": not (difference or cut), "runs": runs, **vars(found)}
+    return report | {"difference": difference, "cut": cut}, text
+
+
+def status(report: dict[str, Any]) -> int:
+    return 1 if report["difference"] else 3 if report["cut"] else 0
+
+
+def _agreement(found: Comparison) -> list[str]:
+    draws = f"{found.draws:,} draws" + f" in {found.processes} processes" * (found.processes > 1)
+    if found.cut:
+        return [f"The runs agree over {draws}, and then a trace breaks off."]
+    text = ["The only draw is the same." if found.draws == 1 else f"All {draws} are the same."]
+    if not found.uncovered:
+        text.append(
+            "If the runs differ, the cause lies in their arithmetic, their data, or noise that no"
+            " trace sees, such as that of numpy.random.default_rng() or of a kernel of their own."
+        )
+    return text
 
 
 def _described(found: Difference, runs: list[str]) -> list[str]:
@@ -73,8 +91,10 @@ def _described(found: Difference, runs: list[str]) -> list[str]:
     place = f"at draw {found.draw:,}" if any(found.records) else f"after {found.draw - 1:,} draws"
     text = [f"The runs first differ {place} of process {found.process}."]
     if any(found.records):
+        first, second = found.records
+        row = first_other_row(first, second) if first and second else 0
         pairs = zip(runs, found.records, strict=True)
-        text += [f"  {run + ':':{width}} {_draw(record)}" for run, record in pairs]
+        text += [f"  {run + ':':{width}} {_draw(record, row)}" for run, record in pairs]
     cause = _CAUSES[found.cause].format(run=runs[found.run or 0], options=_options(found, runs))
     text.append(f"Likely cause: {cause}.")
     if found.other_lines and found.cause == "extra":
@@ -94,11 +114,17 @@ def _options(found: Difference, runs: list[str]) -> str:
     )
 
 
-def _draw(record: Record | None) -> str:
+def _draw(record: Record | None, row: int) -> str:
     if record is None:
         return "no draw at this point"
     names = itertools.chain(_NUMBERS.get(record["draw"], ()), itertools.repeat(""))
-    numbers = ", ".join(f"{name}{n}" for name, n in zip(names, record["numbers"], strict=False))
-    seed, stream, offset = record["key"][:3]
-    key = f"seed {seed:#x}, stream {stream:#x}, offset {offset}"
-    return f"{record['at']}: {record['draw']}({numbers}) of shape {record['shape']}, {key}"
+    numbers = {name or k: n for k, (name, n) in enumerate(zip(names, record["numbers"]))}  # noqa: B905
+    # Where a parameter is a tensor, `numbers` has only a neutral value in its place.
+    numbers |= {name: "a tensor" for name in record.get("arithmetic", ()) if name != "dtype"}
+    numbers |= record.get("parameters", {})
+    call = ", ".join(f"{k}={n}" if isinstance(k, str) else str(n) for k, n in numbers.items())
+    text = f"{record['at']}: {record['draw']}({call}) of shape {record['shape']}"
+    if key := record["key"][3 * row :][:3]:
+        text += f", row {row}" * (len(record["key"]) > 3)
+        text += ", seed {:#x}, stream {:#x}, offset {}".format(*key)
+    return text

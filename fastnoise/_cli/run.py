@@ -1,13 +1,16 @@
 """Run a program, and the Python processes that it starts, under fastnoise.install()."""
 
 import argparse
+import errno
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from collections.abc import Sequence
 
 from .._startup import sitecustomize
@@ -15,13 +18,14 @@ from .._startup.sitecustomize import FOLDER, VARIABLE
 from .._trace import files
 
 _TAKE_A_VALUE = "--attention", "--seed", "--trace"
+_FOR_PYTHON, _FOR_SHELLS = (".py", ".pyc", ".pyw", ".pyz"), (".sh", ".bat", ".cmd")
 
 
 def main(argv: Sequence[str]) -> int:
     """Python itself runs the program, so that nothing about it differs but its draws."""
     parser = argparse.ArgumentParser(
         prog="fastnoise run",
-        usage="%(prog)s [option ...] (script | command | -m module | -c code) [argument ...]",
+        usage="%(prog)s [option ...] (script | executable | -m module | -c code) [argument ...]",
         description=__doc__,
         argument_default=argparse.SUPPRESS,
     )
@@ -49,7 +53,9 @@ def main(argv: Sequence[str]) -> int:
         start += 1
     if start >= len(argv):
         parser.error("name a script or a module")
-    if sys.flags.ignore_environment or sys.flags.no_site:
+    command = [*_program(argv[start]), *argv[start + 1 :]]
+    is_python = os.path.basename(command[0]).startswith("python") or command[0] == sys.executable
+    if is_python and sitecustomize.skips_this_file(command[1:]):
         parser.error("Python's -E, -I and -S would keep fastnoise out; call fastnoise.install()")
     launch = {}
     if not 0 <= chosen.get("seed", 0) < 2**32:
@@ -61,14 +67,28 @@ def main(argv: Sequence[str]) -> int:
         except (OSError, ValueError) as error:
             parser.error(str(error))
 
-    command = [*_program(argv[start]), *argv[start + 1 :]]
     path = os.pathsep.join(filter(None, (FOLDER, os.environ.get("PYTHONPATH"))))
     environment = os.environ | launch | {"PYTHONPATH": path, VARIABLE: json.dumps(chosen)}
+    try:
+        return _execute(command, environment)
+    except OSError as error:
+        parser.error(f"cannot start {command[0]}: {error.strerror}")
+
+
+def _execute(command: list[str], environment: dict[str, str]) -> int:
     if sys.platform == "win32":  # There exec would return to the shell at once.
         # Ctrl-C reaches both processes, and `call` would kill a program that is still saving.
         signal.signal(signal.SIGINT, lambda *_: None)
         return subprocess.call(command, env=environment)
-    os.execve(command[0], command, environment)
+    # Python ignores these for itself, and another program would inherit that.
+    for each in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(each, signal.SIG_DFL)
+    try:
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or not command[0].endswith(".sh"):
+            raise
+    os.execve("/bin/sh", ["sh", *command], environment)  # A shell script with no #! line.
 
 
 def _folder(text: str) -> str:
@@ -79,19 +99,27 @@ def _folder(text: str) -> str:
 
 
 def _is_for_python(name: str) -> bool:
-    """A file is, unless it is an executable for some other interpreter."""
+    """A file is, unless it is a binary, or its suffix or its #! line names another interpreter."""
     if not os.path.isfile(name):
         return name[:1] == "-" or os.path.isfile(f"{name}/__main__.py")
-    if name.endswith(".py") or not os.access(name, os.X_OK):
+    if name.lower().endswith(_FOR_PYTHON):
         return True
-    with open(name, "rb") as file:
-        first = file.readline(256)
-    return not first.startswith(b"#!") or b"python" in first
+    try:
+        with open(name, "rb") as file:
+            start = file.read(1024)
+    except OSError:  # A binary may be executable and not readable.
+        return False
+    if start.startswith(b"#!"):
+        return re.search(rb"[/ !]python[^/\s]*(\s|$)", start.splitlines()[0]) is not None
+    is_binary = b"\0" in start and not zipfile.is_zipfile(name)
+    return not (is_binary or name.lower().endswith(_FOR_SHELLS))
 
 
 def _program(name: str) -> list[str]:
     """The start of the command line. This environment's console scripts come before the PATH's."""
     if not _is_for_python(name):
+        if os.path.isfile(name):
+            return [name if os.path.dirname(name) else os.path.join(os.curdir, name)]
         path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         if found := shutil.which(name, path=path):
             return [found]

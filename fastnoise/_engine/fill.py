@@ -177,7 +177,7 @@ def _fill_now(
         out = formula(tensors[0])
         _Draw([out.detach()], request, keys).write(key)
     if tracers and keys.kind != Kind.TAKEN:
-        notes.filled(tensors, request.operation, request.scalars, key)
+        notes.filled(tensors, request, key)
     return out
 
 

@@ -11,17 +11,33 @@ from .._keys.source import Key, Kind, Source
 from .._torch import compilers, tracing
 from .._trace import record
 from . import library
-from .operation import Operation, Request, Scalars
+from .operation import BY_CODE, Operation, Request, Scalars
 
 # It stands for each tensor argument in the cache of `_scalars`, which must not keep those alive.
 _ANY_TENSOR = torch.empty(0, device="cpu")
+
+
+def _has_parameters(operation: Operation) -> bool:
+    """Whether its operands shape the noise. Those of dropout or of rounding are only data."""
+    has_ranges = any(each.highest is not None for each in operation.operands)
+    return not operation.has_inputs or has_ranges or operation.picks
+
+
+@functools.cache
+def _recorded(operation: Operation) -> tuple[tuple[str, ...], bool]:
+    """The names of the operands that its line holds, and whether the line holds its dtype."""
+    if not _has_parameters(operation):
+        return (), False
+    is_real = all(each.is_floating_point or each.is_complex for each in operation.dtypes)
+    return tuple(each.name for each in operation.operands), is_real
 
 
 def after_shortcut(target: Any, operation: Operation, arguments: tuple[Any, ...], key: Key) -> None:
     if operation.title:
         plain = [each if type(each) in (float, int) else _ANY_TENSOR for each in arguments]
         tensors = [target] if isinstance(target, Tensor) else target
-        filled(tensors, operation, _scalars(operation, *plain), key)
+        operands = arguments[-len(operation.operands) :] if operation.has_inputs else arguments
+        _draw(tensors, operation, _scalars(operation, *plain), operands, key)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -29,18 +45,53 @@ def _scalars(operation: Operation, *arguments: Any) -> Scalars:
     return operation.request(arguments).scalars
 
 
-def filled(tensors: Sequence[Tensor], operation: Operation, scalars: Scalars, key: Key) -> None:
+def filled(tensors: Sequence[Tensor], request: Request, key: Key) -> None:
     """Call it after an eager draw."""
-    if operation.title:
-        first = tensors[0]
-        device = None if first.is_cpu else first.device
-        outcomes = first if operation.picks and len(tensors) == 1 else None
-        record.draw(operation.title, shape_of(tensors), scalars, key, device, outcomes)
+    if request.operation.title:
+        _draw(tensors, *request, key)
+
+
+def _draw(
+    tensors: Sequence[Tensor],
+    operation: Operation,
+    scalars: Scalars,
+    operands: Sequence[Any],
+    key: Key,
+) -> None:
+    first, (names, has_dtype) = tensors[0], _recorded(operation)
+    record.draw(
+        operation.title,
+        shape_of(tensors),
+        scalars,
+        key,
+        None if first.is_cpu else first.device,
+        first if operation.picks and len(tensors) == 1 else None,
+        _by_name(names, operands) if names else None,
+        first.dtype if has_dtype else None,
+    )
+
+
+def _by_name(names: Sequence[str], operands: Sequence[Any]) -> dict[str, Tensor]:
+    return {n: each for n, each in zip(names, operands) if isinstance(each, Tensor)}  # noqa: B905
 
 
 def shape_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """A list counts as its tensors flattened and joined."""
     return tensors[0].shape if len(tensors) == 1 else (sum([each.numel() for each in tensors]),)
+
+
+def traced_fill(
+    tensors: Sequence[Tensor], request: Request, source: Source, key: Tensor, is_plain: bool
+) -> None:
+    """`is_plain` says whether the targets and the operands are ordinary tensors."""
+    operation = request.operation
+    outcomes = tensors[0].detach() if operation.picks and is_plain and len(tensors) == 1 else None
+    operands: Sequence[Any] = request.operands if _has_parameters(operation) else ()
+    if not is_plain:  # An empty tensor then tells the operator that there was an operand.
+        operands = [each if each is None else key.new_empty(0) for each in operands]
+    first, second = (*operands, None, None)[:2]
+    fill = operation.code, operation.trusted, first, second, tensors[0].dtype
+    traced(operation.title, shape_of(tensors), request, source, key, outcomes, fill)
 
 
 def traced(
@@ -50,16 +101,44 @@ def traced(
     source: Source,
     key: Tensor,
     outcomes: Tensor | None = None,
+    fill: tuple[Any, ...] = (),
 ) -> None:
     """The operator runs once, in its turn, so a graph's lines come in the order of eager code's."""
     if title and source.kind != Kind.TAKEN and not (tracing.exporting() or tracing.jit_tracing()):
         _, scalars, _, _, _, variables, halves = library.encoded(request)
-        _note(key, title, list(shape), scalars, variables, halves, outcomes)
+        _note(key, title, list(shape), scalars, variables, halves, outcomes, *fill)
 
 
-def _run(key: Tensor, title: str, shape: list[int], *rest: Any) -> Tensor:
+def _run(
+    key: Tensor,
+    title: str,
+    shape: list[int],
+    scalars: list[float],
+    variables: Tensor | None,
+    halves: list[int] | None,
+    outcomes: Tensor | None,
+    op: int | None = None,
+    trusted: bool = False,
+    first: Tensor | None = None,
+    second: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     if record.tracers and 0 not in shape:
-        record.draw(title, tuple(shape), library.scalars_of(*rest[:3]), key, key.device, rest[3])
+        names, has_dtype = ((), False) if op is None else _recorded(BY_CODE[op, trusted])
+        parameters = _by_name(names, (first, second))
+        is_unread = any(not each.numel() for each in parameters.values())
+        if is_unread or (title == "multinomial" and outcomes is None):
+            record.uncovered(record.UNREAD)
+        record.draw(
+            title,
+            tuple(shape),
+            library.scalars_of(scalars, variables, halves),
+            key,
+            key.device,
+            outcomes,
+            None if is_unread else parameters,
+            dtype if has_dtype else None,
+        )
     return key.new_empty(0)
 
 
@@ -70,7 +149,8 @@ def _fake(key: Tensor, *_: Any) -> Tensor:
 
 _note = library.define(
     "note(Tensor key, str title, SymInt[] shape, float[] scalars, Tensor? variables,"
-    " SymInt[]? halves, Tensor? outcomes) -> Tensor",
+    " SymInt[]? halves, Tensor? outcomes, int? op=None, bool trusted=False, Tensor? first=None,"
+    " Tensor? second=None, ScalarType? dtype=None) -> Tensor",
     _run,
     _fake,
 )

@@ -62,11 +62,7 @@ def fill(
     else:
         _write(dict(zip(places, tensors, strict=True)), counts, cleared, request, key, direct)
     if tracers:
-        picks = request.operation.picks and direct and len(tensors) == 1
-        outcomes = tensors[0].detach() if picks else None
-        notes.traced(
-            request.operation.title, notes.shape_of(tensors), request, source, key, outcomes
-        )
+        notes.traced_fill(tensors, request, source, key, direct)
     return out
 
 

@@ -32,6 +32,7 @@ from .._operations.parameters import empty_for, whole, with_float64
 from .._operations.uniform import SLOPES, UNIFORM
 from .._torch.tensors import in_memory
 from .._torch.tracing import uncompiled
+from .._trace import record
 
 Keys = Any  # A Source, which the public functions accept although they do not say so.
 
@@ -49,6 +50,7 @@ def _in_float64(keys: Keys, tensor: Tensor, operation: Operation, *arguments: An
     unshared(listed(tensor, (*_checks.FLOATING, torch.complex32))[0])
     if in_memory(tensor) and tensor.numel():
         check_memory(tensor)
+    record.uncovered("a draw's arguments did not suit its dtype, and were applied afterwards")
     dtype = torch.complex128 if tensor.is_complex() else torch.float64
     return _fill(keys, torch.empty_like(with_float64(tensor), dtype=dtype), operation, *arguments)
 

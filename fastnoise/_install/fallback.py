@@ -56,7 +56,13 @@ def trace(operator: Any, given: dict[str, Any], key: Any) -> None:
     first = next(each for each in given.values() if isinstance(each, Tensor))
     numbers = [each + 0 for each in given.values() if isinstance(each, int | float)]
     name = f"{operator.name().partition('.')[0]} of {first.dtype}"
-    record.draw(name, first.shape, numbers, key, first.device)
+    written = dispatcher.written(operator)
+    read: dict[str, Any] = {
+        n: each for n, each in given.items() if isinstance(each, Tensor) and n not in written
+    }
+    if "to" in given:  # `numbers` does not tell a lone upper bound from a lone lower one.
+        read["to"] = torch.inf if given["to"] is None else given["to"]
+    record.draw(name, first.shape, numbers, key, first.device, None, read)
 
 
 def _on_cpu(operator: Any, given: dict[str, Any], key: Any) -> tuple[Any, Any]:

@@ -9,10 +9,10 @@ from torch.cuda import CUDAGraph
 
 from .._backends.capture import capture_id
 from .._engine import notes
-from .._torch import graphs, loaders
+from .._torch import graphs
 from .._torch.tracing import uncompiled
 from .._trace import record
-from . import notices
+from . import trace_processes
 from .wrappers import replace
 
 # For each graph, CUDA's number for its capture and the draws to record at each replay.
@@ -21,25 +21,25 @@ _graphs = weakref.WeakKeyDictionary()
 
 
 def start(undo: contextlib.ExitStack, folder: str) -> None:
-    fetchers = loaders.fetchers()
+    trace_processes.watch(undo)
     record.start(folder)
     undo.callback(record.stop)
     graphs.keep_apart(undo, " trace")
     record.tracers.append(uncompiled(notes.after_shortcut))
     undo.callback(record.tracers.clear)
-    for fetcher in fetchers:
-        replace(undo, fetcher, "fetch", _fetch)
+    replace(undo, torch.export.ExportedProgram, "module", _exported_module)
     if torch.version.cuda is not None:  # Telling captures apart needs NVIDIA's driver.
         undo.callback(_graphs.clear)
         for name, wrapper in ("capture_begin", _begin), ("capture_end", _end), ("replay", _replay):
             replace(undo, CUDAGraph, name, wrapper)
 
 
-def _fetch(original: Any, /, *args: Any) -> Any:
-    batch = original(*args)
-    if record.writer is not None:
-        record.writer.end_batch()
-    return batch
+def _exported_module(original: Any, program: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An exported graph has no operators that write lines."""
+    modules = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+    if any(str(node.target).startswith("fastnoise.") for m in modules for node in m.graph.nodes):
+        record.uncovered("an exported program has draws of fastnoise's own, which are not recorded")
+    return original(program, *args, **kwargs)
 
 
 def _begin(original: Any, graph: CUDAGraph, /, *args: Any, **kwargs: Any) -> None:
@@ -59,6 +59,6 @@ def _end(original: Any, graph: CUDAGraph) -> None:
 def _replay(original: Any, graph: CUDAGraph) -> None:
     original(graph)
     if graph not in _graphs:
-        return notices.uncovered("a CUDA graph was captured before the trace began, and may draw")
+        return record.uncovered("a CUDA graph was captured before the trace began, and may draw")
     for draw in _graphs[graph][1]:
         record.add(*draw)

@@ -6,6 +6,8 @@ environment variables first, and a process that has no use for torch does not lo
 
 from __future__ import annotations  # A child process may run an older Python.
 
+import atexit
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -17,6 +19,7 @@ from typing import Any
 
 VARIABLE = "FASTNOISE_RUN"  # The arguments of `install`, and any seed, as JSON.
 FOLDER = os.path.dirname(os.path.abspath(__file__))
+UNCOVERED = "fastnoise-uncovered.jsonl"  # In a trace's folder, for processes that have no trace.
 
 
 def after_import(names: Sequence[str], action: Callable[[], None]) -> Callable[[], None]:
@@ -61,6 +64,50 @@ def options() -> dict[str, Any]:
     return dict(json.loads(os.environ.get(VARIABLE, "{}")))
 
 
+def skips_this_file(arguments: Sequence[str]) -> bool:
+    """Whether these arguments of Python's begin with -E, -I or -S among their options."""
+    words = iter(arguments)
+    for word in words:
+        if word[:1] != "-" or word in ("-", "--"):
+            break
+        for place, letter in enumerate("" if word[1] == "-" else word[1:], 2):
+            if letter in "EIScm":
+                return letter in "EIS"
+            if letter in "WX":  # Its value is the rest of the word, or else the next word.
+                if place == len(word):
+                    next(words, None)
+                break
+    return False
+
+
+def _tell_trace(message: str) -> None:
+    """`diff` reports the message as something that it cannot vouch for."""
+    if folder := options().get("trace"):
+        with contextlib.suppress(OSError), open(os.path.join(folder, UNCOVERED), "a") as file:
+            file.write(json.dumps({"uncovered": message}) + "\n")
+
+
+def _watch_until_torch() -> None:
+    """A trace begins when torch is imported, and some processes never get that far."""
+
+    def before_fork() -> None:
+        if "torch" not in sys.modules:
+            _tell_trace(
+                "a process was forked before torch was imported, so its use of NumPy's and Python's"
+                " generators may be missing"
+            )
+
+    def at_exit() -> None:
+        # The first word of Python's generator is 2**31 from its seeding until it is used.
+        is_used = "random" in sys.modules and sys.modules["random"].getstate()[1][0] != 2**31
+        if "torch" not in sys.modules and (is_used or "numpy.random" in sys.modules):
+            _tell_trace("a process that never imported torch used NumPy's or Python's generators")
+
+    atexit.register(at_exit)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before_fork)
+
+
 def _install() -> None:
     chosen = options()
     if (seed := chosen.pop("seed", None)) is not None:
@@ -69,7 +116,10 @@ def _install() -> None:
         importlib.import_module("fastnoise").install(**chosen)
     else:  # The program has started the Python of another environment.
         message = f"{sys.executable} has no fastnoise, so this process keeps torch's own noise"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        if chosen.get("strict"):
+            raise RuntimeError(f"under fastnoise run --strict, {message}; install fastnoise there")
+        _tell_trace(message)
+        warnings.warn(f"{message}, which depends on the device", RuntimeWarning, stacklevel=3)
 
 
 def _seed_others(seed: int) -> None:
@@ -83,6 +133,8 @@ if __name__ == "sitecustomize":
     after_import(["torch", "fastnoise"], _install)
     if "seed" in options():
         _seed_others(options()["seed"])
+    if "trace" in options():
+        _watch_until_torch()
     # Python loads only the first sitecustomize on its path.
     this = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):

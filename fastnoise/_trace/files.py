@@ -9,10 +9,13 @@ from typing import Any
 VERSION = 2
 MARK = "fastnoise trace"  # In a header, the field that holds the version.
 GENERATORS = "numpy", "python"
+AT = ', "at": '  # The last field of a draw's line. Neither checksums nor comparisons cover it.
+INCOMPLETE = "fastnoise-incomplete.jsonl"  # An empty file, which says that a write has failed.
 # Tells the processes that a traced one starts that they belong to its run.
 VARIABLE = "FASTNOISE_TRACE"
 RUN = "FASTNOISE_TRACE_RUN"  # `run` names its launch, which may start Python more than once.
-_NAME = re.compile(r"(main|rank\d+)(-.+)?")
+_NAME = re.compile(r"(main|rank\d+)(-(at\d+|worker\d+of\d+|process\w*|child|\d+))*", re.ASCII)
+_START, _LONGEST_HEADER = f'{{"{MARK}": '.encode(), 4096
 _RANKS = "RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"
 _SIZES = "WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"
 
@@ -32,13 +35,15 @@ def rank_name() -> str:
 
 def inherited(folder: str) -> str | None:
     """This process's name, if one that is being traced into the same folder has started it."""
-    given, parent, parents_rank = json.loads(os.environ.get(VARIABLE, "[0, 0, 0]"))
+    given, name, parents_rank = json.loads(os.environ.get(VARIABLE, "[0, 0, 0]"))
     if given != folder:
         return None
-    return f"{parent}-child" if rank_name() == parents_rank else rank_name()
+    return str(name) if rank_name() == parents_rank else rank_name()
 
 
-def pass_on(folder: str, name: str) -> None:
+def pass_on(folder: str, parent: str, number: int = 1) -> None:
+    """Names the next program that the process `parent` starts, which is its `number`-th."""
+    name = f"{parent}-child" + f"-{number}" * (number > 1)
     os.environ[VARIABLE] = json.dumps([folder, name, rank_name()])
 
 
@@ -50,7 +55,7 @@ def absolute(folder: str | os.PathLike[str]) -> str:
 
 def of_processes(folder: Path) -> list[Path]:
     """A program may keep logs of its own beside them."""
-    return [path for path in folder.glob("*.jsonl") if _NAME.fullmatch(path.stem)]
+    return [p for p in folder.iterdir() if p.suffix == ".jsonl" and _NAME.fullmatch(p.stem)]
 
 
 def prepare(folder: str) -> bool:
@@ -63,7 +68,7 @@ def prepare(folder: str) -> bool:
     os.makedirs(folder, exist_ok=True)
     is_first, launch = True, os.environ.get(RUN)
     for path in of_processes(Path(folder)):
-        found = header(path) if path.stat().st_size else None  # Another rank may just have made it.
+        found = header(path)
         owner = path.stem.partition("-")[0]
         if launch and found and found.get("run") == launch:
             is_first = False
@@ -79,12 +84,18 @@ def prepare(folder: str) -> bool:
 
 
 def header(path: Path) -> dict[str, Any]:
+    """Empty if it has not been written in full, as when another rank has just made the file."""
+    if not path.is_file():  # Reading a pipe would never end.
+        raise ValueError(f"{path} is not a fastnoise trace")
     with path.open("rb") as file:
-        line = file.readline(4096)
+        line = file.readline(_LONGEST_HEADER)
+    is_partial = not line.endswith(b"\n") and len(line) < _LONGEST_HEADER
+    if is_partial and _START.startswith(line[: len(_START)]):
+        return {}
     try:
         found = json.loads(line)
         is_newer = found[MARK] > VERSION
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError(f"{path} is not a fastnoise trace") from None
     if is_newer:
         raise ValueError(

@@ -1,38 +1,42 @@
 """Turns a draw into a line of the trace. Call `draw` only while there are `tracers`."""
 
+import atexit
 import contextlib
 import functools
 import json
-import math
 import os
+import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _C
-from .._backends.capture import capture_id, lasting, outside_capture
+from .._backends.capture import capture_id
 from .._backends.job import Key
 from .._torch.checkpoints import recomputation
 from .._torch.devices import capturing
 from .._torch.stack import users_line
-from .._torch.tensors import in_memory
 from .._torch.tracing import eager, in_compiler, unwatched
-from . import files
+from . import files, values
+from .values import Parameter, Values
 from .writer import Later, Writer
 
 # While a trace is on, it holds the function that the shortcut calls after a draw.
 tracers: list[Callable[..., None]] = []
 writer: Writer | None = None
-_MOST_OUTCOMES = 2**16  # A draw's checksum covers its first results, up to this many.
+_MOST_WORDS = 3 * 2**17  # Of a key for each row. A checksum stands for the rest, to bound a line.
+_ON_HOST = {tuple, bytes, type(None)}  # The types that need no copy from a tensor.
+UNREAD = "a draw's parameters or outcomes could not be read, as with a DTensor or under vmap"
 
 
 class Draw(NamedTuple):
     head: str  # The line up to the key.
     key: Key
-    outcomes: Tensor | bytes | None
+    outcomes: Values | None
+    parameters: Sequence[Parameter]
+    dtype: torch.dtype | None
     at: str
     device: str  # Its kind.
 
@@ -50,7 +54,6 @@ def start(folder: str) -> None:
     new = Writer(folder, name or files.rank_name())
     if name is None:
         new.open(is_first)
-    new.close_at_exit()
     files.pass_on(folder, new.name())
     writer = new
 
@@ -65,23 +68,37 @@ def start_in_child(folder: str, place: str) -> None:
 
 def stop() -> None:
     global writer
+    if files.RUN in os.environ:
+        uncovered("the program called fastnoise.uninstall(), which ended its trace")
     old, writer = writer, None
     os.environ.pop(files.VARIABLE, None)
     if old is not None:
-        if files.RUN in os.environ:
-            old.add(
-                {"uncovered": "the program called fastnoise.uninstall(), which ended its trace"}
-            )
+        old.has_failed = False  # The program has caught any SystemExit.
         old.close()
 
 
-def _after_fork() -> None:
+@atexit.register
+def _at_exit() -> None:
     if writer is not None:
-        start_in_child(writer.folder, writer.place())
+        writer.close(is_whole=not hasattr(sys, "last_value"))  # An uncaught exception sets that.
+
+
+def _after_fork(is_child: bool) -> None:
+    if writer is not None:
+        place = writer.place()  # The parent too, so that it counts the child.
+        if is_child:
+            start_in_child(writer.folder, place)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(
+        after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
+    )
+
+
+def uncovered(message: str) -> None:
+    if writer is not None:
+        writer.add_uncovered(message)
 
 
 def draw(
@@ -91,78 +108,97 @@ def draw(
     key: Key,
     device: torch.device | None = None,
     outcomes: Tensor | None = None,
+    parameters: Mapping[str, Tensor | float] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> None:
-    """A draw on the CPU needs no `device`. `outcomes` were picked by computed parameters."""
+    """A draw on the CPU needs no `device`. `outcomes` were picked by computed parameters.
+
+    `parameters` are the arguments that change its values and are not among its `numbers`.
+    """
     # A compiled checkpoint does not draw again, and a compiler's own draws are not the program's.
     if recomputation() or in_compiler():
         return
     head, at = _head(name, shape, tuple(numbers)), _quoted(users_line())
-    values = None if outcomes is None else _readable(outcomes)
+    picked = None if outcomes is None else _covered(outcomes, values.read(outcomes))
+    found: Sequence[Parameter] = ()
+    if parameters:
+        found = [
+            each
+            for each in values.parameters(name, parameters, picked is not None)
+            if each.is_number or _covered(parameters[each.name], each.values) is not None
+        ]
     if device is None or not capturing(device):
-        add(head, key, values, at, "cpu" if device is None else device.type)
+        add(head, key, picked, found, dtype, at, "cpu" if device is None else device.type)
     elif captured and (draws := captured.get(capture_id(device)[0])) is not None:
-        draws.append(Draw(head, _kept(key, None), _kept(values, _MOST_OUTCOMES), at, device.type))
+        found = [each._replace(values=values.kept(each.values)) for each in found]
+        key, picked = values.kept(key, is_whole=True), values.kept(picked)
+        draws.append(Draw(head, key, picked, found, dtype, at, device.type))
 
 
-def _readable(outcomes: Tensor) -> Tensor | bytes | None:
-    return _C.as_doubles(outcomes, _MOST_OUTCOMES) or (outcomes if in_memory(outcomes) else None)
+def _covered(tensor: Any, read: Values | None) -> Values | None:
+    """Returns `read`, after telling the trace if that is not the whole tensor."""
+    if read is None:
+        uncovered(UNREAD)
+    elif tensor.numel() > values.MOST:
+        uncovered(f"a draw's parameters or outcomes were read only up to the {values.MOST:,}th")
+    return read
 
 
-def add(head: str, key: Key, outcomes: Tensor | bytes | None, at: str, device: str) -> None:
+def add(
+    head: str,
+    key: Key,
+    outcomes: Values | None,
+    found: Sequence[Parameter],
+    dtype: torch.dtype | None,
+    at: str,
+    device: str,
+) -> None:
     """Also call it for each of a graph's draws, after a replay."""
     if writer is None:
         return
-    if isinstance(key, tuple) and (outcomes is None or isinstance(outcomes, bytes)):
-        return writer.add_draw(_line(head, key, outcomes, at), device)
-    gpus = [each.device for each in (key, outcomes) if isinstance(each, Tensor) and each.is_cuda]
+    read = key, outcomes, *([each.values for each in found] if found else ())
+    if _ON_HOST.issuperset(map(type, read)):
+        return writer.add_draw(_line(head, key, outcomes, found, dtype, at), device)
+    gpus = [each.device for each in read if isinstance(each, Tensor) and each.is_cuda]
     with contextlib.nullcontext() if eager() else unwatched():
-        arrays = _on_host(key, None), _on_host(outcomes, _MOST_OUTCOMES)
+        words = values.copied(key) if isinstance(key, Tensor) else key
+        outcomes = values.on_host(outcomes)
+        found = [each._replace(values=values.on_host(each.values)) for each in found]
     if not gpus:
-        return writer.add_draw(_line(head, *arrays, at), device)
-    ready = torch.cuda.current_stream(gpus[0]).record_event()
-    writer.add_draw(Later(functools.partial(_line, head, *arrays, at), ready), device)
+        return writer.add_draw(_line(head, words, outcomes, found, dtype, at), device)
+    line = functools.partial(_line, head, words, outcomes, found, dtype, at)
+    writer.add_draw(Later(line, torch.cuda.current_stream(gpus[0]).record_event()), device)
 
 
-def _line(head: str, key: Any, outcomes: Any, at: str) -> str:
-    """The key is a tuple or an array, and the outcomes are an array or the bytes of float64s."""
-    words = [*key] if isinstance(key, tuple) else key.view("uint64").tolist()
+def _line(
+    head: str,
+    key: Any,
+    outcomes: Values | None,
+    found: Sequence[Parameter],
+    dtype: torch.dtype | None,
+    at: str,
+) -> str:
+    """The key is a tuple or an array."""
+    words = [*key] if isinstance(key, tuple) else key.ravel().view("uint64").tolist()
+    if len(words) > _MOST_WORDS:
+        words[_MOST_WORDS:] = zlib.crc32(str(words).encode()), 0, 0
+    rest = values.fields(found, dtype) if found else _dtype_field(dtype)
     if outcomes is None:
-        return f'{head}{words}, "at": {at}}}'
-    checksum = zlib.crc32(outcomes if isinstance(outcomes, bytes) else outcomes.astype("<f8"))
-    return f'{head}{words}, "outcomes": {checksum}, "at": {at}}}'
+        return f'{head}{words}{rest}, "at": {at}}}'
+    return f'{head}{words}, "outcomes": {values.checksum(outcomes)}{rest}, "at": {at}}}'
+
+
+@functools.cache
+def _dtype_field(dtype: torch.dtype | None) -> str:
+    return values.fields((), dtype)
 
 
 @functools.lru_cache(maxsize=1024)
 def _head(name: str, shape: tuple[int, ...], numbers: tuple[float, ...]) -> str:
-    plain = [n if isinstance(n, int) or math.isfinite(n) else str(n) for n in numbers]
-    return json.dumps({"draw": name, "shape": shape, "numbers": plain})[:-1] + ', "key": '
+    call = {"draw": name, "shape": shape, "numbers": [*map(values.plain, numbers)]}
+    return json.dumps(call)[:-1] + ', "key": '
 
 
 @functools.lru_cache(maxsize=1024)
 def _quoted(line: tuple[str, int]) -> str:
     return json.dumps("{}:{}".format(*line))
-
-
-def _on_host(value: Any, most: int | None) -> Any:
-    """A tensor's first elements, as an array that a GPU may have yet to fill."""
-    if not isinstance(value, Tensor):
-        return value
-    if value.dtype == torch.bfloat16:  # NumPy has no such type.
-        value = value.detach().reshape(-1)[:most].float()
-    if not value.is_cuda:
-        is_plain = value.is_cpu and not (value.requires_grad or value.is_neg())
-        return value.numpy(force=not is_plain).ravel()[:most]
-    value = value.detach().reshape(-1)[:most]
-    copy = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
-    return copy.copy_(value, non_blocking=True).numpy()
-
-
-def _kept(value: Any, most: int | None) -> Any:
-    """During a capture: a copy that each replay refreshes, and that the graph will not reuse."""
-    if not isinstance(value, Tensor):
-        return value
-    with unwatched():
-        value = value.detach().reshape(-1)[:most]
-        with outside_capture(value.device):
-            copy = lasting((len(value),), value.dtype, value.device)
-        return copy.copy_(value)

@@ -86,7 +86,7 @@ class Generator:
         values = out if out.dtype in _DIRECT else torch.empty_like(out, dtype=torch.float32)
         wide = out.dtype is torch.float64
         grid, _, rounds = self._layout(count, wide)
-        seed, block = self._take(rounds, count)
+        seed, block = self._take(rounds, count, out.dtype, sigma=1.0, mean=0.0)
         threads = torch.get_num_threads()
         _C.replay(0, threads, values.data_ptr(), count, seed, block, grid, 1.0, 0.0, wide)
         return out if values is out else out.copy_(values)
@@ -136,7 +136,9 @@ class Generator:
             self._seed, self._gpu, self._offset = state
             self._home, self._set_to = copies.home(), offset
 
-    def _take(self, blocks: int, count: int) -> tuple[int, int]:
+    def _take(
+        self, blocks: int, count: int, dtype: torch.dtype, **parameters: float
+    ) -> tuple[int, int]:
         """Reserves Philox blocks for `count` values, and returns the seed and the first of them."""
         if self._home != copies.home():
             copies.refuse_inherited("a Generator made in the worker")
@@ -145,7 +147,8 @@ class Generator:
         else:
             taken = self._advance(blocks)
         if record.tracers:
-            record.draw("replay", (count,), self._gpu, (taken[0], 0, 4 * taken[1]))
+            key = taken[0], 0, 4 * taken[1]
+            record.draw("replay", (count,), self._gpu, key, None, None, parameters, dtype)
         return taken
 
     def _advance(self, blocks: int) -> tuple[int, int]:
@@ -189,7 +192,8 @@ class Generator:
         layouts = [self._layout(count, wide) for _, count in parts]
         # torch reserves blocks for the whole tensor before it splits it, and never uses them.
         skipped = self._layout(total, wide)[2] if len(parts) > 1 else 0
-        seed, block = self._take(skipped + sum(rounds for _, _, rounds in layouts), total)
+        blocks = skipped + sum(rounds for _, _, rounds in layouts)
+        seed, block = self._take(blocks, total, out.dtype, sigma=sigma, mean=mean)
         block += skipped
 
         def launch(address: int, count: int, block: int, grid: int) -> None:

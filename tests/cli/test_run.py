@@ -189,10 +189,10 @@ def test_a_shell_script_that_starts_python_twice(python, tmp_path, capsys):
     (tmp_path / "job").write_text("\n".join(["#!/bin/sh", *lines]))
     (tmp_path / "job").chmod(0o755)
     run("--trace", "trace", "--", "./job")
-    assert main(["diff", "trace", "trace"]) == 0
+    assert main(["diff", "trace", "trace"]) == 3
     text = capsys.readouterr().out
     assert "after 1 draws of process main-2, which was killed" in text
-    assert ("All 2 draws" in text, "called fastnoise.uninstall()" in text) == (True, True)
+    assert ("agree over 2 draws" in text, "called fastnoise.uninstall()" in text) == (True, True)
 
 
 @pytest.mark.parametrize("start", [["-m", "fastnoise"], ["-umfastnoise"]])
@@ -203,16 +203,89 @@ def test_run_and_diff_do_not_import_torch(start):
         assert ("fastnoise._cli" in done.stderr, "torch" in done.stderr) == (True, False)
 
 
-def test_a_child_that_has_no_fastnoise_runs_and_is_told(tmp_path):
+def test_a_child_that_has_no_fastnoise_is_reported(tmp_path):
     venv.create(tmp_path / "other")
     (tmp_path / "torch.py").touch()
     python = tmp_path / "other" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     child = [str(python), "-c", "import torch; print('ran')"]
     program = f"import subprocess; subprocess.run({child}, cwd={str(tmp_path)!r}, check=True)"
-    command = [sys.executable, "-m", "fastnoise", "run", "-c", program]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout == "ran\n"
+
+    def launch(*options):
+        command = [sys.executable, "-m", "fastnoise", "run", *options, "-c", program]
+        environment = os.environ | {"PYTHONPATH": ""}
+        return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+    done = launch("--trace", tmp_path / "trace")
+    assert (done.returncode, done.stdout) == (0, "ran\n")
     assert "has no fastnoise, so this process keeps torch's own noise" in done.stderr
+    assert "has no fastnoise" in (tmp_path / "trace/fastnoise-uncovered.jsonl").read_text()
+    done = launch("--strict")
+    assert (done.returncode, done.stdout, "install fastnoise there" in done.stderr) == (1, "", True)
+
+
+REACHED = "import os; print('FASTNOISE_RUN' in os.environ)"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell")
+@pytest.mark.parametrize(
+    ("name", "start", "mode"),
+    [
+        ("job", "#!/bin/sh\n", 0o755),
+        ("./job.sh", "", 0o755),
+        ("job", "#!/bin/sh -e\n# python\n", 0o755),
+        ("job", None, 0o755),
+        ("job", None, 0o644),
+    ],
+)
+def test_any_executable_runs(tmp_path, name, start, mode):
+    # `yes` complains of a broken pipe if it has inherited Python's way of ignoring one.
+    shell = f'{start}yes | head -0\n{sys.executable} -c "{REACHED}"\n'
+    (tmp_path / name).write_text(REACHED if start is None else shell)
+    (tmp_path / name).chmod(mode)
+    command, environment = [sys.executable, "-m", "fastnoise", "run", name], {"PYTHONPATH": ROOT}
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"True\n", b"")
+
+
+def test_an_interpreters_path_runs(python):
+    assert (
+        run(sys.executable, "-X", "utf8", "-Wignore::ImportWarning", "-c", REACHED)[1] == "True\n"
+    )
+
+
+@pytest.mark.parametrize("options", [["-I"], ["-uE"], ["-X", "utf8", "-S"], ["-Werror", "-E"]])
+def test_options_that_would_keep_fastnoise_out_are_refused(python, options, capsys):
+    assert run(sys.executable, *options, "show.py") == (2,)
+    assert "would keep fastnoise out" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell")
+def test_what_cannot_be_started_is_bad_usage(tmp_path):
+    (tmp_path / "job.sh").write_text("#!/bin/sh\n")
+    command = [sys.executable, "-m", "fastnoise", "run", tmp_path / "job.sh"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, "job.sh: Permission denied" in done.stderr) == (2, True)
+
+
+EARLY = """
+import os, random, subprocess, sys
+numbers = [random.random() for _ in range(312 * int(sys.argv[1]))]  # Whole turns of the generator.
+if hasattr(os, "fork") and not os.fork():
+    os._exit(0)
+subprocess.run([sys.executable, "-c", "import random; random.random()"])
+import torch
+"""
+
+
+def test_what_happens_before_torch_is_imported(python, tmp_path, capsys):
+    (tmp_path / "early.py").write_text(EARLY)
+    for count in "01":
+        run("--seed", "0", "--trace", count, "early.py", count)
+    assert main(["diff", "--json", "0", "1"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert report["difference"]["cause"] == "python"
+    assert "never imported torch" in report["uncovered"][-1]
+    assert ("forked before torch" in report["uncovered"][0]) == hasattr(os, "fork")
 
 
 def test_on_windows_ctrl_c_is_the_programs_to_handle(monkeypatch):

@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 import fastnoise
+from fastnoise._cli import main
 
 
 @pytest.fixture
@@ -22,5 +24,18 @@ def traced(tmp_path):
         finally:
             fastnoise.uninstall()
         return folder
+
+    return run
+
+
+@pytest.fixture
+def diff(capsys):
+    def run(*folders):
+        """The exit status, the text and the report."""
+        capsys.readouterr()
+        status = main(["diff", *map(str, folders)])
+        text = capsys.readouterr().out
+        assert main(["diff", "--json", *map(str, folders)]) == status
+        return status, text, json.loads(capsys.readouterr().out)
 
     return run

@@ -1,6 +1,5 @@
 """`fastnoise diff` names the first draw that differs, and why."""
 
-import json
 import random
 import sys
 
@@ -11,20 +10,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import fastnoise
-from fastnoise._cli import main
-
-
-@pytest.fixture
-def diff(capsys):
-    def run(*folders):
-        """The exit status, the text and the report."""
-        capsys.readouterr()
-        status = main(["diff", *map(str, folders)])
-        text = capsys.readouterr().out
-        assert main(["diff", "--json", *map(str, folders)]) == status
-        return status, text, json.loads(capsys.readouterr().out)
-
-    return run
+from fastnoise._trace.compare import compare
 
 
 def steps(planted=lambda: None, size=4, p=0.5, rate=1.0, kind=torch.randn, count=50):
@@ -155,9 +141,10 @@ def test_a_killed_run_is_compared_as_far_as_it_goes(traced, diff):
     lines = (killed / "main.jsonl").read_bytes().splitlines(keepends=True)
     (killed / "main.jsonl").write_bytes(b"".join(lines[:41]) + lines[41][:30])
     status, text, report = diff(whole, killed)
-    assert (status, report["cut"]) == (0, [{"run": str(killed), "process": "main", "draws": 40}])
+    assert (status, report["cut"]) == (3, [{"run": str(killed), "process": "main", "draws": 40}])
     assert f"{killed} ends after 40 draws" in text
-    assert "arithmetic" not in text
+    assert not report["ok"]
+    assert ("arithmetic" in text, "are the same" in text) == (False, False)
     assert diff(traced(lambda: (torch.rand(1), steps())), killed)[0] == 1
 
 
@@ -171,23 +158,150 @@ def test_one_process_is_rank_0_and_a_launcher_is_left_out(traced, diff):
     assert diff(plain, launched)[2]["difference"]["process"] == "rank1"
 
 
+def one(value, device):
+    return torch.tensor(value, device=device)
+
+
+def half(device):
+    return torch.full((4,), 0.5, device=device)
+
+
+laws = torch.distributions
+# Each takes 0.25 or 0.2501, and a device. Draws of four values seldom show that in their outcomes.
+WITH_A_NUMBER = {
+    "gamma": lambda n, d: fastnoise.gamma(n),
+    "beta": lambda n, d: fastnoise.beta(half(d), n),
+    "poisson": lambda n, d: fastnoise.poisson(n),
+    "binomial's prob": lambda n, d: fastnoise.binomial(half(d) * 4, n),
+    "binomial's count": lambda n, d: fastnoise.binomial(round(n * 1e4), half(d) * 0),
+    "sigma": lambda n, d: fastnoise.normal_(half(d), one(n, "cpu")),
+    "mean": lambda n, d: fastnoise.normal_([half(d), half(d)], mean=one(n, d).double()),
+    "added": lambda n, d: fastnoise.add_normal_(half(d), one(n, "cpu")),
+    "p": lambda n, d: half(d).bernoulli_(one(n, "cpu")),
+    "bound": lambda n, d: fastnoise.trunc_normal_(half(d), high=n),
+    "NumPy's bound": lambda n, d: fastnoise.trunc_normal_(half(d), low=np.float64(n)),
+    "Normal": lambda n, d: laws.Normal(one(0.0, d), one(n, d)).sample((3,)),
+    "Gamma": lambda n, d: laws.Gamma(one(n, d), 1.0).sample((3,)),
+    "our Normal": lambda n, d: fastnoise.Normal(half(d), one(n, d).requires_grad_()).rsample(),
+    "torch's own": lambda n, d: torch.poisson(one(n, "cpu"), generator=torch.Generator()),
+}
+WITH_A_TENSOR = {
+    "dirichlet": lambda n, d: fastnoise.dirichlet(one([1, 2, n], d)),
+    "Beta": lambda n, d: laws.Beta(one(1.0, d), one(n, d)).sample((3,)),
+    "gamma's": lambda n, d: fastnoise.gamma(one([[1, n], [2, 3]], d).T),
+}
+
+
+@pytest.mark.parametrize("name", [*WITH_A_NUMBER, *WITH_A_TENSOR])
+def test_every_argument_that_changes_values_counts(traced, diff, device, name, each_way):
+    draw = (WITH_A_NUMBER | WITH_A_TENSOR)[name]
+    first, again, other = (traced(draw, n, device) for n in (0.25, 0.25, 0.2501))
+    status, _, report = diff(first, again)
+    assert (status, report["draws"], report["uncovered"]) == (0, 1, [])
+    status, text, report = diff(first, other)
+    cause = "numbers" if name in WITH_A_NUMBER else "parameters"
+    assert (status, report["difference"]["cause"]) == (1, cause)
+    calls = [line.partition("test_diff.py")[2] for line in text.splitlines()[1:3]]
+    assert calls[0] != calls[1]
+
+
+def test_a_lone_upper_bound_is_not_a_lower_one(traced, diff):
+    def program(*bounds):
+        torch.empty(2).random_(*bounds, generator=torch.Generator())
+
+    assert diff(traced(program, 5), traced(program, 5, None))[0] == 1
+
+
+@pytest.mark.parametrize("name", ["gamma", "beta", "sigma", "Gamma", "dirichlet"])
+def test_compiled_code_records_the_same_arguments(traced, diff, name):
+    draw = (WITH_A_NUMBER | WITH_A_TENSOR)[name]
+    compiled = torch.compile(draw, backend="aot_eager")
+    first = traced(compiled, 0.25, "cpu")
+    status, _, report = diff(traced(draw, 0.25, "cpu"), first)
+    assert (status, report["uncovered"]) == (0, [])
+    assert diff(first, traced(compiled, 0.2501, "cpu"))[0] == 1
+
+
+def test_replay_has_its_sigma(traced, diff):
+    def program(sigma):
+        with fastnoise.patch(fastnoise.replay.Generator(0, "T4")):
+            torch.empty(3).normal_(0, sigma)
+
+    assert [diff(traced(program, 1), traced(program, n))[0] for n in (1, 2)] == [0, 1]
+
+
+def test_the_same_noise_with_other_arithmetic_is_reported_once(traced, diff):
+    def program(dtype=torch.float32, mean=0.0, last=1):
+        for _ in range(3):
+            torch.normal(torch.tensor([1, mean], dtype=dtype))
+        torch.rand(last)
+
+    plain = traced(program)
+    for other, name in (
+        (traced(program, torch.float64), "dtype"),
+        (traced(program, None, 2.0), "mean"),
+    ):
+        status, text, report = diff(plain, other)
+        assert (status, report["draws"], len(report["uncovered"])) == (0, 4, 1)
+        assert (
+            f"draw 1 of process main has the same noise in both runs, but another {name}," in text
+        )
+    assert diff(plain, traced(program, torch.float64, 2.0, 2))[2]["difference"]["draw"] == 4
+    runs = [traced(lambda d=d: torch.randn(2, dtype=d)) for d in (torch.float32, torch.complex64)]
+    assert diff(*runs)[0] == 1
+
+
+class Noisy(torch.nn.Module):
+    def forward(self, x):
+        return fastnoise.randn_like(x)
+
+
 @pytest.mark.parametrize(
-    ("content", "text"),
+    ("program", "message"),
     [
-        (None, "is not a folder"),
-        (b"", "holds no trace"),
-        (b"\xff\x00", "is not a fastnoise trace"),
-        (b'{"loss": 1}\n', "is not a fastnoise trace"),
-        (b"[1]\n", "is not a fastnoise trace"),
-        (b'{"fastnoise trace": 3}\n', "upgrade fastnoise"),
-        (b'{"fastnoise trace": 1}\n{"draw": 1}\n', "is damaged"),
-        (b'{"fastnoise trace": 1}\nrubbish\n', "is damaged"),
+        (lambda: torch.poisson(torch.ones(2**16 + 1)), "only up to the 65,536th"),
+        (lambda: fastnoise.gamma(torch.ones(2**16 + 1)), "only up to the 65,536th"),
+        (lambda: torch.vmap(fastnoise.gamma, randomness="different")(torch.ones(2, 2)), "vmap"),
+        (lambda: torch.empty(2).uniform_(3, 3), "did not suit its dtype"),
+        (lambda: torch.export.export(Noisy(), (torch.ones(2),)).module(), "exported program"),
     ],
 )
-def test_what_is_not_a_trace(traced, tmp_path, capsys, content, text):
-    if content is not None:
-        (tmp_path / "bad").mkdir()
-        (tmp_path / "bad/main.jsonl").write_bytes(content)
-    with pytest.raises(SystemExit) as stop:
-        main(["diff", str(traced(steps)), str(tmp_path / "bad")])
-    assert (stop.value.code, text in capsys.readouterr().err) == (2, True)
+def test_what_a_trace_cannot_vouch_for_is_reported(traced, diff, program, message):
+    _, text, report = diff(folder := traced(program), folder)
+    assert (len(report["uncovered"]), message in text, "cause lies" in text) == (1, True, False)
+
+
+@pytest.mark.parametrize(("change", "cause"), [({"seed": 9}, "seed"), ({"offset": 9}, "offset")])
+def test_a_later_row_is_blamed_for_what_differs_in_it(traced, diff, change, cause):
+    def program(seed=3, offset=0):
+        rows = [fastnoise.Generator(1), fastnoise.Generator(seed, offset=offset)]
+        fastnoise.randn(2, 3, generator=rows)
+
+    _, text, report = diff(traced(program), traced(lambda: program(**change)))
+    assert report["difference"]["cause"] == cause
+    assert "row 1, seed 0x3, stream 0x0, offset 0" in text
+
+
+def test_a_key_for_very_many_rows_has_a_line_of_bounded_length(traced):
+    def program(last):
+        seeds = torch.full((2**17 + 9,), -1)
+        seeds[-1] = last
+        fastnoise.randn(len(seeds), seed=seeds)
+
+    found = compare([traced(program, 1), traced(program, 2)]).difference
+    assert (found.cause, len(found.records[0]["key"])) == ("seed", 3 * 2**17 + 3)
+
+
+@pytest.mark.parametrize("use", [random.random, np.random.rand, lambda: np.random.randint(9)])
+@pytest.mark.parametrize("seed", [None, 1])
+def test_a_generator_that_was_used_before_install_is_reported(tmp_path, diff, use, seed):
+    for run, before in enumerate([int, int, use]):
+        # NumPy starts with an unseeded state of this kind.
+        (
+            torch.manual_seed(0),
+            random.seed(seed),
+            np.random.set_state(np.random.RandomState(seed).get_state()),
+        )
+        before(), fastnoise.install(trace=tmp_path / str(run)), fastnoise.uninstall()
+    assert diff(tmp_path / "0", tmp_path / "1")[2]["uncovered"] == []
+    assert "used before the trace began" in diff(tmp_path / "0", tmp_path / "2")[1]

@@ -43,17 +43,20 @@ def test_the_format(traced):
         fastnoise.trunc_normal_([torch.empty(2), torch.empty(3)], high=float("inf"), seed=1)
         fastnoise.poisson(torch.zeros(2), generator=[fastnoise.Generator(n) for n in (1, 2)])
 
-    header, first, moved, second, third, end = records(traced(program))
+    header, first, moved, second, third, checksum, end = records(traced(program))
     at = f"{__file__}:{program.__code__.co_firstlineno + 1}"
     call = {"draw": "normal", "shape": [2, 3], "numbers": [0.5, 0.0]}
-    assert first == call | {"key": [2**64 - 1, 0, 7], "at": at}
-    assert list(header) == ["fastnoise trace", "run", "ranks", "numpy", "python", "setting"]
+    assert first == call | {"key": [2**64 - 1, 0, 7], "arithmetic": {"dtype": "float32"}, "at": at}
+    assert list(header)[:5] == ["fastnoise trace", "run", "ranks", "numpy", "python"]
+    assert (len(header), header["used"], header["daemon"]) == (8, [], False)
     assert list(header.values())[:3] == [2, None, None]
     options = {"match_cpu": False, "keep_cpu_generators": True, "attention": "fastnoise"}
     assert header["setting"] == {"device": "cpu", **options}
     assert (list(moved["generators"]), end) == (["numpy"], {"end": True})
     assert (second["shape"], second["numbers"][-1]) == ([5], "inf")
     assert (third["key"], third["outcomes"]) == ([1, 0, 0, 2, 0, 0], 3971697493)
+    lines = (json.dumps(each).partition(', "at": ')[0] for each in (first, moved, second, third))
+    assert checksum == {"checksum": zlib.crc32("".join(lines).encode())}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.bool])
@@ -184,6 +187,7 @@ def test_replays_equal_eager_steps_and_nothing_waits(traced, match_cpu):
         def step():
             functional.dropout(x), x.multinomial(1), fastnoise.randn_like(x, seed=seeds)
             fastnoise.poisson(x, generator=g), fastnoise.rand_like(x, seed=9), seeds.add_(1)
+            fastnoise.beta(x, 2.0, generator=g), fastnoise.normal_(x + 0, seeds[0] + x[0, 0])
             match_cpu or x.long().random_()
 
         step()

@@ -123,7 +123,7 @@ def dropout_(out: torch.Tensor, p: float, generator: fastnoise.Generator) -> tor
 
 
 def _kernel(operation: Operation, input: torch.Tensor) -> Callable[..., torch.Tensor]:
-    return lambda out, generator: fill(out, operation, (input,), generator)
+    return lambda out, generator: fill(out, operation, (input,), (generator, None, 0))
 
 
 def kinds(count: int, seed: int) -> Iterator[np.ndarray]:

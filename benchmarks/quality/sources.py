@@ -27,7 +27,7 @@ def chunks(
 
 def sort_keys_(out: torch.Tensor, generator: fastnoise.Generator) -> torch.Tensor:
     """What randperm sorts: w << 32 | v of the permutation kind, as int64."""
-    fill(out, SORT_KEYS, (), generator, None, 0)
+    fill(out, SORT_KEYS, (), (generator, None, 0))
     return out
 
 

@@ -14,6 +14,7 @@ from scipy import special, stats
 import fastnoise
 from fastnoise._checks import REAL
 from fastnoise._install import draws as installed
+from fastnoise._keys.source import source
 from fastnoise._stream.variates import SWITCH
 
 from .draws import happens
@@ -110,6 +111,7 @@ def laws(g: fastnoise.Generator) -> Iterator[tuple[str, Sample, Any]]:
     def of(draw: Any, dtype: torch.dtype, *numbers: float) -> Sample:
         return partial(draw, *(torch.full((CHUNK,), x, dtype=dtype) for x in numbers), generator=g)
 
+    keys = source((g, None, 0))
     for dtype in (torch.float32, torch.float64):
         kind, out = str(dtype).removeprefix("torch."), torch.empty(CHUNK, dtype=dtype)
         for a in CONCENTRATIONS:
@@ -119,10 +121,14 @@ def laws(g: fastnoise.Generator) -> Iterator[tuple[str, Sample, Any]]:
         for row in ROWS:
             sample = partial(_first_share, torch.tensor(row, dtype=dtype), g)
             yield f"{kind} Dirichlet({row})", sample, stats.beta(row[0], sum(row[1:]))
-        yield f"{kind} log-normal", partial(installed.log_normal_, g, out, 0, 2), stats.lognorm(2)
-        yield f"{kind} Cauchy", partial(installed.cauchy_, g, out, 3, 2), stats.cauchy(3, 2)
+        yield (
+            f"{kind} log-normal",
+            partial(installed.log_normal_, keys, out, 0, 2),
+            stats.lognorm(2),
+        )
+        yield f"{kind} Cauchy", partial(installed.cauchy_, keys, out, 3, 2), stats.cauchy(3, 2)
     for p in (1e-9, 0.3):
-        yield f"geometric({p:g})", partial(installed.geometric_, g, out, p), stats.geom(p)
+        yield f"geometric({p:g})", partial(installed.geometric_, keys, out, p), stats.geom(p)
     for rate in RATES:
         yield f"Poisson({rate})", of(fastnoise.poisson, dtype, rate), counts_law(None, rate)
     for n, p in TRIALS:

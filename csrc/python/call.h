@@ -97,8 +97,8 @@ class Launches {
 class Call {
  public:
   explicit Call(PyObject* const* args)
-      : target_(args[0]), operation_(args[1]), arguments_(args[2]), formula_(args[7]),
-        kept_(args[8]), is_new_(yes(args[6])), keys_(args[3], args[4], args[5]) {}
+      : target_(args[0]), operation_(args[1]), arguments_(args[2]), formula_(args[5]),
+        kept_(args[6]), is_new_(yes(args[4])), keys_(args[3]) {}
 
   // Checks and plans the draw. It changes nothing.
   bool accept() {

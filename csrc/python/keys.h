@@ -9,8 +9,7 @@ namespace {
 CachedObject generator_type("Generator"), source_type("Source"), take_in_python("take");
 CachedObject per_thread("per_thread"), open_blocks("open_blocks"), tracers("tracers");
 
-// A draw's `generator`, `seed` and `offset`, or in place of the first a Source, which holds all
-// three. fastnoise/_keys/source.py says what they may be.
+// A Source, or the tuple (generator, seed, offset). fastnoise/_keys/source.py defines both.
 class Keys {
  public:
   Key key{};
@@ -18,17 +17,18 @@ class Keys {
   u64 rows = 0;   // With a key for each row, how many.
   u64 start = 0;  // Where the draw begins, counted from a key's offset.
 
-  Keys(PyObject* generator, PyObject* seed, PyObject* offset)
-      : given_(generator), generator_(generator), seed_(seed), offset_(offset) {}
+  explicit Keys(PyObject* given) : given_(given) {}
 
   // False if they are unusual or wrong.
   bool read() {
     if (source_type.is_type_of(given_)) {
-      kind_ = Kind(PyLong_AsLong(PyTuple_GetItem(given_, 0)));
-      generator_ = PyTuple_GetItem(given_, 1);
-      seed_ = PyTuple_GetItem(given_, 2), offset_ = PyTuple_GetItem(given_, 3);
+      kind_ = Kind(PyLong_AsLong(field(kKind)));
+      generator_ = field(kGeneratorField), seed_ = field(kSeedField), offset_ = field(kOffsetField);
+      if (field(kDevice) != Py_None) return false;
     } else {
+      generator_ = field(0), seed_ = field(1), offset_ = field(2);
       kind_ = seed_ != Py_None ? kSeed : generator_ != Py_None ? kGenerator : kDefault;
+      if (!offset_) return false;
     }
     if (kind_ == kSeed && generator_ == Py_None && (is_by_row(seed_) || is_by_row(offset_))) {
       return true;  // Python checks them, and makes the table.
@@ -36,7 +36,7 @@ class Keys {
     u64 offset;
     if (!(fastnoise::read(offset_, offset) && offset <= 1ull << 63)) return false;
     if (kind_ == kTaken) {
-      return start = offset, read_key(object_.hold(Py_NewRef(PyTuple_GetItem(given_, 4))));
+      return start = offset, read_key(object_.hold(Py_NewRef(field(kKey))));
     }
     if (kind_ == kSeed) {
       return key.offset = offset, generator_ == Py_None && fastnoise::read(seed_, key.seed);
@@ -62,8 +62,7 @@ class Keys {
     if (!is_done) {
       if (PyErr_Occurred()) return false;
       const u64 planned_rows = rows;
-      object_.hold(PyObject_CallFunction(take_in_python, "OOOKi", given_, seed_, offset_, count,
-                                         device));
+      object_.hold(PyObject_CallFunction(take_in_python, "OKi", given_, count, device));
       if (!(object_ && read_key(object_) && rows == planned_rows)) {
         if (!PyErr_Occurred()) PyErr_SetString(PyExc_SystemError, "fastnoise cannot read its key");
         return false;
@@ -83,6 +82,9 @@ class Keys {
 
  private:
   enum Kind { kDefault, kTorchDefault, kTorchGenerator, kPatched, kGenerator, kSeed, kTaken };
+  enum SourceField { kKind, kGeneratorField, kSeedField, kOffsetField, kKey, kRows, kDevice };
+
+  PyObject* field(int index) const { return PyTuple_GetItem(given_, index); }
 
   // Whether a seed or an offset is a tensor with an element for each row.
   bool is_by_row(PyObject* value) {

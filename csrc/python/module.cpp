@@ -132,7 +132,7 @@ PyMethodDef methods[] = {
     method<py_shares_memory, 2>("shares_memory"),
     method<py_normal_constants, 4>("normal_constants"),
     method<py_configure, 1>("configure"),
-    method<py_shortcut, 9>("shortcut"),
+    method<py_shortcut, 7>("shortcut"),
     method<py_fill_kernel, 4>("fill_kernel"),
     method<py_randperm_kernel, 2>("randperm_kernel"),
     method<py_default_key, 2>("default_key"),

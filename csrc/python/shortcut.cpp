@@ -38,10 +38,9 @@ PyObject* attempt(PyObject* const* args) {
 
 // The same for one of torch's operators. torch has seen to the version of the tensor.
 PyObject* attempt_for_torch(PyObject* tensor, PyObject* operation, PyObject* arguments) {
-  const Ref zero(PyLong_FromLong(0));
-  PyObject* const args[] = {tensor, operation, arguments, torch_default, Py_None,
-                            zero,   Py_True,   Py_None,   Py_None};
-  return arguments && zero ? attempt(args) : nullptr;
+  PyObject *const is_new = Py_True, *const formula = Py_None, *const kept = Py_None;
+  PyObject* const args[] = {tensor, operation, arguments, torch_default, is_new, formula, kept};
+  return arguments ? attempt(args) : nullptr;
 }
 
 // In these kernels, `self` holds the arguments of the function that made them.

@@ -11,6 +11,7 @@ from .._checks import REAL
 from .._engine.fill import fill
 from .._install import draws
 from .._keys.generator import Generator
+from .._keys.source import of_generators
 from .._operations.bernoulli import bernoulli_
 from .._operations.counts import binomial, poisson
 from .._operations.dropout import dropout
@@ -67,10 +68,10 @@ _CALLS: dict[str, tuple[Callable[[Tensor, tuple[Any, ...], Generator], Tensor], 
         3,
     ),
     # Only `install` has these.
-    "log_normal": (lambda x, s, g: draws.log_normal_(g, x, *s), 2),
-    "cauchy": (lambda x, s, g: draws.cauchy_(g, x, *s), 2),
-    "geometric": (lambda x, s, g: draws.geometric_(g, x, *s), 1),
-    "slopes": (lambda x, s, g: fill(x.clone(), SLOPES, (*s, x), g), 2),
+    "log_normal": (lambda x, s, g: draws.log_normal_(of_generators([g], False), x, *s), 2),
+    "cauchy": (lambda x, s, g: draws.cauchy_(of_generators([g], False), x, *s), 2),
+    "geometric": (lambda x, s, g: draws.geometric_(of_generators([g], False), x, *s), 1),
+    "slopes": (lambda x, s, g: fill(x.clone(), SLOPES, (*s, x), (g, None, 0)), 2),
 }
 
 

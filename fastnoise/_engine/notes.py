@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from .._keys.source import Key, Kind, Source
-from .._torch import compilers, tracing
+from .._torch import tracing
 from .._trace import record
-from . import library
+from .draw import Part, targets
 from .operation import BY_CODE, Operation, Request, Scalars
+from .operators import library
+from .operators.encoding import encode, scalars_of
 
 # It stands for each tensor argument in the cache of `_scalars`, which must not keep those alive.
 _ANY_TENSOR = torch.empty(0, device="cpu")
@@ -45,10 +47,11 @@ def _scalars(operation: Operation, *arguments: Any) -> Scalars:
     return operation.request(arguments).scalars
 
 
-def filled(tensors: Sequence[Tensor], request: Request, key: Key) -> None:
+def filled(parts: list[Part], key: Key) -> None:
     """Call it after an eager draw."""
-    if request.operation.title:
-        _draw(tensors, *request, key)
+    operation, scalars, operands = parts[0].request
+    if operation.title:
+        _draw(targets(parts), operation, scalars, operands, key)
 
 
 def _draw(
@@ -80,10 +83,9 @@ def shape_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return tensors[0].shape if len(tensors) == 1 else (sum([each.numel() for each in tensors]),)
 
 
-def traced_fill(
-    tensors: Sequence[Tensor], request: Request, source: Source, key: Tensor, is_plain: bool
-) -> None:
+def traced_fill(parts: list[Part], source: Source, key: Tensor, is_plain: bool) -> None:
     """`is_plain` says whether the targets and the operands are ordinary tensors."""
+    tensors, request = targets(parts), parts[0].request
     operation = request.operation
     outcomes = tensors[0].detach() if operation.picks and is_plain and len(tensors) == 1 else None
     operands: Sequence[Any] = request.operands if _has_parameters(operation) else ()
@@ -105,8 +107,9 @@ def traced(
 ) -> None:
     """The operator runs once, in its turn, so a graph's lines come in the order of eager code's."""
     if title and source.kind != Kind.TAKEN and not (tracing.exporting() or tracing.jit_tracing()):
-        _, scalars, _, _, _, variables, halves = library.encoded(request)
-        _note(key, title, list(shape), scalars, variables, halves, outcomes, *fill)
+        encoded = encode(request)
+        numbers = encoded.scalars, encoded.variables, encoded.halves
+        _note(key, title, list(shape), *numbers, outcomes, *fill)
 
 
 def _run(
@@ -132,7 +135,7 @@ def _run(
         record.draw(
             title,
             tuple(shape),
-            library.scalars_of(scalars, variables, halves),
+            scalars_of(scalars, variables, halves),
             key,
             key.device,
             outcomes,
@@ -142,21 +145,17 @@ def _run(
     return key.new_empty(0)
 
 
-def _fake(key: Tensor, *_: Any) -> Tensor:
-    compilers.configure_compiler()
-    return key.new_empty(0)
-
-
-_note = library.define(
+_note = library.define_ordered(
     "note(Tensor key, str title, SymInt[] shape, float[] scalars, Tensor? variables,"
     " SymInt[]? halves, Tensor? outcomes, int? op=None, bool trusted=False, Tensor? first=None,"
     " Tensor? second=None, ScalarType? dtype=None) -> Tensor",
     _run,
-    _fake,
+    lambda key, *_: key.new_empty(0),
 )
-compilers.run_once(library.LIBRARY, _note)
-torch.library.register_vmap(
+library.register_vmap(
     _note,
-    lambda info, dims, key, *rest: (_note(library.batch_first(info, key, dims[0]), *rest), None),
-    lib=library.LIBRARY,
+    lambda info, dims, key, *others: (
+        _note(library.batch_first(info, key, dims[0]), *others),
+        None,
+    ),
 )

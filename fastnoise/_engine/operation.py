@@ -118,26 +118,14 @@ class Request(NamedTuple):
 
     operation: Operation
     scalars: Scalars
-    operands: tuple[Any, ...] = ()  # Operands, or else one list that has an input for each target.
-
-    def is_listed(self) -> bool:
-        return len(self.operands) == 1 and isinstance(self.operands[0], list)
-
-    def of_target(self, index: int) -> "Request":
-        if not self.is_listed():
-            return self
-        return Request(self.operation, self.scalars, (self.operands[0][index],))
+    operands: tuple[Any, ...] = ()
 
     def tensors(self) -> list[Tensor]:
-        given = self.operands[0] if self.is_listed() else self.operands
-        return [each for each in given if each is not None]
+        return [each for each in self.operands if each is not None]
 
     def with_operands(self, change: Callable[[Tensor], Tensor | None]) -> "Request":
-        given = self.operands[0] if self.is_listed() else self.operands
-        changed = [each if each is None else change(each) for each in given]
-        return Request(
-            self.operation, self.scalars, (changed,) if self.is_listed() else (*changed,)
-        )
+        changed = [each if each is None else change(each) for each in self.operands]
+        return Request(self.operation, self.scalars, tuple(changed))
 
     def operands_to_validate(self) -> Operands:
         """Its operands, with None for each whose values have no rule."""

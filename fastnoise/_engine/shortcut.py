@@ -11,7 +11,7 @@ from .. import _C, _backends
 from .._backends.job import SMALL, TYPES
 from .._keys import default, tape, torch_cpu
 from .._keys.generator import Generator
-from .._keys.source import TORCH_DEFAULT, Key, Source, on_device, source
+from .._keys.source import TORCH_DEFAULT, Key, Keys, Source, on_device, source
 from .._keys.threads import open_blocks, per_thread
 from .._torch import shortcut
 from .._torch.tracing import uncompiled
@@ -31,11 +31,19 @@ class Way(NamedTuple):
 low_rank_calls: list[None] = []
 
 
+def attempt(
+    target: Any, operation: Any, arguments: tuple[Any, ...], keys: Keys, *, new: bool
+) -> Any:
+    """As `fill.fill`, but it returns None where that would go on in Python."""
+    formula = kept = None
+    return _C.shortcut(target, operation, arguments, keys, new, formula, kept)
+
+
 @uncompiled
-def _take(generator: Any, seed: Any, offset: Any, count: int, index: int) -> Key:
+def _take(keys: Keys, count: int, index: int) -> Key:
     """The shortcut calls this for any key that it cannot take by itself."""
     device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
-    return on_device(source(generator, seed, offset).take(count, [device]), device)
+    return on_device(source(keys).take(count, [device]), device)
 
 
 def configure(**replaced: Any) -> Way:

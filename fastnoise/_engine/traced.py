@@ -3,7 +3,6 @@
 torch.compile traces this file, so it keeps to what Dynamo can follow.
 """
 
-from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -17,81 +16,66 @@ from .._torch import checkpoints, tracing
 from .._torch.tensors import base, in_memory, is_dtensor, is_stand_in, is_tracked
 from .._torch.tracing import exporting, jit_tracing, recording, traced, transformed, unwatched
 from .._trace.record import tracers
-from . import library, notes
+from . import notes
+from .draw import Draw, Part, operands, targets
 from .operation import Request, is_known
+from .operators import fills, keys
+from .operators.encoding import encode, halved, is_static
+from .operators.shards import agreed
 from .plan import narrowed, positions
 from .tensors import check_memory, unshared, writable
-from .traced_shards import agreed
 
 
-def fill(
-    tensors: list[Tensor],
-    request: Request,
-    source: Source,
-    formula: Callable[[Tensor], Tensor] | None,
-    kept: object = None,
-    new: bool = False,
-) -> Tensor | None:
-    """Returns the formula's result, if anything was drawn. It adds no key to `kept`."""
+def fill(draw: Draw) -> Tensor | None:
+    """Returns the formula's result, if anything was drawn. It adds no key to `draw.kept`."""
+    source, formula = draw.source, draw.formula
     if not is_dynamo_compiling():
-        check_now(tensors, request, source)
-    places = [index for index, tensor in enumerate(tensors) if not tensor.is_meta]
-    tensors = [tensors[index] for index in places]
-    rows = source.key_count
-    if not tensors or not rows:
+        check_now(draw.parts, source)
+    parts = [Part([t for t in part.tensors if not t.is_meta], part.request) for part in draw.parts]
+    parts = [part.with_operands(lambda each: each.detach()) for part in parts if part.tensors]
+    if not parts or not source.key_count:
         return None
-    adds = request.operation.reads_output
+    tensors = targets(parts)
     # Whether our operator can write in place. Otherwise its result is copied by torch's copy_.
-    direct = not (jit_tracing() or transformed()) and all(
-        is_ordinary(tensor) for tensor in (*tensors, *request.tensors())
+    is_direct = not (jit_tracing() or transformed()) and all(
+        is_ordinary(tensor) for tensor in tensors + operands(draw.parts)
     )
     for tensor in tensors:
-        if formula is None and (not direct or is_tracked(tensor)):
+        if formula is None and (not is_direct or is_tracked(tensor)):
             tensor.copy_(tensor)  # Moves nothing, but raises if torch forbids writing to it.
 
-    counts = [positions(tensor) // rows for tensor in tensors]
-    cleared = [tensor for tensor in tensors if direct and not adds and is_tracked(tensor)]
-    request = request.with_operands(lambda operand: operand.detach())
-    key = checked_key(tensors, request, source, sum(counts), direct)
-    out = None
-    if formula is not None:
-        z = library.filled(tensors[0], key, 0, *library.encoded(request.unscaled()))
+    count = sum([positions(tensor) // source.key_count for tensor in tensors])
+    key, out = checked_key(parts, source, count, is_direct), None
+    if formula is None:
+        _write(parts, key, source.key_count, is_direct)
+    else:
+        request = parts[0].request
+        z = fills.filled(tensors[0], key, 0, *encode(request.unscaled()))
         # A copy, since a selective checkpoint may have kept the formula's own result.
         out = formula(z).clone()
-        out.detach().copy_(library.filled(tensors[0], key, 0, *library.encoded(request)))
-    else:
-        _write(dict(zip(places, tensors, strict=True)), counts, cleared, request, key, direct)
+        out.detach().copy_(fills.filled(tensors[0], key, 0, *encode(request)))
     if tracers:
-        notes.traced_fill(tensors, request, source, key, direct)
+        notes.traced_fill(parts, source, key, is_direct)
     return out
 
 
-def _write(
-    by_place: dict[int, Tensor],
-    counts: list[int],
-    cleared: list[Tensor],
-    request: Request,
-    key: Tensor,
-    direct: bool,
-) -> None:
-    """A tensor's place in the caller's list says which input is its own."""
-    tensors, adds = list(by_place.values()), request.operation.reads_output
-    if cleared or (len(tensors) > 1 and not direct):  # An operand may be one of the tensors.
-        request = request.with_operands(lambda operand: operand.clone())
+def _write(parts: list[Part], key: Tensor, key_count: int, is_direct: bool) -> None:
+    tensors, adds = targets(parts), parts[0].request.operation.reads_output
+    cleared = [tensor for tensor in tensors if is_direct and not adds and is_tracked(tensor)]
+    if cleared or (len(tensors) > 1 and not is_direct):  # An operand may be one of the targets.
+        parts = [part.with_operands(lambda operand: operand.clone()) for part in parts]
     for tensor in cleared:
         tensor.zero_()  # Tells autograd that the old values no longer matter.
-    if direct and not request.is_listed():
-        library.fill_([_untracked(each) for each in tensors], key, 0, *library.encoded(request))
-        return
     start = 0
-    for (index, tensor), count in zip(by_place.items(), counts, strict=True):
-        encoded = library.encoded(request.of_target(index))
-        if direct:
-            library.fill_([_untracked(tensor)], key, start, *encoded)
-        else:
-            values = library.filled(tensor.detach(), key, start, *encoded)
-            (tensor.detach() if adds else tensor).copy_(values)
-        start += count
+    for part in parts:
+        encoded = encode(part.request)
+        if is_direct:
+            fills.fill_([_untracked(tensor) for tensor in part.tensors], key, start, *encoded)
+        for tensor in part.tensors:
+            if not is_direct:
+                values = fills.filled(tensor.detach(), key, start, *encoded)
+                (tensor.detach() if adds else tensor).copy_(values)
+            start += positions(tensor) // key_count
 
 
 def _untracked(tensor: Tensor) -> Tensor:
@@ -105,20 +89,21 @@ def batched_empty(device: torch.device) -> Tensor:
     return torch.randint(1, (0,), device="cpu").new_empty(0, dtype=torch.float32, device=device)
 
 
-def checked_key(
-    tensors: list[Tensor], request: Request, source: Source, count: int, direct: bool
-) -> Tensor:
+def checked_key(parts: list[Part], source: Source, count: int, is_direct: bool) -> Tensor:
     """Takes the key. A compiled graph first checks whatever it learns only when it runs."""
-    checked = None
+    tensors, checked = targets(parts), None
     if is_dynamo_compiling() and source.seed is None:
-        request = Request(request.operation, request.scalars, request.operands_to_validate())
-        request = request.with_operands(lambda each: each if direct and each.is_cpu else None)
-        if request.tensors() or not library.is_static(request.scalars):
-            checked = library.check([t.dtype for t in tensors], *library.encoded(request))
-    return take_key(source, count, tensors, checked)
+        given = parts[0].request  # The parts differ only in inputs, whose values have no rule.
+        request = Request(given.operation, given.scalars, given.operands_to_validate())
+        request = request.with_operands(lambda each: each if is_direct and each.is_cpu else None)
+        if request.tensors() or not is_static(request.scalars):
+            checked = fills.check([tensor.dtype for tensor in tensors], *encode(request))
+    return take_key(source, count, tensors, after=checked)
 
 
-def take_key(source: Source, count: int, tensors: list[Tensor], after: Tensor | None) -> Tensor:
+def take_key(
+    source: Source, count: int, tensors: list[Tensor], after: Tensor | None = None
+) -> Tensor:
     """The key of a draw into `tensors`. A graph computes `after` first."""
     key = _own_key(source, count, keyed_device([each.device for each in tensors]), after)
     sharded = [each.detach() for each in tensors if is_dtensor(each)]
@@ -138,22 +123,22 @@ def _own_key(source: Source, count: int, device: torch.device, after: Tensor | N
     if source.has_tensors():
         tensors = [each if isinstance(each, Tensor) else None for each in (seed, offset)]
         numbers = [0 if isinstance(each, Tensor) else each for each in (seed, offset)]
-        key = library.window(like, count, library.halved(*numbers), *tensors)
+        key = keys.window(like, count, halved(*numbers), *tensors)
     elif seed is not None:
-        key = library.window(like, count, library.halved(seed, offset))
+        key = keys.window(like, count, halved(seed, offset))
     elif source.kind in (Kind.TORCH_GENERATOR, Kind.PATCHED_GENERATOR):
         with unwatched():  # Its callers have ruled out a recording.
             words = source.take(count, [device])
         if isinstance(words, Tensor):
             return words
-        key = library.window(like, count, library.halved(words[0], 0, words[1]))
+        key = keys.window(like, count, halved(words[0], 0, words[1]))
     elif is_dynamo_compiling():
-        handles = [library.NO_HANDLE if g is None else g._handle for g in source.generators()]
-        key = library.take(like, count, handles, source.by_row, after)
+        handles = [keys.NO_HANDLE if g is None else g._handle for g in source.generators()]
+        key = keys.take(like, count, handles, source.by_row, after)
     else:  # Made here, so that they are fake where they have to be.
-        numbers = [library.NO_GENERATOR if g is None else g._number for g in source.generators()]
+        numbers = [keys.NO_GENERATOR if g is None else g._number for g in source.generators()]
         handles = [torch.tensor([number], device="cpu") for number in numbers]
-        key = library.take(like, count, handles, source.by_row)
+        key = keys.take(like, count, handles, source.by_row)
     return cast(Tensor, key)
 
 
@@ -167,10 +152,10 @@ def is_ordinary(tensor: Tensor) -> bool:
     return plain and not base(tensor).dtype.is_complex
 
 
-def check_now(tensors: list[Tensor], request: Request, source: Source, write: bool = True) -> None:
-    """What would otherwise fail after the key is taken, or not at all."""
-    # Its optimiser turns a key into a constant, and it sees no arithmetic on sizes.
-    if jit_tracing() and (source.seed is None or source.has_tensors() or len(tensors) > 1):
+def check_now(parts: list[Part], source: Source, will_write: bool = True) -> None:
+    """Outside Dynamo: raises what would otherwise fail after the key is taken, or not at all."""
+    # TorchScript's optimiser turns a key into a constant, and it sees no arithmetic on sizes.
+    if jit_tracing() and (source.seed is None or source.has_tensors() or len(targets(parts)) > 1):
         raise RuntimeError(
             "torch.jit.trace can record only a draw into one tensor with seed=; pass the noise in"
             " as an input, or use torch.export"
@@ -180,12 +165,17 @@ def check_now(tensors: list[Tensor], request: Request, source: Source, write: bo
             "this trace would record a checkpoint's recomputed draw as a new one, so the gradients"
             " would be wrong; use torch.compile, or draw outside the checkpoint"
         )
+    for tensors, request in parts:
+        _check_part(tensors, request, will_write)
+
+
+def _check_part(tensors: list[Tensor], request: Request, will_write: bool) -> None:
     for tensor in tensors:
         if is_known(request.scalars):
             request.operation.constants(request.scalars, tensor.dtype)
-        if write:
+        if will_write:
             (writable if in_memory(tensor) else unshared)(tensor)
-        if write and transformed():
+        if will_write and transformed():
             _check_batched(tensor)
     involved = tensors + request.tensors()
     with unwatched():
@@ -223,8 +213,8 @@ def _rehearse(tensors: list[Tensor], request: Request) -> None:
     """Raises if a wrapper subclass refuses operators that it does not know."""
     request = request.with_operands(lambda operand: operand.detach())
     key = torch.zeros(3, dtype=torch.int64, device="cpu")
-    for index, tensor in enumerate(tensors):
-        library.filled(tensor.detach(), key, 0, *library.encoded(request.of_target(index)))
+    for tensor in tensors:
+        fills.filled(tensor.detach(), key, 0, *encode(request))
 
 
 def _check_batched(tensor: Tensor) -> None:

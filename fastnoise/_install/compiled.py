@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine import library
+from .._engine.operators import library
 from .._keys.source import TORCH_DEFAULT
-from .._torch import compilers, dispatcher
+from .._torch import dispatcher
 from . import notices
 from .table import row_of
 
@@ -93,15 +93,9 @@ def _run(_: Tensor, call: str, tensors: list[Tensor], sizes: list[int]) -> Any:
     return dispatcher.call(operator, operator, given)
 
 
-def _run_fake(*args: Any) -> Any:
-    compilers.configure_compiler()
-    return _run(*args)
-
-
-_drawn = library.define(
+_drawn = library.define_ordered(
     "drawn(Tensor anchor, str call, Tensor[] tensors, SymInt[] sizes) -> Tensor",
     _run,
-    _run_fake,
+    _run,  # On fake tensors, torch's operator gives a fake result.
     torch.Tag.nondeterministic_seeded,
 )
-compilers.run_once(library.LIBRARY, _drawn)

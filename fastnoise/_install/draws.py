@@ -14,52 +14,64 @@ from torch import Tensor
 
 from .. import _checks
 from .._backends.job import working_type
-from .._C import is_eager_memory, shortcut
+from .._C import is_eager_memory
+from .._engine import shortcut
 from .._engine.fill import fill
 from .._engine.multiply import again
 from .._engine.operation import Operation
 from .._engine.tensors import check_memory, listed, unshared
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
-from .._keys.source import TORCH_DEFAULT, Key
+from .._keys.source import TORCH_DEFAULT, Key, Source, on_behalf_of
 from .._operations import bernoulli, derived, gamma, multinomial, permutation
-from .._operations.as_torch import check_std, resized, result_of_normal
+from .._operations.as_torch import check_std, resized, result_of_normal, uniform_with
 from .._operations.counts import POISSON, TORCH_BINOMIAL
 from .._operations.dropout import DROPOUT, MASK
 from .._operations.exponential import EXPONENTIAL
 from .._operations.integers import integers
 from .._operations.normal import NORMAL, SAMPLE
-from .._operations.parameters import empty_for, whole, with_float64
-from .._operations.uniform import SLOPES, UNIFORM
+from .._operations.parameters import empty_for, lacks_float64, reduced
+from .._operations.uniform import SLOPES
 from .._torch.tensors import in_memory
 from .._torch.tracing import uncompiled
 from .._trace import record
 
-Keys = Any  # A Source, which the public functions accept although they do not say so.
-
 
 def _fill(
-    keys: Keys, tensor: Tensor, operation: Operation, *arguments: Any, kept: list[Key] | None = None
+    keys: Source,
+    tensor: Tensor,
+    operation: Operation,
+    *arguments: Any,
+    kept: list[Key] | None = None,
 ) -> Tensor:
     """As a new tensor, since torch has seen to its version and to whether it may be written."""
-    drawn = fill(tensor, operation, arguments, keys, None, 0, True, None, kept)
+    drawn = fill(tensor, operation, arguments, keys, new=True, kept=kept)
     return tensor if drawn is tensor else tensor.copy_(drawn)
 
 
-def _in_float64(keys: Keys, tensor: Tensor, operation: Operation, *arguments: Any) -> Tensor:
+def _in_float64(keys: Source, tensor: Tensor, operation: Operation, *arguments: Any) -> Tensor:
     """A new tensor, for arguments that torch allows and that our kernel for this dtype refuses."""
     unshared(listed(tensor, (*_checks.FLOATING, torch.complex32))[0])
     if in_memory(tensor) and tensor.numel():
         check_memory(tensor)
     record.uncovered("a draw's arguments did not suit its dtype, and were applied afterwards")
     dtype = torch.complex128 if tensor.is_complex() else torch.float64
-    return _fill(keys, torch.empty_like(with_float64(tensor), dtype=dtype), operation, *arguments)
+    return _fill_wide(keys, tensor, dtype, operation, *arguments)
+
+
+def _fill_wide(
+    keys: Source, like: Tensor, dtype: torch.dtype, operation: Operation, *arguments: Any
+) -> Tensor:
+    """A new tensor of a dtype that the device may lack."""
+    if lacks_float64(like.device):
+        like, keys = like.cpu(), on_behalf_of(like.device, keys)
+    return _fill(keys, torch.empty_like(like, dtype=dtype), operation, *arguments)
 
 
 def _untracked(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
-def normal_(keys: Keys, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+def normal_(keys: Source, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     try:
         return _fill(keys, tensor, NORMAL, std, mean)
     except Refusal:
@@ -69,7 +81,7 @@ def normal_(keys: Keys, tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> 
     return tensor.copy_(_in_float64(keys, tensor, NORMAL, 1.0, 0.0).mul_(std).add_(shift))
 
 
-def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> Tensor:
+def normal(keys: Source, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> Tensor:
     if isinstance(std, Tensor) and not std.is_cpu:  # There fastnoise does not look at the values.
         check_std(std)
     out = result_of_normal(mean, std, out)
@@ -87,19 +99,11 @@ def normal(keys: Keys, mean: Any, std: Any = 1.0, out: Tensor | None = None) -> 
     return out.copy_(z.mul_(arguments[0]).add_(arguments[1]))
 
 
-def uniform_(keys: Keys, tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
-    try:
-        return _fill(keys, tensor, UNIFORM, low, high)
-    except Refusal:  # The dtype may have no value between the bounds.
-        if tensor.dtype not in _checks.FLOATING or not low <= high:
-            raise
-        if max(-low, high, high - low) > torch.finfo(tensor.dtype).max:
-            raise
-    _in_float64(keys, tensor, UNIFORM, 0.0, 1.0)  # It still takes a key.
-    return tensor.fill_(complex(low, low) if tensor.is_complex() else low)
+def uniform_(keys: Source, tensor: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    return uniform_with(functools.partial(_fill, keys), tensor, low, high)
 
 
-def exponential_(keys: Keys, tensor: Tensor, rate: float = 1.0) -> Tensor:
+def exponential_(keys: Source, tensor: Tensor, rate: float = 1.0) -> Tensor:
     try:
         return _fill(keys, tensor, EXPONENTIAL, rate)
     except Refusal:
@@ -108,7 +112,7 @@ def exponential_(keys: Keys, tensor: Tensor, rate: float = 1.0) -> Tensor:
     return tensor.copy_(_in_float64(keys, tensor, EXPONENTIAL, 1.0).mul_(1 / rate))
 
 
-def bernoulli_(keys: Keys, tensor: Tensor, p: Any = 0.5) -> Tensor:
+def bernoulli_(keys: Source, tensor: Tensor, p: Any = 0.5) -> Tensor:
     if not isinstance(p, Tensor):
         return _fill(keys, tensor, bernoulli.BERNOULLI, p)
     if (operation := bernoulli.BY_DTYPE.get(p.dtype)) is None:
@@ -118,11 +122,11 @@ def bernoulli_(keys: Keys, tensor: Tensor, p: Any = 0.5) -> Tensor:
     return _fill(keys, tensor, operation, _untracked(p))
 
 
-def bernoulli_out(keys: Keys, p: Tensor, *, out: Tensor) -> Tensor:
+def bernoulli_out(keys: Source, p: Tensor, *, out: Tensor) -> Tensor:
     return bernoulli_(keys, resized(out, p.shape), p)
 
 
-def random_from(keys: Keys, tensor: Tensor, low: int = 0, to: Any = None) -> Tensor:
+def random_from(keys: Source, tensor: Tensor, low: int = 0, to: Any = None) -> Tensor:
     if to is None:
         dtype = tensor.dtype
         if dtype in _checks.REAL:
@@ -132,22 +136,26 @@ def random_from(keys: Keys, tensor: Tensor, low: int = 0, to: Any = None) -> Ten
         else:
             raise RefusedTypeError("torch refuses this")
     unshared(tensor)  # A real dtype is drawn elsewhere, and copied only after the key is taken.
-    drawn = integers(tensor, low, to, False, keys, None, 0)
+    drawn = integers(tensor, low, to, keys)
     return tensor if drawn is tensor else tensor.copy_(drawn)
 
 
-def random_to(keys: Keys, tensor: Tensor, to: int) -> Tensor:
+def random_to(keys: Source, tensor: Tensor, to: int) -> Tensor:
     return random_from(keys, tensor, 0, to)
 
 
-def randperm(keys: Keys, n: int, *, out: Tensor) -> Tensor:
+def randperm(keys: Source, n: int, *, out: Tensor) -> Tensor:
     dtype = None if out.dtype == torch.int64 else out.dtype
     resized(out, (_checks.integer("n", n, 0, 2**63 - 1),))
-    return out.copy_(permutation.randperm(n, dtype=dtype, device=out.device, generator=keys))
+    return out.copy_(permutation.permutation(n, dtype, out.device, keys))
 
 
 def choose(
-    keys: Keys, weights: Tensor, samples: int, replacement: bool = False, out: Tensor | None = None
+    keys: Source,
+    weights: Tensor,
+    samples: int,
+    replacement: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     if weights.dim() not in (1, 2) or samples < 1 or (out is not None and out.dtype != torch.int64):
         raise RefusedValueError("torch refuses this")
@@ -156,26 +164,26 @@ def choose(
     if samples > 1 and not replacement:
         chosen = multinomial.ranking(_untracked(weights), samples, keys)
     else:
-        chosen = multinomial.multinomial(_untracked(weights), samples, replacement, generator=keys)
+        chosen = multinomial.draw(_untracked(weights), samples, replacement, keys)
     return chosen if out is None else out.copy_(chosen)
 
 
 def _checking(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """torch's CPU kernels take some parameters that are not valid, and return nonsense."""
 
-    def checked(keys: Keys, *given: Tensor) -> Tensor:
+    def checked(keys: Source, *given: Tensor) -> Tensor:
         if given[0].dtype not in _checks.REAL or given[0].dtype != given[-1].dtype:
             raise RefusedTypeError("torch refuses this")
         try:
-            return draw(keys, *map(whole, given))
+            return draw(keys, *map(reduced, given))
         except RefusedValueError as error:
             raise RuntimeError(f"under fastnoise.install, {error}") from None
 
     return checked
 
 
-def _new(operation: Operation, keys: Keys, *given: Tensor) -> Tensor:
-    return fill(empty_for(given), operation, given, keys, None, 0, True)
+def _new(operation: Operation, keys: Source, *given: Tensor) -> Tensor:
+    return fill(empty_for(given), operation, given, keys, new=True)
 
 
 def variate_kernel(operation: Operation, general: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,10 +197,10 @@ def variate_kernel(operation: Operation, general: Callable[..., Any]) -> Callabl
     return kernel
 
 
-def _quickly(operation: Operation, keys: Keys, *given: Tensor) -> Any:
+def _quickly(operation: Operation, keys: Source, *given: Tensor) -> Any:
     if not (is_eager_memory(given[0]) and given[0].is_contiguous()):
         return None
-    return shortcut(torch.empty_like(given[0]), operation, given, keys, None, 0, True, None, None)
+    return shortcut.attempt(torch.empty_like(given[0]), operation, given, keys, new=True)
 
 
 standard_gamma: Callable[..., Tensor] = _checking(functools.partial(_new, gamma.GAMMA))
@@ -202,40 +210,39 @@ poisson: Callable[..., Tensor] = _checking(functools.partial(_new, POISSON))
 _binomial = _checking(lambda keys, *given: _new(TORCH_BINOMIAL, keys, *map(_untracked, given)))
 
 
-def binomial(keys: Keys, count: Tensor, prob: Tensor) -> Tensor:
+def binomial(keys: Source, count: Tensor, prob: Tensor) -> Tensor:
     is_usual = count.shape == prob.shape and count.dtype == prob.dtype
     done = _quickly(TORCH_BINOMIAL, keys, count, prob) if is_usual else None
     return _binomial(keys, count, prob) if done is None else done
 
 
 @_checking
-def dirichlet(keys: Keys, concentration: Tensor) -> Tensor:
-    return gamma.on_simplex(concentration, keys)
+def dirichlet(keys: Source, concentration: Tensor) -> Tensor:
+    return gamma.on_simplex(concentration, concentration.dtype, keys)
 
 
-def _converted(keys: Keys, tensor: Tensor, operation: Operation, *arguments: Any) -> Tensor:
+def _converted(keys: Source, tensor: Tensor, operation: Operation, *arguments: Any) -> Tensor:
     """Draws in the working type if the operation has it, and otherwise in float64."""
     if tensor.dtype in operation.dtypes:
         return _fill(keys, tensor, operation, *arguments)
     unshared(tensor)
-    wide = torch.empty_like(with_float64(tensor), dtype=operation.dtypes[0])
-    return tensor.copy_(_fill(keys, wide, operation, *arguments))
+    return tensor.copy_(_fill_wide(keys, tensor, operation.dtypes[0], operation, *arguments))
 
 
-def log_normal_(keys: Keys, tensor: Tensor, mean: float = 1.0, std: float = 2.0) -> Tensor:
+def log_normal_(keys: Source, tensor: Tensor, mean: float = 1.0, std: float = 2.0) -> Tensor:
     return _converted(keys, listed(tensor, _checks.REAL)[0], derived.LOG_NORMAL, std, mean)
 
 
-def cauchy_(keys: Keys, tensor: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
+def cauchy_(keys: Source, tensor: Tensor, median: float = 0.0, sigma: float = 1.0) -> Tensor:
     return _converted(keys, listed(tensor, _checks.REAL)[0], derived.CAUCHY, sigma, median)
 
 
-def geometric_(keys: Keys, tensor: Tensor, p: float) -> Tensor:
+def geometric_(keys: Source, tensor: Tensor, p: float) -> Tensor:
     listed(tensor, (*_checks.REAL, *_checks.INTEGRAL[:5]))
     return _converted(keys, tensor, derived.GEOMETRIC, p, derived.greatest(tensor.dtype))
 
 
-def native_dropout(keys: Keys, input: Tensor, p: float, train: bool | None) -> Any:
+def native_dropout(keys: Source, input: Tensor, p: float, train: bool | None) -> Any:
     """The values of `fastnoise.dropout`, and the mask that torch's backward wants."""
     if train is False or input.dtype not in _checks.REAL or not 0 <= p <= 1:
         return NotImplemented
@@ -248,14 +255,14 @@ def native_dropout(keys: Keys, input: Tensor, p: float, train: bool | None) -> A
     _fill(keys, mask, MASK, p, kept=kept)
     if kept:
         vars(mask)["fastnoise_key"] = kept  # For dropout.py.
-        return again(_untracked(input), DROPOUT, (p,), False, kept), mask
+        return again(_untracked(input), DROPOUT, (p,), kept), mask
     # The draw is being traced, and a compiler can fuse this arithmetic.
     noise = mask.to(working_type(input.dtype)) * (1 / (1 - p) if p < 1 else 0)
     return (input * noise).to(input.dtype), mask
 
 
 def rrelu(
-    keys: Keys,
+    keys: Source,
     input: Tensor,
     noise: Tensor,
     lower: float = 1 / 8,
@@ -284,5 +291,5 @@ def rrelu(
     return out
 
 
-def rrelu_(keys: Keys, input: Tensor, *args: Any) -> Any:
+def rrelu_(keys: Source, input: Tensor, *args: Any) -> Any:
     return rrelu(keys, input, *args, out=input)  # type: ignore[misc]

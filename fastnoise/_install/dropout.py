@@ -13,7 +13,7 @@ from .._engine.tensors import is_dense
 from .._errors import Refusal
 from .._keys.source import TORCH_DEFAULT
 from .._operations.dropout import DROPOUT
-from .._operations.parameters import whole
+from .._operations.parameters import reduced
 from .._torch import dispatcher, tracing
 from .._torch.dispatcher import Kernel
 from .._torch.tensors import in_memory, is_dtensor, is_stand_in, is_tracked
@@ -34,7 +34,7 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
             try:
                 if not plain:
                     dtensors.before_draw(torch.ops.aten.native_dropout.default, input)
-                return multiply(input, (DROPOUT, (p,), inplace, TORCH_DEFAULT, None, 0))
+                return multiply(input, DROPOUT, (p,), TORCH_DEFAULT, inplace)
             except Refusal:
                 return original(dispatch_keys, input, p, train)
         # A transform, a mode or a trace expects one of torch's operators.
@@ -44,7 +44,7 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
         elif plain and not tracing.traced() and is_tracked(input):
             result = _Watched.apply(input, p)
         elif plain or is_stand_in(input) or is_dtensor(input):
-            result = torch.native_dropout(whole(input), p, True)[0]
+            result = torch.native_dropout(reduced(input), p, True)[0]
         else:
             return original(dispatch_keys, input, p, train)
         return input.copy_(result) if inplace else result
@@ -69,8 +69,8 @@ class _Watched(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         if ctx.kept:
-            return again(tangent, DROPOUT, (ctx.p,), False, ctx.kept)
-        return tangent * ctx.mask * (1 / (1 - ctx.p) if ctx.p < 1 else 0)  # type: ignore[no-any-return]
+            return again(tangent, DROPOUT, (ctx.p,), ctx.kept)
+        return torch.mul(tangent, ctx.mask).mul(1 / (1 - ctx.p) if ctx.p < 1 else 0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -84,7 +84,5 @@ def _from_streams(words: Tensor, generator: torch.Generator) -> None:
         part = words[start : start + _CHUNK]
         streams = torch.arange(start, start + len(part), device=words.device) ^ salt
         keys = torch.stack(torch.broadcast_tensors(seed, streams, offset), 1)
-        halves = fill(
-            part.new_empty(len(part), 2), INTEGERS, (0, 2**32), taken(keys), None, 0, True
-        )
+        halves = fill(part.new_empty(len(part), 2), INTEGERS, (0, 2**32), taken(keys), new=True)
         torch.bitwise_or(halves[:, 0] << 32, halves[:, 1], out=part)

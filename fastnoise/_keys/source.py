@@ -42,6 +42,7 @@ class Source(NamedTuple):
     offset: Any = 0
     key: Any = None
     rows: int | None = None  # If each row of dimension 0 has a key of its own, their number.
+    device: torch.device | None = None  # See `on_behalf_of`.
 
     @property
     def by_row(self) -> bool:
@@ -75,7 +76,7 @@ class Source(NamedTuple):
 
     def take(self, count: int, devices: Sequence[torch.device]) -> Key:
         """The key of a draw that uses `count` positions (in each row, if by row)."""
-        kind, device = self.kind, keyed_device(devices)
+        kind, device = self.kind, self.device or keyed_device(devices)
         if kind == Kind.TAKEN:
             return cast(Key, self.key)
         if self.has_tensors():
@@ -115,7 +116,11 @@ class Source(NamedTuple):
         return default.peek(device)
 
 
+# What a draw is handed: a Source, or a public function's (generator, seed, offset). Those are left
+# unchecked for the shortcut to read, since making a Source would add a third to a small draw.
+Keys = Source | tuple[Any, Any, Any]
 DEFAULT, TORCH_DEFAULT = Source(Kind.DEFAULT), Source(Kind.TORCH_DEFAULT)
+NO_NOISE = Source(Kind.SEED, seed=0)  # For a step that uses the kernels only for their arithmetic.
 
 
 def of_torch(generator: torch.Generator | None) -> Source:
@@ -126,13 +131,18 @@ def of_torch(generator: torch.Generator | None) -> Source:
 def taken(key: Key, start: int = 0) -> Source:
     """`start` counts from the key's offset."""
     rows = key.shape[0] if isinstance(key, Tensor) and key.dim() > 1 else None
-    return Source(Kind.TAKEN, None, None, start, key, rows)
+    return Source(Kind.TAKEN, offset=start, key=key, rows=rows)
 
 
 def of_generators(generators: Sequence[Generator | None], by_row: bool) -> Source:
     if by_row:
         return Source(Kind.GENERATOR, tuple(generators), rows=len(generators))
     return Source(Kind.GENERATOR, generators[0]) if generators and generators[0] else DEFAULT
+
+
+def on_behalf_of(device: torch.device, keys: Keys) -> Source:
+    """For a draw that the CPU makes for a device. A default key is still that device's."""
+    return source(keys)._replace(device=device)
 
 
 def keyed_device(devices: Sequence[torch.device]) -> torch.device:
@@ -142,10 +152,11 @@ def keyed_device(devices: Sequence[torch.device]) -> torch.device:
     return [*[device for device in devices if device.type != "cpu"], devices[0]][0]
 
 
-def rows_of(generator: Any, seed: Any, offset: Any) -> int | None:
-    """How many keys these arguments hold, if they hold one for each row."""
-    if isinstance(generator, Source):
-        return generator.rows
+def rows_of(keys: Keys) -> int | None:
+    """How many keys there are, if there is one for each row."""
+    if isinstance(keys, Source):
+        return keys.rows
+    generator, seed, offset = keys
     if isinstance(generator, (list, tuple)):
         return len(generator)
     for each in (seed, offset):
@@ -154,18 +165,19 @@ def rows_of(generator: Any, seed: Any, offset: Any) -> int | None:
     return None
 
 
-def source(generator: Any, seed: Any, offset: Any) -> Source:
-    """From the arguments of one of fastnoise's functions."""
-    if isinstance(generator, Source):
-        return generator
-    rows = rows_of(None, seed, offset)
+def source(keys: Keys) -> Source:
+    """Checks the arguments of one of fastnoise's functions."""
+    if isinstance(keys, Source):
+        return keys
+    generator, seed, offset = keys
+    rows = rows_of((None, seed, offset))
     if not tables.stays_a_tensor("offset", offset, rows):
         offset = _checks.integer("offset", offset, 0, END)
     if seed is not None:
         if generator is not None:
             raise RefusedValueError("give seed= or generator=, not both")
         seed = seed if tables.stays_a_tensor("seed", seed, rows) else _checks.word("seed", seed)
-        return Source(Kind.SEED, None, seed, offset, None, rows)
+        return Source(Kind.SEED, seed=seed, offset=offset, rows=rows)
     if rows is not None or offset:
         raise RefusedValueError(f"offset={offset} needs seed=; to move a Generator, set its offset")
     by_row = isinstance(generator, list | tuple)

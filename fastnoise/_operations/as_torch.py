@@ -1,16 +1,20 @@
 """torch's own rules for a call's arguments, which `patch` and `install` keep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from .. import _checks
 from .._engine.tensors import is_expanded
+from .._errors import Refusal
 from .._torch.devices import assert_later, capturing
 from .._torch.stack import warn
 from .._torch.tensors import in_memory
 from .._torch.tracing import traced
+from .._trace import record
+from .uniform import UNIFORM
 
 # Tagged as random, but they draw nothing from torch.
 _NOT_DRAWS = ("aten::_fused_sdp_choice", "aten::_nested_tensor_softmax_with_shape", "fastnoise::")
@@ -42,6 +46,23 @@ def result_of_normal(mean: Any, std: Any, out: Tensor | None) -> Tensor:
     if first.shape == shape:  # This keeps a DTensor's sharding.
         return torch.empty_like(first, memory_format=torch.contiguous_format)
     return cast(Tensor, first.new_empty(shape))
+
+
+def uniform_with(fill: Callable[..., Tensor], tensor: Tensor, low: float, high: float) -> Tensor:
+    """torch's `uniform_`, by calls of `fill(tensor, operation, *arguments)`.
+
+    torch accepts bounds with no value of the dtype between them, and then writes `low`.
+    """
+    try:
+        return fill(tensor, UNIFORM, low, high)
+    except Refusal:
+        if tensor.dtype not in _checks.FLOATING or not low <= high:
+            raise
+        if max(-low, high, high - low) > torch.finfo(tensor.dtype).max:
+            raise
+    fill(tensor, UNIFORM, 0.0, 1.0)  # So the later noise does not depend on these bounds.
+    record.uncovered("a uniform draw had no value between its bounds")
+    return tensor.fill_(complex(low, low) if tensor.is_complex() else low)
 
 
 def resized(out: Tensor, shape: Sequence[int], warns: bool = False) -> Tensor:

@@ -67,7 +67,9 @@ def bernoulli_(
     tensor([0., 1., 0.])
     """
     if type(p) is float or not isinstance(p, Tensor):
-        return fill(tensor, BERNOULLI, (p,), generator, seed, offset)
+        return fill(tensor, BERNOULLI, (p,), (generator, seed, offset))
     if (operation := BY_DTYPE.get(p.dtype)) is None:
         raise RefusedTypeError(f"p must be float16, bfloat16, float32 or float64; got {p.dtype}")
-    return fill(tensor, operation, (p.detach() if p.requires_grad else p,), generator, seed, offset)
+    return fill(
+        tensor, operation, (p.detach() if p.requires_grad else p,), (generator, seed, offset)
+    )

@@ -13,10 +13,6 @@ _INFO = {dtype: torch.finfo(dtype) for dtype in _checks.REAL}
 _LARGEST = {dtype: info.max for dtype, info in _INFO.items()}
 
 
-class NoValueError(RefusedValueError):
-    """The bounds are too close for the dtype."""
-
-
 def ordered(low: Any, high: Any, finite: bool = True) -> tuple[float, float]:
     low = _checks.number("low", low, finite=finite)
     high = _checks.number("high", high, finite=finite)
@@ -50,7 +46,7 @@ def rounded(
 
 def not_empty(dtype: torch.dtype, low: float, high: float, lowest: float, highest: float) -> None:
     if not (lowest <= highest and low <= highest and lowest <= high):
-        raise NoValueError(
+        raise RefusedValueError(
             f"low={low} and high={high} leave no value to draw once they are rounded to {dtype};"
             " widen them, or use a wider dtype"
         )

@@ -9,16 +9,16 @@ from torch import Tensor
 from .. import _checks
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Scalars
-from .._keys.source import Generators
+from .._keys.source import Generators, Keys, on_behalf_of
 from .arguments import Seed
 from .parameters import (
     Parameter,
     are_real_tensors,
     as_tensors,
     empty_for,
+    lacks_float64,
     no_scalars,
     result_type,
-    with_float64,
 )
 
 
@@ -59,7 +59,7 @@ def poisson(
     >>> fastnoise.poisson(torch.tensor([0.0, 3.0, 1e6]), seed=12345)
     tensor([0.0000e+00, 6.0000e+00, 9.9969e+05])
     """
-    return _counts(POISSON, (rate,), generator, seed, offset)
+    return _counts(POISSON, (rate,), (generator, seed, offset))
 
 
 def binomial(
@@ -78,16 +78,18 @@ def binomial(
     >>> fastnoise.binomial(100, torch.tensor([0.0, 0.3, 1.0]), seed=12345)
     tensor([  0.,  35., 100.])
     """
-    return _counts(BINOMIAL, (count, prob), generator, seed, offset)
+    return _counts(BINOMIAL, (count, prob), (generator, seed, offset))
 
 
-def _counts(operation: Operation, given: tuple[Any, ...], *key: Any) -> Tensor:
+def _counts(operation: Operation, given: tuple[Any, ...], keys: Keys) -> Tensor:
     dtype = result_type(operation, given)
     if are_real_tensors(given):
         tensors = as_tensors(given, dtype)
-        return fill(empty_for(tensors), operation, tensors, key[0], key[1], key[2], True)
-    # A number or an integer must not be rounded before it is used.
-    moved = [with_float64(each) if isinstance(each, Tensor) else each for each in given]
-    counts = _counts(operation, as_tensors(moved, torch.float64), *key)
+        return fill(empty_for(tensors), operation, tensors, keys, new=True)
     devices = [each.device for each in given if isinstance(each, Tensor) and not each.is_cpu]
+    if devices and lacks_float64(devices[0]):
+        given = tuple(each.cpu() if isinstance(each, Tensor) else each for each in given)
+        keys = on_behalf_of(devices[0], keys)
+    # A number or an integer must not be rounded before it is used.
+    counts = _counts(operation, as_tensors(given, torch.float64), keys)
     return counts.clamp_max(torch.finfo(dtype).max).to(dtype).to([*devices, counts.device][0])

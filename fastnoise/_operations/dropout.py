@@ -55,7 +55,7 @@ def dropout(
     if type(p) is not float or not 0 <= p <= 1:
         p = _checks.probability(p)
     if training and p != 0:
-        return multiply(input, (DROPOUT, (p,), inplace, generator, seed, offset))
+        return multiply(input, DROPOUT, (p,), (generator, seed, offset), inplace)
     if generator is not None or seed is not None or type(offset) is not int or offset:
-        source(generator, seed, offset)  # Bad arguments are bad in evaluation too.
+        source((generator, seed, offset))  # Bad arguments are bad in evaluation too.
     return input

@@ -48,4 +48,4 @@ def exponential_(
     >>> bool(fastnoise.exponential_(torch.empty(10000, dtype=torch.float16)).min() > 0)
     True
     """
-    return fill(tensor, EXPONENTIAL, (rate,), generator, seed, offset)
+    return fill(tensor, EXPONENTIAL, (rate,), (generator, seed, offset))

@@ -12,7 +12,7 @@ from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Scalars
 from .._errors import RefusedValueError
-from .._keys.source import Generators, rows_of
+from .._keys.source import NO_NOISE, Generators, Keys, on_behalf_of, rows_of
 from .._torch.tensors import has_tangent
 from . import gamma_gradients as gradients
 from .arguments import Seed
@@ -22,10 +22,10 @@ from .parameters import (
     are_real_tensors,
     as_tensors,
     empty_for,
+    lacks_float64,
     no_scalars,
+    reduced,
     result_type,
-    whole,
-    with_float64,
 )
 
 
@@ -87,9 +87,9 @@ def gamma(
     """
     given = _parameters(GAMMA, concentration)
     if not gradients.are_needed(given):
-        return fill(empty_for(given), GAMMA, given, generator, seed, offset, True)
+        return fill(empty_for(given), GAMMA, given, (generator, seed, offset), new=True)
     wide = _widened(given)
-    x = fill(empty_for(wide), GAMMA, given, generator, seed, offset, True)
+    x = fill(empty_for(wide), GAMMA, given, (generator, seed, offset), new=True)
     sample = x if x.dtype == given[0].dtype else _rounded(x, _positive, given[0].dtype)
     return gradients.attach("gamma", sample, x, wide)
 
@@ -113,10 +113,10 @@ def beta(
     given = _parameters(BETA, concentration1, concentration0)
     dtype = result_type(BETA, (concentration1, concentration0))
     if not gradients.are_needed(given):
-        x = fill(empty_for(given), BETA, given, generator, seed, offset, True)
+        x = fill(empty_for(given), BETA, given, (generator, seed, offset), new=True)
         return x if x.dtype == dtype else _rounded(x, _fraction, dtype)
     wide, detached = _widened(given), (given[0].detach(), given[1].detach())
-    signed = fill(empty_for(wide), _SIGNED_BETA, detached, generator, seed, offset, True)
+    signed = fill(empty_for(wide), _SIGNED_BETA, detached, (generator, seed, offset), new=True)
     sample = _rounded(gradients.from_signed(signed), _fraction, dtype)
     return gradients.attach("beta", sample, signed, wide)
 
@@ -138,46 +138,42 @@ def dirichlet(
     given = _parameters(GAMMA, concentration)
     if not given[0].dim():
         raise RefusedValueError("concentration needs a last dimension, along which values sum to 1")
-    if given[0].dim() == 1 and rows_of(generator, seed, offset) is not None:
+    keys = generator, seed, offset
+    if given[0].dim() == 1 and rows_of(keys) is not None:
         raise RefusedValueError("concentration is one row, so it takes one generator or seed")
     if not gradients.are_needed(given):
-        return on_simplex(given[0], generator, seed, offset)
+        return on_simplex(given[0], given[0].dtype, keys)
     wide = _widened(given)
-    x = _on_simplex(given[0], wide[0].dtype, generator, seed, offset)
+    x = on_simplex(given[0], wide[0].dtype, keys)
     sample = x if x.dtype == given[0].dtype else _rounded(x, _fraction, given[0].dtype)
     return gradients.attach("dirichlet", sample, x, wide)
 
 
-def on_simplex(alpha: Tensor, generator: Any, seed: Any = None, offset: Any = 0) -> Tensor:
-    return _on_simplex(alpha, alpha.dtype, generator, seed, offset)
+def on_simplex(alpha: Tensor, real: torch.dtype, keys: Keys) -> Tensor:
+    """A Dirichlet draw with the dtype `real`, and no gradient."""
+    if lacks_float64(alpha.device):
+        return on_simplex(alpha.cpu(), real, on_behalf_of(alpha.device, keys)).to(alpha.device)
 
-
-def _on_simplex(alpha: Tensor, real: torch.dtype, generator: Any, seed: Any, offset: Any) -> Tensor:
-    if (moved := with_float64(alpha)) is not alpha:
-        return _on_simplex(moved, real, generator, seed, offset).to(alpha.device)
-
-    def step(operation: Operation, dtype: torch.dtype, arguments: Any, *key: Any) -> Tensor:
+    def step(operation: Operation, dtype: torch.dtype, arguments: Any, keys: Keys) -> Tensor:
         out = torch.empty_like(alpha, dtype=dtype, memory_format=torch.contiguous_format)
-        return fill(out, operation, arguments, key[0], key[1], key[2], True)
+        return fill(out, operation, arguments, keys, new=True)
 
-    first = _LOG_GAMMA[working_type(alpha.dtype)]
-    logs = step(first, torch.float64, (alpha,), generator, seed, offset)
+    logs = step(_LOG_GAMMA[working_type(alpha.dtype)], torch.float64, (alpha,), keys)
     if logs.numel() == 0:
         return logs.to(real)
     room = 62  # The bits of a weight, such that a row's sum fits in an int64.
     while alpha.shape[-1] > 2 ** (62 - room):
         room -= 1
-    # The other steps draw nothing, so any key will do.
-    top = whole(logs.amax(-1, keepdim=True))
-    weights = step(_WEIGHTS, torch.float64, (2.0**room, logs, top), None, 0, 0)
+    top = reduced(logs.amax(-1, keepdim=True))
+    weights = step(_WEIGHTS, torch.float64, (2.0**room, logs, top), NO_NOISE)
     total = _row_sums(weights)
     if alpha.shape[-1] > 32:  # The fractions that were dropped add up.
         total = total + _row_sums(weights.frac().mul_(2.0**room)) // 2**room
-    return step(_NORMALISE, real, (weights, total), None, 0, 0)
+    return step(_NORMALISE, real, (weights, total), NO_NOISE)
 
 
 def _row_sums(values: Tensor) -> Tensor:
-    return whole(values.sum(-1, keepdim=True, dtype=torch.int64))
+    return reduced(values.sum(-1, keepdim=True, dtype=torch.int64))
 
 
 def _parameters(operation: Operation, *given: Any) -> tuple[Tensor, ...]:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._backends.job import working_type
-from .._engine import library
-from .._engine.traced_shards import on_dtensors
+from .._engine.operators import library
+from .._engine.operators.shards import on_dtensors
 from .._torch import tracing
 from .._torch.distributions import gamma_slope
 from .._torch.tensors import is_dtensor, is_tracked
@@ -108,7 +108,7 @@ def _batch_reparameterised(info: Any, dims: tuple[Any, ...], *args: Any) -> tupl
     return _reparameterised(*batched), 0
 
 
-torch.library.register_vmap(_reparameterised, _batch_reparameterised, lib=library.LIBRARY)
+library.register_vmap(_reparameterised, _batch_reparameterised)
 
 # torch cannot trace its own `gamma_slope` with symbolic sizes.
 _gamma_slope_of_any_size = library.define(

@@ -11,7 +11,7 @@ from .. import _checks
 from .._engine.fill import fill
 from .._engine.operation import Operation, Scalars
 from .._errors import RefusedTypeError, RefusedValueError
-from .._keys.source import Generators
+from .._keys.source import Generators, Keys
 from .._torch.tracing import transformed
 from .arguments import Device, Seed, allocate_like, check_size
 
@@ -54,19 +54,17 @@ def _constants(dtype: torch.dtype, low: Any, high: Any) -> Scalars:
 INTEGERS = Operation("integers", _checks.INTEGRAL, _check, _constants, exact=True, title="randint")
 
 
-def integers(
-    out: Tensor, low: Any, high: Any, requires_grad: bool, generator: Any, seed: Any, offset: Any
-) -> Tensor:
+def integers(out: Tensor, low: Any, high: Any, keys: Keys, requires_grad: bool = False) -> Tensor:
     """The values for a tensor that was just allocated. The result may be another like it."""
     dtype = out.dtype
     if dtype not in _REAL:
         if requires_grad:
             raise RefusedTypeError(f"requires_grad needs a real floating-point dtype; got {dtype}")
-        return fill(out, INTEGERS, (low, high), generator, seed, offset, True)
+        return fill(out, INTEGERS, (low, high), keys, new=True)
     integral, limit = _REAL[dtype]
     _fit(dtype, low, high, -limit, limit)
     drawn = torch.empty_like(out, dtype=integral)
-    drawn = fill(drawn, INTEGERS, (low, high), generator, seed, offset, True)
+    drawn = fill(drawn, INTEGERS, (low, high), keys, new=True)
     out = drawn.to(dtype) if transformed() else out.copy_(drawn)  # vmap may have batched it.
     return out.requires_grad_() if requires_grad else out
 
@@ -117,8 +115,8 @@ def randint(
             check_size(length)
     out = torch.empty(size=size, dtype=dtype or torch.int64, device=device)
     if requires_grad or dtype in _REAL:
-        return integers(out, low, high, requires_grad, generator, seed, offset)
-    return fill(out, INTEGERS, (low, high), generator, seed, offset, True)
+        return integers(out, low, high, (generator, seed, offset), requires_grad)
+    return fill(out, INTEGERS, (low, high), (generator, seed, offset), new=True)
 
 
 @_low_needs_high
@@ -143,4 +141,4 @@ def randint_like(
     if low is None or high is None:
         low, high = 0, low if high is None else high
     out = allocate_like(input, dtype, device, memory_format)
-    return integers(out, low, high, requires_grad, generator, seed, offset)
+    return integers(out, low, high, (generator, seed, offset), requires_grad)

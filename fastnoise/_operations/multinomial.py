@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _C, _backends, _checks
-from .._engine import library, notes, tensors, traced
+from .._engine import notes, tensors, traced
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Request
+from .._engine.operators import fills, library
+from .._engine.operators.encoding import encode
+from .._engine.operators.shards import on_dtensors
 from .._engine.route import route
-from .._engine.traced_shards import on_dtensors
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
-from .._keys.source import Generators, Key, on_device, rows_of, source
+from .._keys.source import Generators, Key, Keys, on_behalf_of, on_device, rows_of, source
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from .._torch.tracing import transformed
 from .._trace import record
@@ -44,12 +46,12 @@ CHOICE = Operation(
 class _Call(NamedTuple):
     samples: int
     replacement: bool
-    key: tuple[Any, Any, Any]  # generator, seed and offset.
+    keys: Keys
     kept: list[Key] | None  # It gets the key, while a trace is on.
     zeros: bool = False  # Whether it goes on to the zero weights when the others run out.
 
     def draw(self, out: Tensor, operation: Operation, input: Tensor) -> None:
-        fill(out, operation, (input,), *self.key, True, None, self.kept)
+        fill(out, operation, (input,), self.keys, new=True, kept=self.kept)
 
     def noted(self, weights: Tensor, result: Tensor) -> Tensor:
         if self.kept:
@@ -80,34 +82,35 @@ def multinomial(
     tensor([[1],
             [0]])
     """
-    samples: Any = num_samples
-    key = generator, seed, offset
+    return draw(input, num_samples, replacement, (generator, seed, offset))
+
+
+def draw(input: Tensor, samples: Any, replacement: bool, keys: Keys) -> Tensor:
     kept: list[Key] | None = [] if tracers else None
-    usual = not is_dynamo_compiling() and rows_of(generator, seed, offset) is None
+    is_usual = not is_dynamo_compiling() and rows_of(keys) is None
     # In a small draw, Python is most of the cost.
-    if usual and (rows := _C.small_rows(input, samples, replacement)):
+    if is_usual and (rows := _C.small_rows(input, samples, replacement)):
         if _races(samples, replacement):
-            call = _Call(samples, replacement, key, kept)
+            call = _Call(samples, replacement, keys, kept)
             return call.noted(input, _sample(input, samples, replacement, call.draw))
         points = WIDEST.new_empty(samples) if input.ndim == 1 else _empty(input, samples)
-        fill(points, CHOICE, (WIDEST,), generator, seed, offset, True, None, kept)
+        fill(points, CHOICE, (WIDEST,), keys, new=True, kept=kept)
         _C.choose(*rows, points.data_ptr(), samples, 1)
-        return _Call(samples, replacement, key, kept).noted(input, points) if kept else points
+        return _Call(samples, replacement, keys, kept).noted(input, points) if kept else points
     samples = _checks.integer("num_samples", samples, 1, 2**63 - 1)
-    return _general(input, _Call(samples, replacement, key, kept))
+    return _general(input, _Call(samples, replacement, keys, kept))
 
 
-def ranking(weights: Tensor, samples: int, generator: Any) -> Tensor:
+def ranking(weights: Tensor, samples: int, keys: Keys) -> Tensor:
     """torch's draw without replacement, which goes on to the zero weights if it has to."""
-    call = _Call(samples, False, (generator, None, 0), [] if tracers else None, zeros=True)
-    return _general(weights, call)
+    return _general(weights, _Call(samples, False, keys, [] if tracers else None, zeros=True))
 
 
 def _general(input: Tensor, call: _Call) -> Tensor:
-    _check_arguments(input, call.samples, call.replacement, call.key)
+    _check_arguments(input, call.samples, call.replacement, call.keys)
     weights = input.detach() if is_tracked(input) else input
     if weights.is_meta or not weights.numel():
-        source(*call.key)
+        source(call.keys)
         return _empty(weights, call.samples)
     # Only install's kernels ask for `zeros`, and on plain tensors they run beneath any tracing.
     is_beneath = call.zeros and not is_dtensor(weights)
@@ -115,19 +118,21 @@ def _general(input: Tensor, call: _Call) -> Tensor:
 
 
 def _eager(weights: Tensor, call: _Call) -> Tensor:
-    if whole := _whole_draw(weights, call.samples, call.replacement):
-        keys, device = source(*call.key), weights.device
+    if fused := _fused(weights, call.samples, call.replacement):
+        (out, launch), keys, device = fused, source(call.keys), weights.device
         count = _positions(weights, call.samples, call.replacement, keys.by_row)
-        whole[1](on_device(key := keys.take(count, [device]), device))
+        launch(on_device(key := keys.take(count, [device]), device))
         if call.kept is not None:
             call.kept.append(key)
-        return call.noted(weights, whole[0])
+        return call.noted(weights, out)
     checked = _checked(weights, call.samples, call.replacement, call.zeros)
+    if checked.device != weights.device:
+        call = call._replace(keys=on_behalf_of(weights.device, call.keys))
     result = _sample(checked, call.samples, call.replacement, call.draw)
     return call.noted(weights, result).to(weights.device)
 
 
-def _whole_draw(
+def _fused(
     weights: Tensor, samples: int, replacement: bool
 ) -> tuple[Tensor, Callable[[Key], None]] | None:
     """If a GPU has kernels for all of it: the result, and a function that fills it from a key."""
@@ -148,7 +153,7 @@ def _positions(weights: Tensor, samples: int, replacement: bool, by_row: bool) -
     return each if by_row else each * math.prod(weights.shape[:-1])
 
 
-def _check_arguments(input: Any, samples: int, replacement: Any, key: tuple[Any, ...]) -> None:
+def _check_arguments(input: Any, samples: int, replacement: Any, keys: Keys) -> None:
     if not isinstance(input, Tensor):
         raise RefusedTypeError(f"input must be a tensor of weights; got {type(input).__name__}")
     _check_tensor(input)
@@ -162,7 +167,7 @@ def _check_arguments(input: Any, samples: int, replacement: Any, key: tuple[Any,
             f"num_samples={samples} is more than the {shape[-1]} categories; ask for fewer, or pass"
             " replacement=True"
         )
-    if (rows := rows_of(*key)) is not None:
+    if (rows := rows_of(keys)) is not None:
         if len(shape) == 1:
             raise RefusedValueError(
                 "input is one row, so it takes one generator or seed, not a list"
@@ -239,7 +244,7 @@ def _sharded(weights: Any, call: _Call) -> Tensor:
     """Each rank samples whole rows. The rows stay where they are, and the rest is gathered."""
     from torch.distributed.tensor import DTensor, Partial
 
-    samples, replacement, key, kept, zeros = call
+    samples, replacement, keys, kept, zeros = call
     mesh, rows, n = weights.device_mesh, weights.shape[:-1], weights.shape[-1]
     placements = _by_rows(weights)
     local = weights.redistribute(mesh, placements).to_local()
@@ -262,32 +267,32 @@ def _sharded(weights: Any, call: _Call) -> Tensor:
     if error:
         raise error
 
-    def whole(part: Tensor) -> Tensor:
+    def as_dtensor(part: Tensor) -> Tensor:
         shape = torch.Size((*rows, part.shape[-1]))
         stride = part.stride()[-len(shape) :]
         return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)
 
     def draw(out: Tensor, operation: Operation, input: Tensor) -> None:
-        given = input if input is WIDEST else whole(input)
-        fill(whole(out), operation, (given,), *key, kept=kept)
+        given = input if input is WIDEST else as_dtensor(input)
+        fill(as_dtensor(out), operation, (given,), keys, kept=kept)
 
-    return call.noted(weights, whole(_sample(local, samples, replacement, draw)))
+    return call.noted(weights, as_dtensor(_sample(local, samples, replacement, draw)))
 
 
 # In a graph the draw is one operator, so that no compiler can rearrange its arithmetic.
 
 
 def _traced(weights: Tensor, call: _Call) -> Tensor:
-    samples, replacement, key, _, zeros = call
-    keys, weights = source(*key), weights.detach()
+    samples, replacement = call.samples, call.replacement
+    keys, weights = source(call.keys), weights.detach()
     if not is_dynamo_compiling():
-        traced.check_now([], Request(RACE, (), (None,)), keys)
+        traced.check_now([], keys)
     count = _positions(weights, samples, replacement, keys.by_row)
     # The operator checks too, but only after a generator has moved. A GPU cannot do better.
     is_checked = keys.seed is None and not (weights.is_cuda or is_dtensor(weights))
     checked = _check_operator(weights, samples, replacement) if is_checked else None
-    table = traced.take_key(keys, count, [weights], checked)
-    result = cast(Tensor, _operator(weights, table, samples, replacement, zeros))
+    table = traced.take_key(keys, count, [weights], after=checked)
+    result = cast(Tensor, _operator(weights, table, samples, replacement, call.zeros))
     if tracers:
         outcomes = result if traced.is_ordinary(weights) and not transformed() else None
         # INTEGERS serves only to pass the two numbers through the graph as integers.
@@ -302,14 +307,15 @@ def _run(
     _check_tensor(weights)  # The operator can be handed anything.
     is_table = key.dtype == torch.int64 and key.shape == (*weights.shape[: key.dim() - 1], 3)
     is_usual = is_table and key.dim() <= weights.dim() and key.device == weights.device
-    if is_usual and weights.numel() and (whole := _whole_draw(weights, samples, replacement)):
-        whole[1](key.contiguous())
-        return whole[0]
+    if is_usual and weights.numel() and (fused := _fused(weights, samples, replacement)):
+        out, launch = fused
+        launch(key.contiguous())
+        return out
     return _sample(
         _checked(weights, samples, replacement, zeros),
         samples,
         replacement,
-        lambda out, operation, x: library.fill_([out], key, 0, operation.code, (), x, None, True),
+        lambda out, operation, x: fills.fill_([out], key, 0, *encode(Request(operation, (), (x,)))),
     ).to(weights.device)
 
 
@@ -319,9 +325,9 @@ def _check(weights: Tensor, samples: int, replacement: bool) -> Tensor:
     return torch.empty(0, device="cpu")
 
 
-def _batch(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-    weights, key = (library.batch_first(info, args[k], dims[k]) for k in (0, 1))
-    return _operator(weights, key, *args[2:]), 0
+def _batch(info: Any, dims: Any, weights: Tensor, key: Tensor, *others: Any) -> tuple[Tensor, int]:
+    weights = library.batch_first(info, weights, dims[0])
+    return _operator(weights, library.batch_first(info, key, dims[1]), *others), 0
 
 
 def _batch_check(info: Any, dims: tuple[Any, ...], weights: Tensor, *rest: Any) -> Any:
@@ -340,8 +346,8 @@ _check_operator = library.define(
     lambda *_: torch.empty(0, device="cpu"),
     twin=False,
 )
-torch.library.register_vmap(_operator, _batch, lib=library.LIBRARY)
-torch.library.register_vmap(_check_operator, _batch_check, lib=library.LIBRARY)
+library.register_vmap(_operator, _batch)
+library.register_vmap(_check_operator, _batch_check)
 
 
 @on_dtensors(_operator)

@@ -67,7 +67,7 @@ def normal_(
     >>> fastnoise.normal_(torch.empty(2), 0.1, seed=12345)
     tensor([ 0.0916, -0.0894])
     """
-    return fill(tensor, NORMAL, (sigma, mean), generator, seed, offset)
+    return fill(tensor, NORMAL, (sigma, mean), (generator, seed, offset))
 
 
 def add_normal_(
@@ -89,7 +89,7 @@ def add_normal_(
     >>> fastnoise.add_normal_(torch.ones(2), 0.1, alpha=-1, seed=12345)
     tensor([0.9084, 1.0894])
     """
-    return fill(tensor, ADD, (sigma, alpha), generator, seed, offset)
+    return fill(tensor, ADD, (sigma, alpha), (generator, seed, offset))
 
 
 def randn(
@@ -111,7 +111,7 @@ def randn(
     tensor([-2.1069, -1.4075])
     """
     out = allocate(sizes, dtype, device, size)
-    out = fill(out, NORMAL, (1.0, 0.0), generator, seed, offset, True)
+    out = fill(out, NORMAL, (1.0, 0.0), (generator, seed, offset), new=True)
     return out.requires_grad_() if requires_grad else out
 
 
@@ -132,5 +132,5 @@ def randn_like(
     `offset` are as in `normal_`.
     """
     out = allocate_like(input, dtype, device, memory_format)
-    out = fill(out, NORMAL, (1.0, 0.0), generator, seed, offset, True)
+    out = fill(out, NORMAL, (1.0, 0.0), (generator, seed, offset), new=True)
     return out.requires_grad_() if requires_grad else out

@@ -43,14 +43,14 @@ def as_tensors(given: Sequence[Any], dtype: torch.dtype) -> tuple[Tensor, ...]:
     """A number goes to the device of the tensors."""
     device = next((each.device for each in given if isinstance(each, Tensor)), None)
     return tuple(
-        whole(each if each.dtype == dtype else each.to(dtype))
+        reduced(each if each.dtype == dtype else each.to(dtype))
         if isinstance(each, Tensor)
         else torch.full((), each, dtype=dtype, device=device)
         for each in given
     )
 
 
-def whole(tensor: Tensor) -> Tensor:
+def reduced(tensor: Tensor) -> Tensor:
     """A DTensor's partial values are reduced."""
     if type(tensor) is Tensor or not is_dtensor(tensor):
         return tensor
@@ -59,9 +59,9 @@ def whole(tensor: Tensor) -> Tensor:
     return dtensor.summed(tensor)
 
 
-def with_float64(tensor: Tensor) -> Tensor:
-    """Apple's GPUs and some of Intel's have no float64, so a step that needs it uses the CPU."""
-    return tensor.cpu() if tensor.device.type in ("mps", "xpu") else tensor
+def lacks_float64(device: torch.device) -> bool:
+    """Apple's GPUs and some of Intel's have none, so a draw that needs it uses the CPU."""
+    return device.type in ("mps", "xpu")
 
 
 def empty_for(tensors: Sequence[Tensor]) -> Tensor:

@@ -55,7 +55,7 @@ def copy_stochastic_(
     tensor([258., 256., 258., 256.], dtype=torch.bfloat16)
     """
     target, source = _paired("source", target, source)
-    return fill(target, ROUND, (source,), generator, seed, offset)
+    return fill(target, ROUND, (source,), (generator, seed, offset))
 
 
 def add_stochastic_(
@@ -79,7 +79,7 @@ def add_stochastic_(
     target, given = _paired("other", target, other)
     pairs = zip(target, given, strict=True) if isinstance(given, list) else [(target, given)]
     operation = ADD_ROUND16 if all(a.dtype == b.dtype for a, b in pairs) else ADD_ROUND32
-    return fill(target, operation, (alpha, given), generator, seed, offset)
+    return fill(target, operation, (alpha, given), (generator, seed, offset))
 
 
 def _paired(name: str, target: Any, given: Any) -> tuple[Any, Any]:

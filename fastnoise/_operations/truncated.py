@@ -80,4 +80,4 @@ def trunc_normal_(
     >>> bool(fastnoise.trunc_normal_(torch.empty(100), low=5, high=6).min() >= 5)
     True
     """
-    return fill(tensor, TRUNCATED, (sigma, mean, low, high), generator, seed, offset)
+    return fill(tensor, TRUNCATED, (sigma, mean, low, high), (generator, seed, offset))

@@ -50,7 +50,7 @@ def uniform_(
     >>> bool(fastnoise.uniform_(torch.empty(10000, dtype=torch.bfloat16)).max() < 1)
     True
     """
-    return fill(tensor, UNIFORM, (low, high), generator, seed, offset)
+    return fill(tensor, UNIFORM, (low, high), (generator, seed, offset))
 
 
 def rand(
@@ -69,7 +69,7 @@ def rand(
     `generator`, `seed` and `offset` are as in `normal_`.
     """
     out = allocate(sizes, dtype, device, size)
-    out = fill(out, UNIFORM, (0.0, 1.0), generator, seed, offset, True)
+    out = fill(out, UNIFORM, (0.0, 1.0), (generator, seed, offset), new=True)
     return out.requires_grad_() if requires_grad else out
 
 
@@ -90,5 +90,5 @@ def rand_like(
     `offset` are as in `normal_`.
     """
     out = allocate_like(input, dtype, device, memory_format)
-    out = fill(out, UNIFORM, (0.0, 1.0), generator, seed, offset, True)
+    out = fill(out, UNIFORM, (0.0, 1.0), (generator, seed, offset), new=True)
     return out.requires_grad_() if requires_grad else out

@@ -4,9 +4,10 @@ torch has checked the arguments' types by now, and `torch.empty` is left to deal
 dtypes, devices and `out=`. The mode is off while these run.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,16 +15,16 @@ from torch import Tensor
 from torch.nn import init
 
 from .. import _checks, replay
-from .._engine.fill import fresh
+from .._engine.fill import fill, fresh
+from .._engine.operation import Operation
 from .._engine.tensors import is_dense, writable
 from .._errors import Refusal
 from .._keys import source as sources
 from .._keys.generator import Generator
-from .._operations.as_torch import check_std, result_of_normal
-from .._operations.bounds import NoValueError
-from .._operations.normal import normal_
-from .._operations.permutation import randperm
-from .._operations.uniform import uniform_
+from .._keys.source import Keys
+from .._operations.as_torch import check_std, result_of_normal, uniform_with
+from .._operations.normal import NORMAL
+from .._operations.permutation import permutation
 from .._torch import modes
 from .._torch.devices import capturing
 from .._torch.tensors import is_tracked
@@ -58,41 +59,54 @@ def call(func: Any, args: Any, kwargs: dict[str, Any], default: Source) -> Tenso
     return out.requires_grad_() if requires_grad else out
 
 
-def _draw(source: Source, out: Tensor, draw: Callable[..., Any], *args: Any, **kw: Any) -> Tensor:
-    """Calls one of fastnoise's draws, with the generator that `source` stands for."""
-    try:
-        if source is None or isinstance(source, Generator):
-            draw(out, *args, generator=source, **kw)
-        elif out.is_meta or not out.numel():
-            draw(out, *args, generator=None, **kw)
-        elif isinstance(source, torch.Generator):
-            if capturing(out.device) or traced():
-                raise RuntimeError(
-                    "under patch a torch.Generator is read on the host, so a traced or captured"
-                    " graph would repeat its noise; draw outside the graph, or pass no generator"
-                )
-            draw(out, *args, generator=sources.Source(sources.Kind.PATCHED_GENERATOR, source), **kw)
-        elif draw is normal_:
-            source._normal_(out, *args, **kw)
-        else:
-            raise RuntimeError(
-                "a replay.Generator models only normal draws, and on the GPU this one would have"
-                " moved all later noise; run it outside the block, or in a nested"
-                " fastnoise.patch(fastnoise.Generator(seed))"
-            )
-    except Refusal as error:  # Callers expect what torch raises for bad values.
-        kind = RuntimeError if _is_possible(out, draw, args, kw) else UnsupportedError
-        raise kind(f"under fastnoise.patch, {error}") from error
+def _draw(source: Source, out: Tensor, draw: Callable[[Tensor, Keys], object]) -> Tensor:
+    """Calls `draw` with the keys that `source` stands for."""
+    keys: Keys
+    if source is None or isinstance(source, Generator):
+        keys = source, None, 0
+    elif out.is_meta or not out.numel():
+        keys = sources.DEFAULT
+    elif isinstance(source, replay.Generator):
+        raise RuntimeError(
+            "a replay.Generator models only normal draws, and on the GPU this one would have"
+            " moved all later noise; run it outside the block, or in a nested"
+            " fastnoise.patch(fastnoise.Generator(seed))"
+        )
+    elif capturing(out.device) or traced():
+        raise RuntimeError(
+            "under patch a torch.Generator is read on the host, so a traced or captured"
+            " graph would repeat its noise; draw outside the graph, or pass no generator"
+        )
+    else:
+        keys = sources.Source(sources.Kind.PATCHED_GENERATOR, source)
+    with _torchs_errors(out, draw):
+        draw(out, keys)
     return out
 
 
-def _is_possible(out: Tensor, draw: Callable[..., Any], args: Any, kw: dict[str, Any]) -> bool:
-    """Whether the draw works with another generator and other memory."""
+@contextlib.contextmanager
+def _torchs_errors(out: Tensor, draw: Callable[[Tensor, Keys], object]) -> Iterator[None]:
+    """A refusal of the draw itself leaves it to torch. One of this generator or memory is final."""
     try:
-        draw(torch.empty_like(out), *args, generator=Generator(0), **kw)
-    except Refusal:
-        return False
-    return True
+        yield
+    except Refusal as error:
+        kind = RuntimeError
+        try:
+            draw(torch.empty_like(out), sources.NO_NOISE)
+        except Refusal:
+            kind = UnsupportedError
+        raise kind(f"under fastnoise.patch, {error}") from error
+
+
+def _draw_normal(source: Source, out: Tensor, mean: Any, std: Any) -> Tensor:
+    def draw(out: Tensor, keys: Keys) -> None:
+        fill(out, NORMAL, (std, mean), keys)
+
+    if not isinstance(source, replay.Generator) or out.is_meta or not out.numel():
+        return _draw(source, out, draw)
+    with _torchs_errors(out, draw):
+        source._normal_(out, std, mean=mean)
+    return out
 
 
 def _require_floating(tensor: Tensor) -> None:
@@ -108,30 +122,25 @@ def _std(value: Any) -> float:
 
 def _normal_(source: Source, tensor: Tensor, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
     _require_floating(tensor)
-    return _draw(source, tensor, normal_, _std(std), mean=float(mean))
+    return _draw_normal(source, tensor, float(mean), _std(std))
 
 
 def _uniform_(source: Source, tensor: Tensor, low: Any = 0.0, to: Any = 1.0, **kw: Any) -> Tensor:
+    def draw(out: Tensor, keys: Keys) -> None:
+        def with_keys(out: Tensor, operation: Operation, *bounds: float) -> Tensor:
+            return fill(out, operation, bounds, keys)
+
+        uniform_with(with_keys, out, float(kw.get("from", low)), float(to))
+
     _require_floating(tensor)
-    low, to = float(kw.get("from", low)), float(to)
-    if not -math.inf < low <= to < math.inf:
-        raise UnsupportedError(f"fastnoise needs finite bounds, in order; got {low} and {to}")
-    if low < to:
-        try:
-            return _draw(source, tensor, uniform_, low, to)
-        except RuntimeError as error:  # torch accepts bounds that round to one value.
-            if not isinstance(error.__cause__, NoValueError):
-                raise
-    # It still draws, so that later noise does not depend on the bounds.
-    value = complex(low, low) if tensor.is_complex() else low
-    return _draw(source, tensor, uniform_).fill_(value)
+    return _draw(source, tensor, draw)
 
 
 def _new(
-    empty: Callable[..., Tensor], fill: Callable[..., Tensor], source: Source, *args: Any, **kw: Any
+    empty: Callable[..., Tensor], draw: Callable[..., Tensor], source: Source, *args: Any, **kw: Any
 ) -> Tensor:
     out = empty(*args, **kw)
-    return fill(source, fresh(out) if kw.get("out") is None else out)
+    return draw(source, fresh(out) if kw.get("out") is None else out)
 
 
 def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: Any) -> Tensor:
@@ -161,7 +170,7 @@ def _normal(source: Source, mean: Any, std: Any = 1.0, size: Any = None, **kw: A
             _normal_(source, noise, std=std)
         out.copy_(noise.add_(mean))
     else:
-        _draw(source, out, normal_, std, mean=mean)
+        _draw_normal(source, out, mean, std)
     for value in tracked:  # As in torch, their gradients exist and are zero.
         out = torch.where(torch.ones_like(out, dtype=torch.bool), out, value.to(out))
     return out
@@ -171,9 +180,9 @@ def _randperm(source: Source, n: Any, **kw: Any) -> Tensor:
     if kw.get("dtype") is None and kw.get("out") is None:
         kw["dtype"] = torch.int64
 
-    def shuffle(out: Tensor, generator: Any) -> None:
+    def shuffle(out: Tensor, keys: Keys) -> None:
         writable(out)
-        out.copy_(randperm(n, dtype=out.dtype, device=out.device, generator=generator))
+        out.copy_(permutation(len(out), out.dtype, out.device, keys))
 
     return _new(torch.empty, functools.partial(_draw, draw=shuffle), source, (n,), **kw)
 

@@ -204,10 +204,12 @@ class MultivariateNormal(_sampling.Stored, TorchMultivariateNormal):
         loc, scale, shape = self.loc, self._deviations(), base.full_shape(self, sample_shape)
         if scale is None:
             out = _sampling.empty(shape, loc, getattr(self, base.FACTOR))
-            return self._dense(fill(out, SAMPLE, (1.0, 0.0), generator, new=True))
+            return self._dense(fill(out, SAMPLE, (1.0, 0.0), (generator, None, 0), new=True))
         out = _sampling.empty(shape, loc, scale)
         if self._factor_is_differentiated():
-            return fill(out, SAMPLE, (scale, loc), generator, new=True, formula=self._dense)
+            return fill(
+                out, SAMPLE, (scale, loc), (generator, None, 0), new=True, formula=self._dense
+            )
         return _sampling.reparameterised(out, loc, scale, (scale, loc), generator)
 
     def _dense(self, z: Tensor) -> Tensor:

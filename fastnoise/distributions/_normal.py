@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributions.utils import broadcast_all
 
 from .._backends.capture import lasting, outside_capture
-from .._engine import library
 from .._engine.fill import fill
+from .._engine.operators import library
 from .._keys.generator import Generator
 from .._keys.source import Generators
 from .._operations.arguments import Device
@@ -148,7 +148,7 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
             out = self._like.new_empty(*sample_shape)  # torch parses this form fastest.
         else:
             out = self._like.new_empty(full_shape(self, sample_shape))
-        return fill(out, SAMPLE, (sigma, mean), generator, None, 0, True)
+        return fill(out, SAMPLE, (sigma, mean), (generator, None, 0), new=True)
 
     def rsample(self, sample_shape: Size = (), *, generator: Generators = None) -> Tensor:
         """The same bits as `sample(sample_shape, generator=generator)`, with gradients."""
@@ -170,7 +170,7 @@ class Normal(_sampling.Stored, torch.distributions.Normal):
         )
         if gradient:
             return _sampling.reparameterised(out, loc, scale, values, generator)
-        return fill(out, SAMPLE, values, generator, None, 0, True)
+        return fill(out, SAMPLE, values, (generator, None, 0), new=True)
 
     def __repr__(self) -> str:
         loc, scale = (p if p.numel() == 1 else p.size() for p in (self.loc, self.scale))

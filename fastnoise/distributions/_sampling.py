@@ -36,7 +36,7 @@ class Stored:
 
 def check_options(generator: Generators, dtype: torch.dtype | None) -> None:
     if generator is not None:
-        source(generator, None, 0)
+        source((generator, None, 0))
     if dtype is not None and dtype not in _checks.REAL:
         raise TypeError(f"dtype must be float16, bfloat16, float32 or float64; got {dtype!r}")
 
@@ -67,9 +67,10 @@ def reparameterised(
         x = z.mul(scale).add(loc)  # One addcmul would have a dearer backward.
         return (x if x.dtype is z.dtype else x.to(z.dtype)).contiguous()
 
+    keys = generator, None, 0
     if differentiated(scale):
-        return fill(out, SAMPLE, values, generator, None, 0, True, formula)
+        return fill(out, SAMPLE, values, keys, new=True, formula=formula)
     if not differentiated(loc):
-        return fill(out, SAMPLE, values, generator, None, 0, True)
-    fill(out.copy_(loc).detach(), SAMPLE, values, generator)  # Autograd records only the copy.
+        return fill(out, SAMPLE, values, keys, new=True)
+    fill(out.copy_(loc).detach(), SAMPLE, values, keys)  # Autograd records only the copy.
     return out

@@ -15,6 +15,7 @@ from fastnoise._backends.job import view as view_job
 from fastnoise._checks import FLOATING, REAL
 from fastnoise._cli import answers
 from fastnoise._engine.fill import fill
+from fastnoise._keys.source import taken
 from fastnoise._operations.integers import INTEGERS
 from fastnoise._operations.multinomial import CHOICE, RACE
 from fastnoise._stream import reference
@@ -29,7 +30,9 @@ DRAWS = {
     ),
     "bernoulli": lambda x, s, **key: fastnoise.bernoulli_(x, *s, **key),
     "dropout": lambda x, s, **key: fastnoise.dropout(x, *s, inplace=True, **key),
-    "integers": lambda x, s, **key: fill(x, INTEGERS, s, **{"generator": None} | key),
+    "integers": lambda x, s, generator=None, seed=None, offset=0: fill(
+        x, INTEGERS, s, (generator, seed, offset)
+    ),
     "exponential": lambda x, s, **key: fastnoise.exponential_(x, *s, **key),
 }
 SCALARS = {
@@ -363,7 +366,7 @@ def test_the_scores_of_a_race(backend, dtype):
     weights[:, 200:300] *= info.max
     weights[:, 300] = -0.0
     scores = torch.empty(3, 700, dtype=torch.int64 if wide else torch.float64, device=backend)
-    fill(scores, RACE, (weights.to(backend),), at((1, 2, 3)))
+    fill(scores, RACE, (weights.to(backend),), taken((1, 2, 3)))
     want = expected("multinomial", (700, False), (1, 2, 3), weights)
     assert_same_bits(scores.cpu().argsort(descending=True, stable=True), want)
 
@@ -371,7 +374,7 @@ def test_the_scores_of_a_race(backend, dtype):
 def test_the_points_of_a_choice(backend):
     sums = torch.tensor([[1], [2**61 + 12345], [2**63 - 1]])
     points = torch.empty(3, 700, dtype=torch.int64, device=backend)
-    fill(points, CHOICE, (sums.to(backend),), at((1, 2, 3)))
+    fill(points, CHOICE, (sums.to(backend),), taken((1, 2, 3)))
     i = np.arange(3, 2103, dtype=np.uint64).reshape(3, 700)
     w, v = (reference.words(1, 2 ^ reference.CHOICE, i, 0, k).astype(object) for k in (False, True))
     assert points.tolist() == (sums.numpy().astype(object) * (w << 32 | v) >> 64).tolist()

@@ -11,7 +11,7 @@ from torch.utils import checkpoint as plain
 import fastnoise
 from fastnoise import Generator
 from fastnoise._backends.job import CODES
-from fastnoise._engine import library
+from fastnoise._engine.operators import fills, keys
 from tests.engine.test_transforms import DRAWS, Watch, negative, ramp
 
 same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -451,18 +451,18 @@ def test_opcheck(device):
     like, x = torch.empty(0, device=device), ramp(device=device)
     key = torch.tensor([[1, 2, 3], [4, 5, 6]], device=device)
     opcheck = torch.library.opcheck
-    opcheck(library.take, (like, 6, [], False))
+    opcheck(keys.take, (like, 6, [], False))
     g = Generator(0)
-    opcheck(library.take, (like, 0, [g._handle], True))  # Moving it would make two runs differ.
-    opcheck(library.window, (like.expand(2, 0), 6, [1, 2, 3, 4]))
+    opcheck(keys.take, (like, 0, [g._handle], True))  # Moving it would make two runs differ.
+    opcheck(keys.window, (like.expand(2, 0), 6, [1, 2, 3, 4]))
     opcheck(
-        library.fill_,
+        fills.fill_,
         ([x.clone(), x.double()], key, 2, CODES["add"], [1.0, 0.5], x[0], None, False),
     )
     opcheck(
-        library.fill_, ([x.clone().T], key[0], 0, CODES["uniform"], [0.0, 1.0], None, None, False)
+        fills.fill_, ([x.clone().T], key[0], 0, CODES["uniform"], [0.0, 1.0], None, None, False)
     )
-    opcheck(library.filled, (x, key, 2, CODES["normal"], [1.0, 0.0], x[0], x, False))
+    opcheck(fills.filled, (x, key, 2, CODES["normal"], [1.0, 0.0], x[0], x, False))
 
 
 def captured(function):

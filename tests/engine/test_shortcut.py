@@ -16,7 +16,7 @@ from fastnoise import _C, Generator, _backends
 from fastnoise._backends.job import Job
 from fastnoise._checks import INTEGRAL, REAL
 from fastnoise._engine import shortcut
-from fastnoise._keys.source import taken
+from fastnoise._keys.source import Source, taken
 from fastnoise._operations.bernoulli import BERNOULLI, BERNOULLI32, BERNOULLI64
 from fastnoise._operations.dropout import DROPOUT
 from fastnoise._operations.exponential import EXPONENTIAL
@@ -39,8 +39,8 @@ DRAWS = [
 
 
 def takes(target, operation, arguments, generator=None, seed=None, offset=0):
-    done = _C.shortcut(target, operation, arguments, generator, seed, offset, False, None, None)
-    return done is target
+    keys = generator if isinstance(generator, Source) else (generator, seed, offset)
+    return shortcut.attempt(target, operation, arguments, keys, new=False) is target
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +70,7 @@ def test_it_takes_exact_constants_and_inputs(dtype):
 
 def test_importing_the_package_sets_it_up():
     code = "import torch, fastnoise as f; x = f.rand(2); op = f._operations.uniform.UNIFORM\n"
-    code += "assert f._C.shortcut(x, op, (0, 1), None, 1, 0, False, None, None) is x"
+    code += "assert f._C.shortcut(x, op, (0, 1), (None, 1, 0), False, None, None) is x"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -124,7 +124,7 @@ def test_it_agrees_with_the_general_way_on_random_views_and_parameters():
         x, second = view(shape, dtype), -1.7 if operation is ADD else parameter(shape, dtype)
         arguments = parameter(shape, dtype), second
         with targets.no_shortcut():
-            want = fastnoise._engine.fill.fill(x.clone(), operation, arguments, None, 3, 5)
+            want = fastnoise._engine.fill.fill(x.clone(), operation, arguments, (None, 3, 5))
         if takes(x, operation, arguments, None, 3, 5):
             taken += 1
             assert_same_bits(x, want)
@@ -149,7 +149,7 @@ def test_a_normal_draws_numbers_are_judged_and_rounded_as_in_python(operation, d
         x, want = torch.ones(3, dtype=dtype), torch.ones(3, dtype=dtype)
         try:
             with targets.no_shortcut():
-                fastnoise._engine.fill.fill(want, operation, arguments, None, 1)
+                fastnoise._engine.fill.fill(want, operation, arguments, (None, 1, 0))
         except ValueError:
             assert not takes(x, operation, arguments, seed=1)
         else:

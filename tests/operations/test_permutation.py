@@ -47,7 +47,7 @@ def test_argsort_is_stable_on_any_keys(kind):
 @pytest.mark.parametrize("count", [1, 2])
 def test_randperm_is_the_order_of_its_keys(threads, count):
     threads(count)
-    keys = fill(torch.empty(2**19 + 5, dtype=torch.int64), SORT_KEYS, (), None, 3)
+    keys = fill(torch.empty(2**19 + 5, dtype=torch.int64), SORT_KEYS, (), (None, 3, 0))
     assert torch.equal(fastnoise.randperm(len(keys), seed=3), keys.argsort(stable=True))
 
 

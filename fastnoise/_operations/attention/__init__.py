@@ -16,7 +16,7 @@ from ... import _checks
 from ..._engine import tensors
 from ..._engine.route import route
 from ..._errors import RefusedTypeError, RefusedValueError
-from ..._keys.source import Generators, Source, source
+from ..._keys.source import Generators, Kind, Source, source
 from ..._torch import tracing
 from ..._torch.tensors import has_tangent, is_dtensor, is_tracked, under_context_parallel
 from ..arguments import Seed
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     tensor([2., 0.])
     """
     p = _checks.bounded("dropout_p", dropout_p, 1)
-    keys = source(generator, seed, offset)
+    keys = source((generator, seed, offset))
     if p == 0:
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -123,7 +123,7 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
     scores = (*batch, query.shape[-2], inputs.key.shape[-2])
     if is_sharded:
         return operator.on_shards(inputs, options, keys, scores)
-    four = _in_four_dimensions(_safe_to_keep(inputs), batch, key_batch)
+    four = _in_four_dimensions(_safe_to_keep(inputs, keys), batch, key_batch)
     out = route(
         four.tensors(), operator.eager, plainly, operator.traced, four, options, keys, scores
     )
@@ -136,7 +136,7 @@ def _suits_shards(inputs: Inputs, key_batch: tuple[int, ...]) -> bool:
     return sharded.suits(inputs) and inputs.key.shape[:2] == key_batch
 
 
-def _safe_to_keep(inputs: Inputs) -> Inputs:
+def _safe_to_keep(inputs: Inputs, keys: Source) -> Inputs:
     """Copies those that backward needs, where torch's attention would keep only copies of them.
 
     There a program may change them before backward, or have made them in inference mode.
@@ -149,7 +149,7 @@ def _safe_to_keep(inputs: Inputs) -> Inputs:
         is_fused and mask.is_floating_point() and mask.shape[-1:].numel() % 8 == 0
     ):
         mask = _compact_copy(mask)
-    if not is_fused:
+    if not is_fused and keys.kind == Kind.TORCH_DEFAULT:
         query, key, value = _compact_copy(query), _compact_copy(key), _compact_copy(value)
     return Inputs(query, key, value, mask)
 

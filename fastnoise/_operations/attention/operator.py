@@ -13,12 +13,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import _backends
 from ..._backends.job import DTYPE_CODES, Variant, working_type
-from ..._engine import library, notes, tensors
+from ..._engine import notes, tensors
 from ..._engine import traced as traced_draws
 from ..._engine.multiply import again
 from ..._engine.operation import Request
+from ..._engine.operators import library
 from ..._errors import RefusedValueError
-from ..._keys.source import Key, Source, on_device
+from ..._keys.source import Key, Kind, Source, on_device
 from ..._keys.tables import key_table
 from ..._torch import tracing
 from ..._torch.tensors import has_tangent, in_memory, is_stand_in, is_tracked, is_virtual
@@ -81,12 +82,11 @@ def traced(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ..
 
 
 def _traced_key(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...]) -> Tensor:
-    request = Request(DROPOUT, (options.p,), (None,))
     if not is_dynamo_compiling():
-        traced_draws.check_now([], request, keys)
-    key = traced_draws.take_key(keys, _positions(inputs, keys), [inputs.query], None)
+        traced_draws.check_now([], keys)
+    key = traced_draws.take_key(keys, _positions(inputs, keys), [inputs.query])
     if record.tracers:
-        notes.traced(DROPOUT.title, scores, request, keys, key)
+        notes.traced(DROPOUT.title, scores, Request(DROPOUT, (options.p,), (None,)), keys, key)
     return key
 
 
@@ -96,7 +96,7 @@ def _positions(inputs: Inputs, keys: Source) -> int:
 
 def _starts_block(keys: Source) -> bool:
     """A default key's offset is 0. That of a Generator is not known until the draw is run."""
-    return not keys.generators() and isinstance(keys.offset, int) and keys.offset == 0
+    return keys.kind != Kind.GENERATOR and isinstance(keys.offset, int) and keys.offset == 0
 
 
 def _new(like: Tensor, width: int, options: Options) -> Tensor:
@@ -142,7 +142,7 @@ def _backward(
 
 def _plainly(inputs: Inputs, options: Options, key: Key) -> Tensor:
     def drop(weights: Tensor) -> Tensor:
-        return again(weights, DROPOUT, (options.p,), False, [key])
+        return again(weights, DROPOUT, (options.p,), [key])
 
     return plain.attend(inputs, options, inputs.query.shape[1] // inputs.key.shape[1], drop)
 

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._keys import default
-from .._torch import dispatcher
-from .._torch.names import Missing
-from .._torch.tensors import is_dtensor
-from .._torch.tracing import unwatched
+from ..._keys import default
+from ..._torch import dispatcher
+from ..._torch.names import Missing
+from ..._torch.tensors import is_dtensor
+from ..._torch.tracing import unwatched
+from ..plan import Plan, Window
 from . import library
-from .operation import Request
-from .plan import Plan, Window
+from .encoding import REQUEST, Encoded
+from .fills import filled
+from .multiplied import as_fill, multiplied
 
 
 def on_dtensors(operator: Any) -> Callable[[Callable[..., Any]], None]:
@@ -39,11 +41,11 @@ def on_dtensors(operator: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 def _fill_shard(
-    shard: Tensor, shape: list[int], layout: str, key: Tensor, start: int, *described: Any
+    shard: Tensor, shape: list[int], layout: str, key: Tensor, start: int, *encoded: Any
 ) -> Tensor:
-    from . import dtensor
+    from .. import dtensor
 
-    request, out = library.request_of(*described), shard.new_empty(shard.shape)
+    request, out = Encoded(*encoded).request(), shard.new_empty(shard.shape)
     if request.operation.reads_output:
         out.copy_(shard)
     window, by_row = Window(out, start, request.operands), key.dim() > 1
@@ -56,41 +58,41 @@ def _fill_shard(
 
 _filled_shard = library.define(
     "filled_shard(Tensor shard, SymInt[] shape, str layout, Tensor key, SymInt start,"
-    f" {library.REQUEST}) -> Tensor",
+    f" {REQUEST}) -> Tensor",
     _fill_shard,
     lambda shard, *_: shard.new_empty(shard.shape),
 )
 
 
-def _write(out: Any, old: Any, key: Tensor, start: int, request: Request, described: Any) -> Any:
-    """Gives `out` the values of a draw into `old`. `described` are the arguments of REQUEST."""
-    from . import dtensor
+def _write(out: Any, old: Any, key: Tensor, start: int, encoded: Encoded) -> Any:
+    """Gives `out` the values of a draw into `old`."""
+    from .. import dtensor
 
+    operation, _, operands = encoded.static_request()
     with unwatched():
-        layout = json.dumps(dtensor.Layout.of(old, request.operands, request.operation.operands))
-    local = [dtensor.shard(each) if is_dtensor(each) else each for each in described]
+        layout = json.dumps(dtensor.Layout.of(old, operands, operation.operands))
+    pair = encoded.first, encoded.second
+    first, second = (dtensor.shard(x) if x is not None and is_dtensor(x) else x for x in pair)
+    local = encoded._replace(first=first, second=second)
     values = _filled_shard(dtensor.shard(old), list(old.shape), layout, key, start, *local)
     dtensor.shard(out).copy_(values)
     return out
 
 
-@on_dtensors(library.filled)
-def _filled(tensor: Tensor, key: Tensor, start: int, *described: Any) -> Any:
+@on_dtensors(filled)
+def _filled(tensor: Tensor, key: Tensor, start: int, *encoded: Any) -> Any:
     if not is_dtensor(tensor):
         raise TypeError("an operand is a DTensor, but the tensor is not; pass its full_tensor()")
     out = torch.empty_like(tensor, memory_format=torch.contiguous_format)
-    return _write(out, tensor, key, start, library.request_of(*described[:5]), described)
+    return _write(out, tensor, key, start, Encoded(*encoded))
 
 
-@on_dtensors(library.multiplied)
+@on_dtensors(multiplied)
 def _multiplied(input: Tensor, key: Tensor, op: int, scalars: Any, variables: Any) -> Any:
-    from . import dtensor
+    from .. import dtensor
 
     input = dtensor.summed(input)
-    described = op, scalars, input, None, True, variables
-    return _write(
-        torch.empty_like(input), input, key, 0, library.request_of(*described[:5]), described
-    )
+    return _write(torch.empty_like(input), input, key, 0, as_fill(input, op, scalars, variables))
 
 
 # A default key, as the ranks that hold these DTensors are to use it.
@@ -104,7 +106,7 @@ agreed = library.define(
 
 @on_dtensors(agreed)
 def _agreed(key: Tensor, dtensors: list[Tensor]) -> Tensor:
-    from . import dtensor
+    from .. import dtensor
 
     if default.own_generator(key.device) is not None:
         return key.clone()

@@ -21,12 +21,20 @@ TRY_SIMULATION := $(SIMULATE) -c "import torch; torch.ones(1, device='cuda').ite
 unexport PYTHONDONTWRITEBYTECODE
 EXTENSION := fastnoise/_C.abi3.so
 
-.PHONY: demo test simulated-gpu simulated-test lint docs cpu-check matrix-check package-check
+.PHONY: demo quick slow-tests test simulated-gpu simulated-test lint docs cpu-check matrix-check package-check
 .PHONY: torch-check gpu-check gpu-tune
 .PHONY: bench host-time instructions quality wheels linux-check aarch64-check windows-check
 
 demo: $(EXTENSION)
 	$(BIN)/python examples/demo.py
+
+# The linters, and the fast tests of every part.
+quick: $(EXTENSION) $(VENV)/quick lint
+	$(PYTEST) --quick
+
+# Measures which tests are too slow for that, and lists them in tests/slow.txt.
+slow-tests: $(EXTENSION) $(VENV)/quick
+	$(PYTEST) --quick --measure
 
 test: $(EXTENSION) $(VENV)/test build/nvrtc12
 	$(PYTEST) -m "not (gpu or cross or matrix)"
@@ -121,7 +129,7 @@ $(VENV)/base: pyproject.toml
 	$(BIN)/python $(PIP) "$(TORCH)" "setuptools>=77" --editable .
 	touch $@
 
-$(VENV)/test $(VENV)/lint $(VENV)/docs $(VENV)/peers: $(VENV)/base
+$(VENV)/quick $(VENV)/test $(VENV)/lint $(VENV)/docs $(VENV)/peers: $(VENV)/base
 	$(BIN)/python $(PIP) --no-build-isolation "$(TORCH)" --editable ".[$(@F)]"
 	touch $@
 
@@ -129,7 +137,7 @@ $(VENV)/test $(VENV)/lint $(VENV)/docs $(VENV)/peers: $(VENV)/base
 $(VENV)/all: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(PIP) "$(TORCH)" "setuptools>=77" --editable ".[test,lint,docs]"
-	touch $@ $(VENV)/base $(VENV)/test $(VENV)/lint $(VENV)/docs
+	touch $@ $(VENV)/base $(VENV)/quick $(VENV)/test $(VENV)/lint $(VENV)/docs
 
 $(EXTENSION): setup.py $(shell find csrc -name '*.cpp' -o -name '*.h') | $(VENV)/base
 	$(BIN)/python setup.py --quiet build_ext --inplace

@@ -6,6 +6,8 @@ import torch
 import simulated_gpu
 from tests import targets
 
+pytest_plugins = ["tests.quick"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

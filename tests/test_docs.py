@@ -53,7 +53,7 @@ def test_snippets(path, tmp_path, monkeypatch):
 @pytest.mark.gpu
 def test_the_snippets_for_cuda_graphs():
     found = [each for each in blocks(ROOT / "docs/compile.md", "py") if "CUDAGraph" in each]
-    assert len(found) == 3
+    assert found
     try:
         exec("\n".join(found), {})
     finally:

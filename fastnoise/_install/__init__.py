@@ -118,7 +118,7 @@ def _inherit(options: dict[str, Any], place: str | None) -> _Inherited:
 
 
 def _pass_on(undo: contextlib.ExitStack) -> None:
-    """A spawned process gets a pickled copy of this dictionary, and so draws as a forked one."""
+    """Installs in spawned processes too, each of which unpickles a copy of this dictionary."""
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     config[__name__] = _Inherited()
     undo.callback(config.pop, __name__, None)
@@ -138,10 +138,10 @@ def _take_over(undo: contextlib.ExitStack, library: Any, operator: Any, name: st
     row = row_of(name)
     kind = row.kind
     if dispatcher.has_kernel(operator, IMPLICIT):  # torch takes it apart before any device.
-        if row.whole:
-            intercept(IMPLICIT, row.whole)
+        if row.composite:
+            intercept(IMPLICIT, row.composite)
         if kind is Kind.OURS:
-            intercept(TRANSFORMS, row.whole)
+            intercept(TRANSFORMS, row.composite)
     elif row.is_fused_attention:
         for owner, attribute in dispatcher.ways_from_python(operator):
             replace(undo, owner, attribute, functools.partial(fused.call, row.warning, operator))
@@ -156,7 +156,8 @@ def _take_over(undo: contextlib.ExitStack, library: Any, operator: Any, name: st
         in_order = functools.partial(compiled.in_order, operator)
         in_step = functools.partial(selective.keep_generator_in_step, operator)
         graphs.rewrite(library, operator, in_order, in_step)
-    if kind is Kind.COMPOSITE:  # Unless some maker's device has a kernel for the whole of it.
+    # A device with a kernel of its own for a composite operator would bypass ours, so that warns.
+    if kind is Kind.COMPOSITE:
         for key in dispatcher.device_keys():
             if dispatcher.has_kernel(operator, key):
                 intercept(key, functools.partial(fused.kernel, row.warning))

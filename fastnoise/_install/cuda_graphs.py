@@ -16,7 +16,8 @@ from .._torch.stack import is_called_by_torch
 from .wrappers import replace
 
 _captures: "weakref.WeakKeyDictionary[CUDAGraph, Capture]" = weakref.WeakKeyDictionary()
-_lasting: list[contextlib.ExitStack] = []  # Undoes the wrappers that a graph needs while it lives.
+# Undoes `_WRAPPERS`. They outlast `uninstall` if a captured graph still needs its keys.
+_lasting: list[contextlib.ExitStack] = []
 
 
 def watch(undo: contextlib.ExitStack) -> None:

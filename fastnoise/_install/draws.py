@@ -43,7 +43,7 @@ def _fill(
     *arguments: Any,
     kept: list[Key] | None = None,
 ) -> Tensor:
-    """As a new tensor, since torch has seen to its version and to whether it may be written."""
+    """The tensor counts as new: torch has checked that it may be written, and bumps its version."""
     drawn = fill(tensor, operation, arguments, keys, new=True, kept=kept)
     return tensor if drawn is tensor else tensor.copy_(drawn)
 
@@ -254,7 +254,7 @@ def native_dropout(keys: Source, input: Tensor, p: float, train: bool | None) ->
     kept: list[Key] = []
     _fill(keys, mask, MASK, p, kept=kept)
     if kept:
-        vars(mask)["fastnoise_key"] = kept  # For dropout.py.
+        vars(mask)["fastnoise_key"] = kept  # dropout.py keeps this in place of the mask.
         return again(_untracked(input), DROPOUT, (p,), kept), mask
     # The draw is being traced, and a compiler can fuse this arithmetic.
     noise = mask.to(working_type(input.dtype)) * (1 / (1 - p) if p < 1 else 0)

@@ -19,7 +19,11 @@ _WAY_OUT = "or leave out match_cpu, so that each GPU uses its own generator"
 
 
 class _Watcher:
-    """Each moment is a `last_seeding()`, so a later torch.manual_seed makes it out of date."""
+    """Notes when a GPU's generator was set, and when a GPU last drew.
+
+    A time is a value of `last_seeding()`. So a later torch.manual_seed, which seeds the CPU too,
+    cancels both notes.
+    """
 
     def __init__(self) -> None:
         self._seed: int | None = None  # The last that was given to a GPU. None after a state.

@@ -46,7 +46,7 @@ def keeps_original_values(generator: torch.Generator | None, device: torch.devic
 
 
 def watch_low_rank(undo: contextlib.ExitStack) -> None:
-    """Looking at the caller of every draw would be slow."""
+    """Marks calls of torch.svd_lowrank, so that only its draws pay for a look at their caller."""
 
     def watched(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

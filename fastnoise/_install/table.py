@@ -20,22 +20,22 @@ from . import attention, draws, dropout, recurrent
 
 
 class Kind(enum.Enum):
-    OURS = enum.auto()
-    COMPOSITE = enum.auto()  # It draws only by calling others.
+    OURS = enum.auto()  # fastnoise makes the draw.
+    COMPOSITE = enum.auto()  # It draws only by calling other operators.
     NO_DRAW = enum.auto()
-    WARNS = enum.auto()  # It stays torch's.
+    WARNS = enum.auto()  # It keeps torch's kernel, whose values depend on the device.
 
 
 class Row(NamedTuple):
     kind: Kind
     draw: Callable[..., Any] | None = None  # From draws.py.
-    # Makes a kernel that tries the shortcut at once, from one that does the other calls.
+    # Makes a quicker kernel, which tries the shortcut and hands other calls to the one it is given.
     native: Callable[..., Any] | None = None
     sharded: bool = False  # `draw` gives a DTensor's shards the values of the whole tensor.
     traced: bool = False  # A compiler traces into `draw`, which is mostly arithmetic to be fused.
     # Makes the kernel of an operator that torch would take apart before any device saw it.
-    whole: Callable[..., Any] | None = None
-    # It is watched where Python calls it. In the dispatcher that would slow every attention.
+    composite: Callable[..., Any] | None = None
+    # Its Python function is wrapped, since a kernel in the dispatcher would slow every attention.
     is_fused_attention: bool = False
     warning: str = ""
 
@@ -63,9 +63,9 @@ _ROWS = {
     "random_.to": _ours(draws.random_to),
     "randperm.generator_out": Row(Kind.OURS, draws.randperm, partial(randperm_kernel, SORT_KEYS)),
     "multinomial multinomial.out": _ours(draws.choose),
-    "dropout dropout_": Row(Kind.OURS, whole=dropout.kernel),
-    "scaled_dot_product_attention": Row(Kind.OURS, whole=attention.kernel),
-    "gru.* lstm.* rnn_relu.* rnn_tanh.*": Row(Kind.COMPOSITE, whole=recurrent.kernel),
+    "dropout dropout_": Row(Kind.OURS, composite=dropout.kernel),
+    "scaled_dot_product_attention": Row(Kind.OURS, composite=attention.kernel),
+    "gru.* lstm.* rnn_relu.* rnn_tanh.*": Row(Kind.COMPOSITE, composite=recurrent.kernel),
     "native_dropout": _ours(draws.native_dropout, traced=True),
     "rrelu_with_noise rrelu_with_noise.out": Row(Kind.OURS, draws.rrelu, traced=True),
     "rrelu_with_noise_": Row(Kind.OURS, draws.rrelu_, traced=True),

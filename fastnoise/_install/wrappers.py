@@ -17,7 +17,7 @@ def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..
         return current[-1](*args, **kwargs)
 
     def restore() -> None:
-        current.pop()  # Whoever has imported or wrapped the wrapper keeps it.
+        current.pop()  # Other code may have kept the wrapper, which now only calls the original.
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
 

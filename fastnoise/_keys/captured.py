@@ -76,8 +76,8 @@ class Capture:
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.number, self._thread = capture_id(self.device)[0], threading.get_ident()
         self._state, self._seeding = torch.default_generator.get_state(), last_seeding()
-        # Two captures that began at one state would have the same keys, which must tell them apart.
-        # So this one reads a sequence of its own, which `end` throws away.
+        # `_owners` finds a capture by a key, but two captures that began at one state would draw
+        # the same keys. So a later capture gives the generator a stand-in state, until `end`.
         self._stands_in = bool(_owners)
         if self._stands_in:
             key = _peek()[0], next(_stand_ins), 0
@@ -85,9 +85,10 @@ class Capture:
         self._ahead = torch.default_generator.clone_state()
         self._words: list[int] = []  # The start of the sequence,
         self._places: dict[Words, int] = {}  # and where each pair of neighbours begins in it.
-        self._rows: dict[Words, Tensor] = {}
+        self._rows: dict[Words, Tensor] = {}  # Each key's row in one of the tables.
         self._tables: list[Tensor] = []
-        self._borrowed: set[Capture] = set()  # Their tables must live as long as this graph.
+        # Other captures whose rows this graph reads. Their tables must live as long as it does.
+        self._borrowed: set[Capture] = set()
         self._is_disturbed = False  # Whether another thread has drawn since the capture began.
         self._moves: int | None = None  # The words that a replay takes. None until the end.
         self._last_stream: torch.cuda.Stream | None = None
@@ -98,7 +99,7 @@ class Capture:
         return bool(self._rows or self._borrowed)
 
     def is_needed(self) -> bool:
-        """Once it has ended: whether a replay has anything to do with it."""
+        """Once it has ended: whether each replay needs keys, or has to move the generator."""
         return self.has_draws() or bool(self._moves)
 
     def row_for(self, key: tuple[int, int, int]) -> Tensor:
@@ -111,7 +112,8 @@ class Capture:
             return owner._rows[words]
         if self._place(words) is None:
             raise RuntimeError(_SEEDED)
-        row = len(self._rows) + 1  # The first says whether the others are new.
+        # Row 0 is a flag that `refill` sets. The graph asserts that it is set, and then clears it.
+        row = len(self._rows) + 1
         if row == 1 or row % _ROWS == 0:
             with outside_capture(self.device):
                 self._tables.append(lasting((_ROWS, 3), torch.int64, self.device).zero_())

@@ -21,9 +21,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def home() -> int:
-    """A number that is different in a process that has inherited this one's objects.
+    """Names this process, such that one that has inherited its objects gets another number.
 
-    A spawned DataLoader worker is handed them before it knows that it is a worker.
+    A spawned DataLoader worker unpickles them before it knows that it is a worker. So the number
+    changes at that moment too, and those copies count as inherited.
     """
     return _forks if get_worker_info() is None else ~_forks
 
@@ -37,7 +38,7 @@ def refuse_inherited(instead: str) -> NoReturn:
 
 
 def with_attributes(generator: Any, base: type, own: Collection[str]) -> dict[str, Any]:
-    """Its state, and under "attributes" any that a subclass has added to `own`."""
+    """A state to pickle. Under "attributes" it has those of a subclass, which are not in `own`."""
     state: dict[str, Any] = generator.state_dict()
     if type(generator) is base:
         return state

@@ -9,7 +9,8 @@ from .._torch.devices import capturing
 from .tables import key_table
 
 _LAST_OFFSET = 2**62  # Replays are not checked against the stream's end, so they start far from it.
-_alive: list[Tensor] = []  # A graph can outlive its Generator, and would write to freed memory.
+# Each Cursor's tensor is kept for good, since a graph can outlive its Generator and still write it.
+_alive: list[Tensor] = []
 
 
 class Cursor:

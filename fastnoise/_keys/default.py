@@ -23,7 +23,7 @@ rule = Rule.NO_INSTALL
 # The GPUs whose keys can be taken with no Python, by CUDA's index. Clearing it sends each one's
 # next draw through `take`.
 ready: dict[int, torch_gpu.Handle] = {}
-# Under MATCH_CPU, each may refuse a GPU's draw that comes through `take`.
+# Under MATCH_CPU, `take` calls these before a GPU's draw, and each may raise.
 checks: list[Callable[[], None]] = []
 
 
@@ -69,7 +69,7 @@ def check_capture(device: torch.device) -> None:
 
 
 def is_noted(device: torch.device) -> bool:
-    """Whether a checkpoint notes the key when one of torch's operators takes it."""
+    """Whether recomputed.py keeps the keys that torch's operators take on this device."""
     return rule is Rule.MATCH_CPU or devices.capturing(device)
 
 
@@ -86,7 +86,7 @@ def _from_cpu(count: int, for_torch: bool) -> Words:
 
 
 def _seed_apart(device: torch.device, generator: torch.Generator) -> int:
-    """What is mixed into the stream, lest ranks that differ only in their GPUs' seeds agree."""
+    """A word to mix into the stream, so that ranks whose GPUs have other seeds get other noise."""
     seed = generator.initial_seed()
     if seed in (torch.initial_seed(), torch_gpu.made_up_seed(device, generator)):
         return 0

@@ -21,20 +21,24 @@ from .._torch.tracing import outside_graph
 from . import copies, tape
 from .cursor import Cursor, check_offset
 
-# Seed, stream, offset, and whether the shortcut may take positions without `Generator._take`.
+# A Generator's state as the C++ shares it: the seed, the stream, the offset, and whether the C++
+# may move the offset by itself. It may not in a forked child, or once a CUDA graph holds the
+# offset.
 _WORDS = struct.Struct("QQQ?")
+# The attributes that are not pickled as a subclass's.
 _OWN = {"_seed", "_stream", "_words", "_cursor", "_number", "_handle", "_home", "_set_to"}
 _OWN |= {"_trusted_in", "_reloaded", "_read_in"}
-_INSTEAD = "generator.child(epoch, index)"
+_INSTEAD = "generator.child(epoch, index)"  # What a worker should draw from.
 
-# One lock for all, for changes that take several steps. A fork must not copy it held.
+# All Generators share this lock, for changes that take several steps. A forked child resets it.
 lock = threading.RLock()
 
 # A graph knows a Generator by its number. The random start keeps another process's from matching.
 by_number: "weakref.WeakValueDictionary[int, Generator]" = weakref.WeakValueDictionary()
 _numbers = itertools.count(int.from_bytes(os.urandom(7), "little"))
 
-# Traced, these would see the state from before the graph's own draws.
+# Marks the methods that end a compiled graph. Traced, they would see the state from before the
+# graph's own draws.
 _on_host = outside_graph(
     "a graph can only draw from a fastnoise.Generator; make it, take its child, or read or set its"
     " state outside the compiled function"
@@ -55,9 +59,12 @@ class Generator:
 
     __module__ = "fastnoise"  # Pickles name the public path.
 
-    _trusted_in: tuple[int, int] | None = None  # A place in backward that may draw from it.
-    _reloaded = False  # Whether a checkpointed function has loaded a state, and so a seed.
-    _read_in: int | None = None  # The last process to read `offset`.
+    # The place in a backward pass where it was made, set or last checked. See tape.py.
+    _trusted_in: tuple[int, int] | None = None
+    # Whether a checkpointed function has loaded a state into it. A recomputation must then be told
+    # the seed and the stream that the forward pass saw.
+    _reloaded = False
+    _read_in: int | None = None  # The process that last read `offset`, as `copies.home` names it.
 
     @_on_host
     def __init__(
@@ -85,7 +92,8 @@ class Generator:
     @_on_host
     def offset(self, offset: SupportsIndex) -> None:
         key = _checked(self._seed, self._stream, offset)
-        if self._home != copies.home() == self._read_in:  # A window, taken by hand.
+        # Reading an inherited offset and then moving it, as `offset += n` does, amounts to a draw.
+        if self._home != copies.home() == self._read_in:
             copies.refuse_inherited(_INSTEAD)
         self._move(key)
 
@@ -153,7 +161,7 @@ class Generator:
         return tape.noted(self, "a seed", lambda: (self._seed, self._stream))
 
     def _has_drawn(self) -> bool:
-        """Since it was made or set. Asking a GPU would make the host wait."""
+        """Whether it has drawn since it was made or set. A captured one is assumed to have."""
         return self._cursor is not None or self._position() != self._set_to
 
     def _move(self, key: tuple[int, int, int]) -> None:
@@ -212,7 +220,10 @@ def _stored(state: Mapping[str, int]) -> tuple[int, int, int]:
 
 
 def take_each(generators: Sequence[Generator], count: int) -> Sequence[tuple[int, int, int]]:
-    """Moves all of them or none. One that is listed twice gives consecutive windows."""
+    """Reserves `count` positions in each, or if one cannot, in none.
+
+    A Generator that is listed twice gives consecutive windows.
+    """
 
     def take() -> Sequence[tuple[int, int, int]]:
         with lock:

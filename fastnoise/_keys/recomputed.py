@@ -44,7 +44,10 @@ def _unread(found: checkpoints.Recomputation) -> collections.deque[tuple[int, An
 
 
 def _next(unread: collections.deque[tuple[int, Any]], key: K, count: int) -> K:
-    """The forward pass may have made more draws, for instance to fill a cache."""
+    """The forward pass's next key for a draw of this size, or `key` if there is none.
+
+    Others are skipped, since the forward pass may have made more draws, say to fill a cache.
+    """
     if not any(size == count and type(other) is type(key) for size, other in unread):
         return key
     size, first = unread.popleft()

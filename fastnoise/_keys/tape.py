@@ -1,6 +1,8 @@
 """What Generators gave a checkpointed function, kept so that its recomputation gets the same.
 
-Results are kept, rather than Generators rewound, because other threads may be drawing from them.
+The *tape* of a call of fastnoise.checkpoint lists each request to a Generator, and its result. A
+*replay* is a recomputation that reads those back. Rewinding the Generators instead would disturb
+other threads that draw from them. Other recomputations have no tape, so a draw in one raises.
 """
 
 import threading
@@ -13,7 +15,8 @@ from .._torch.checkpoints import backward_pass, recomputation, replayed
 T = TypeVar("T")
 Entries = list[tuple[Hashable, Any]]
 
-# Only while there is one of these, or during a backward pass, need a draw come this way.
+# The checkpointed functions that any thread is in. While there is none, and outside a backward
+# pass, the shortcut takes keys without this file.
 running: set["_Run"] = set()
 
 
@@ -48,13 +51,13 @@ def call(function: Callable[[], T], entries: Entries, replay: bool, restores: bo
 
 
 def taped(request: Hashable, action: Callable[[], T], moves: Any = None) -> T:
-    """`action()`, or in a replay what it returned at first. `moves` lists what it draws from."""
+    """`action()`, or in a replay what it returned at first. `moves` lists its Generators."""
     run = _per_thread.run
     recording = []
     while run is not None and run.rest is None:
         recording.append(run)
         run = run.outer
-    # Inside a replay, only a backward pass that began there can be recomputing something else.
+    # A draw in a backward pass may be an unknown recomputation, unless this replay accounts for it.
     if moves and backward_pass() not in (-1, run and run.backward_pass):
         _check_draw(moves)
     result: T = action() if run is None or run.rest is None else _next(run.rest, request)
@@ -104,7 +107,7 @@ def noted(generator: object, request: Hashable, action: Callable[[], T]) -> T:
 
 
 def moved(generator: Any, forwards: bool) -> None:
-    """Call it when a Generator is set by hand. Code that rewinds one knows that it must."""
+    """Call it when the program sets a Generator. Code that rewinds one may then draw from it."""
     if (here := checkpoints.place()) is None or generator._trusted_in == here or recomputation():
         return
     if forwards and checkpoints.runs_forward_again():
@@ -113,6 +116,7 @@ def moved(generator: Any, forwards: bool) -> None:
 
 
 def _check_draw(generators: Any) -> None:
+    """Raises if a draw in a backward pass is meant to repeat one of the forward pass."""
     here = checkpoints.place()
     if not (doubtful := [g for g in generators if g._trusted_in != here]):
         return

@@ -12,11 +12,9 @@ from torch import Tensor
 from .. import _C
 from .._backends import cpu
 from .._backends.job import CODES, DTYPE_CODES, Job, Words
-from .._torch import dispatcher
+from .._torch import dispatcher, twister
 from .._torch.tensors import over
 
-# As int64s, a CPU generator's state has three words before the Mersenne Twister's own.
-_TWISTER = slice(3, 3 + 624)
 _unpack: Callable[[Any], Any] = struct.Struct("QQQ").unpack
 
 
@@ -73,7 +71,7 @@ def next_words(generator: torch.Generator, count: int) -> Tensor:
 def twister_state(key: Words, like: Tensor) -> Tensor:
     """A copy of a CPU generator's state, in which the key has set all of the Mersenne Twister."""
     state = like.clone()
-    words = state.view(torch.int64)[_TWISTER]
+    words = twister.words_of(state)
     integers = CODES["integers"], DTYPE_CODES[torch.int64], (0, 2**32 - 1)
     cpu.load()(Job(*integers, (words.data_ptr(), 0, len(words))), *key, 0)
     return state

@@ -11,6 +11,7 @@ import torch
 
 from .._backends.job import Key, Words
 from .._errors import RefusedValueError
+from .._torch import twister
 from .._torch.checkpoints import backward_pass
 from .._torch.devices import capturing
 from .._torch.tracing import eager, unwatched
@@ -19,12 +20,14 @@ from .generator import lock
 from .torch_cpu import next_words
 
 _MOST_CALLS = 2**30  # Catching up with this many takes seconds.
+# A GPU's generator only counts its calls. Its keys come from a *shadow*: a CPU generator that has
+# had the same seed and as many calls. The latest are kept, so that the next call need not catch up.
 _SHADOWS = 256
 _shadows: dict[tuple[int, int], torch.Generator] = {}  # By (seed, calls), oldest first.
 
 
 def gives_gpu_keys(generator: torch.Generator, patched: bool) -> bool:
-    """Otherwise it gives those of a CPU generator that has had the same seed and as many calls."""
+    """Whether its keys are those of torch_gpu.py, rather than those of a CPU generator."""
     is_default_rule = default.rule is default.Rule.OWN_GENERATOR
     return is_default_rule and not patched and generator.device.type != "cpu"
 
@@ -53,6 +56,7 @@ def take(generator: torch.Generator, device: torch.device, patched: bool) -> Key
 
 
 def _noted(generator: torch.Generator, action: Callable[[], Key]) -> Key:
+    """Takes a key so that a checkpoint's recomputation gets the same one."""
     before = generator.get_state()
     first, key = tape.noted(generator, "a key", lambda: (before, action()))
     if first is not before and torch.equal(first, before):
@@ -61,7 +65,10 @@ def _noted(generator: torch.Generator, action: Callable[[], Key]) -> Key:
 
 
 def as_at_first(generator: torch.Generator) -> torch.Generator:
-    """For torch's own kernel: the generator, or a copy as fastnoise.checkpoint first saw it."""
+    """The generator to hand to torch's own kernel, so that fastnoise.checkpoint repeats the draw.
+
+    In a recomputation, that is a copy with the state that the generator had in the forward pass.
+    """
     if not tape.running:
         return generator
     with unwatched():
@@ -82,8 +89,7 @@ def peek(generator: torch.Generator) -> Words:
 def fingerprint(generator: torch.Generator) -> int:
     """A number that tells the generator's states apart."""
     with contextlib.nullcontext() if eager() else unwatched():
-        # A state begins with its seed, its position and words that change at every refill.
-        return hash(generator.get_state().numpy().tobytes()[:64])
+        return hash(twister.head_of(generator.get_state()))
 
 
 def _take_as_on_cpu(generator: torch.Generator) -> Words:

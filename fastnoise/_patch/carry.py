@@ -42,12 +42,12 @@ def under(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def to_unpack_hook(mode: Any, pack: Any, unpack: Any) -> contextlib.AbstractContextManager[Any]:
-    """Hooks for saved tensors may drop noise, and draw it again when it is needed."""
+    """Turns the mode on while a saved tensor is unpacked, since the hook may draw it again."""
     return torch.autograd.graph.saved_tensors_hooks(pack, under(mode, unpack))
 
 
 def to_owner(mode: Any, owner: Any) -> None:
-    """To an autograd.Function's backward, or a checkpoint's recomputation."""
+    """Turns the mode on for an autograd.Function's backward, or a checkpoint's recomputation."""
     if mode in (notes := checkpoints.notes(owner)):
         return
     notes[mode] = None
@@ -59,9 +59,10 @@ def to_owner(mode: Any, owner: Any) -> None:
 
 
 class Results(weakref.WeakValueDictionary[int, Tensor]):
-    """Tensors made inside autograd.Functions. Those that are returned lead to the nodes.
+    """The tensors that were made inside autograd.Functions, since the block last looked.
 
-    This finds the Functions that have no ctx in forward, and those that were handed their noise.
+    Once a Function has returned one, its `grad_fn` is that Function's node. That is the only way to
+    find a Function that has no ctx in forward, or that was handed noise that it will draw again.
     """
 
     def add(self, result: Any) -> None:

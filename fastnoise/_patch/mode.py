@@ -26,15 +26,23 @@ _NOTICED = carry.BACKWARDS | {Tensor.register_hook, Tensor.random_}
 
 
 class Mode(TorchFunctionMode):
-    """It patches every covered draw, but in a backward pass that began later only redraws."""
+    """Patches torch's draws while its block is open.
+
+    In a backward pass that began inside or after the block, it is only *watching*: it patches a
+    draw only if that repeats one of the block's. See redraws.py.
+    """
 
     def __init__(self, generator: Default, drawn: redraws.Drawn, watcher: "Mode | None") -> None:
         self.generator, self.drawn = generator, drawn
-        self.watcher = watcher or self  # Stands in for the block in backward, and outlives it.
-        self.backward_pass: int | None = None  # The one in which the block was entered.
-        self.outside: set[int] = set()  # Owners round the block, which will enter it again.
-        self.seeding: object = None  # torch's last before the block, if a later one is an error.
-        self.default: Generator | None = None  # Of fastnoise's own draws.
+        # A mode that only watches. carry.py puts it into backward passes, also after the block.
+        self.watcher = watcher or self
+        self.backward_pass: int | None = None  # The one that was running when the block began.
+        # The ids of the checkpoints that enclose the whole block. Recomputing one enters the block
+        # again, so its draws need no other care.
+        self.outside: set[int] = set()
+        # `last_seeding()` from when the block began, or None if seeding torch inside it is allowed.
+        self.seeding: object = None
+        self.default: Generator | None = None  # For fastnoise's own draws that are given no key.
         self.forked = self.closed = False
         self.results: carry.Results | None = None
 
@@ -80,7 +88,8 @@ class Mode(TorchFunctionMode):
         if innermost() is self and not self.watching():
             return function(*args, **kwargs)
         again = Mode.within(self.watcher, self.generator)
-        again.default, again.seeding = per_thread.generator, None  # The first run was checked.
+        again.default = per_thread.generator
+        again.seeding = None  # The forward pass has been checked, and a recomputation may reseed.
         again.open()
         try:
             return function(*args, **kwargs)
@@ -123,10 +132,10 @@ class Mode(TorchFunctionMode):
         return result
 
     def _noticed(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Makes a call that is not patched, but that may lead to a redraw."""
         if func is Tensor.random_:
-            is_key = (
-                args[0] is torch_cpu.buffer.tensor
-            )  # One of fastnoise's draws takes a default key.
+            # One of fastnoise's own draws is taking a default key.
+            is_key = args[0] is torch_cpu.buffer.tensor
             if is_key and self.watching():
                 redraws.check_default(self.drawn)
             elif is_key and self.forked:
@@ -144,7 +153,7 @@ class Mode(TorchFunctionMode):
             results.to_nodes(self.watcher)
 
     def before_draw(self, generator: torch.Generator | None) -> None:
-        """None stands for the block's generator."""
+        """Prepares for a later redraw. A `generator` of None stands for the block's."""
         inside = [each for each in checkpoints.unfinished() if id(each.owner) not in self.outside]
         if generator is None and any(each.is_checkpoint for each in inside):
             raise RuntimeError(

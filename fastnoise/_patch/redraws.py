@@ -15,7 +15,8 @@ from .._keys.torch_generator import fingerprint
 from .._torch import checkpoints
 
 _RECENT = 2**16
-_unpatched = contextvars.ContextVar("unpatched", default=-1)  # A backward pass.
+# The backward pass in which `unpatched` is running a function that had no block in forward.
+_unpatched = contextvars.ContextVar("unpatched", default=-1)
 _in_block_hook = contextvars.ContextVar("in_block_hook", default=False)
 
 
@@ -23,8 +24,9 @@ class Drawn:
     """What a block has drawn, or what one checkpoint or autograd.Function has."""
 
     def __init__(self) -> None:
-        self.states: OrderedDict[int, None] = OrderedDict()
-        self.from_block = False  # From the block's generator, which torch's state does not show.
+        self.states: OrderedDict[int, None] = OrderedDict()  # Their fingerprints, oldest first.
+        # Whether it drew from the block's generator, which leaves no sign in torch's state.
+        self.from_block = False
         self.any = False
 
     def add(self, state: int | None) -> None:
@@ -66,7 +68,7 @@ def in_block_hook(hook: Callable[..., Any], /, *args: Any) -> Any:
 
 
 def is_redraw(block: Drawn, passed: torch.Generator | None) -> bool:
-    """In a backward pass. It raises for a draw that may be one, but cannot be repeated."""
+    """Whether a draw in a backward pass repeats one of the block's. It raises if that fails."""
     generator, notes = passed or torch.default_generator, _notes()
     own, state = notes.get(Drawn), fingerprint(generator)
     is_checkpoint = checkpoints.recomputation() is not None

@@ -64,6 +64,11 @@ def recomputation() -> Recomputation | None:
     return _recomputation()
 
 
+@needs("draws in a backward pass", "torch.autograd.graph:Node._sequence_nr")
+def _node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def place() -> tuple[int, int] | None:
     """Names the recomputation that is running, or else the autograd node. None outside backward."""
     if backward_pass() == -1:
@@ -71,7 +76,7 @@ def place() -> tuple[int, int] | None:
     if found := recomputation():
         return found.name
     node = current_node()
-    return backward_pass(), -1 if node is None else node._sequence_nr()
+    return backward_pass(), -1 if node is None else _node_number(node)
 
 
 @needs("draws in a backward pass", _KEEPS_GRAPH)

@@ -130,7 +130,7 @@ def on_device(operator: Any, kind: str) -> Callable[..., Any]:
     return functools.partial(kernel_of(operator, kind.upper()), keys)
 
 
-@needs(_FEATURE, "torch._ops:OpOverload")
+@needs(_FEATURE, "torch:ops.aten.add.Tensor._op_dk")
 def decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs the kernel that torch builds from other operators, on any kind of tensor."""
     key = EXPLICIT if has_kernel(operator, EXPLICIT) else f"{EXPLICIT}NonFunctional"

@@ -53,7 +53,7 @@ def test_the_experiment_passes_and_moves_nothing():
     state = torch.get_rng_state()
     with pytest.raises(RuntimeError, match="use fastnoise.checkpoint"):
         gradient(checkpoint.checkpoint, generator=fastnoise.Generator(0))
-    assert checkpoints._recognised.cache_info().currsize == 1
+    assert checkpoints._recognised()
     assert torch.equal(torch.get_rng_state(), state)
 
 

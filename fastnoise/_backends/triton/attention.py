@@ -49,12 +49,12 @@ def default_tiles(kernel: str, variant: AttentionVariant, target: GPUTarget) -> 
             # From sm_90 to sm_110, matrix products are asynchronous. With two stages, Triton's code
             # for sm_90 loads the next queries over those that a product is still reading.
             return Tiles(32, 64, 8, 1 if 90 <= target.arch <= 110 else stages)
-        is_tight = stages == 1 and target.backend == "cuda" and target.arch != 90
-        return Tiles(32 if is_tight else 64, 32, 4, stages)
+        return Tiles(32 if target.backend == "cuda" and target.arch != 90 else 64, 32, 4, stages)
     extras = (variant.mask is not None) + (
         variant.mask == torch.float32 or not variant.whole_blocks
     )
-    stages = 1 if wide and target.arch == 120 and not variant.whole_blocks else 2
+    two_spill = wide and target.arch == 120 and (kernel == "forward" or not variant.whole_blocks)
+    stages = 1 if two_spill else 2
     return Tiles(128, _KEYS[kernel, target.arch == 90][wide][extras], 8, stages)
 
 
@@ -103,6 +103,8 @@ def compile(
 ) -> CompiledKernel:
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "sanitize_overflow": False}
     options["enable_fp_fusion"] = True  # Triton 3.9 warns unless it is told.
+    if target.backend == "cuda" and tiles.queries == tiles.keys == 32:
+        options["maxnreg"] = 255  # Left to choose, ptxas would spill to fit more programs at once.
     return triton.compile(source(kernel, variant, tiles, target.backend == "cuda"), target, options)
 
 

@@ -1,5 +1,7 @@
 """Floating-point instructions. Approximate and flushing forms stay unknown."""
 
+import functools
+
 import numpy as np
 
 from .decoding import dtype_of, opcode
@@ -109,7 +111,8 @@ def _extreme(operands, name, keep_nan, kind):
         result = np.where(np.isnan(b) | (~np.isnan(a) & (before == (name == "min"))), a, b)
         return np.where(np.isnan(a) | np.isnan(b), np.nan, result) if keep_nan else result
 
-    return _in_double(operands, choose, kind, 2)
+    arity = 3 if kind == "f32" and len(operands.texts) == 4 else 2  # Three came with sm_100.
+    return _in_double(operands, lambda *values: functools.reduce(choose, values), kind, arity)
 
 
 @opcode(f"setp.(?:(eq|ne|lt|le|gt|ge)(u?)|(num|nan))(?:.(and|or|xor))?.{SCALAR}")

@@ -5,6 +5,7 @@ import io
 import itertools
 import multiprocessing
 import pickle
+import random
 import sys
 from pathlib import Path
 
@@ -383,6 +384,112 @@ def test_going_back_from_a_saved_pass_is_refused(stateful):
         iter(resumed)
 
 
+def ranks(count, length, **options):
+    return [
+        RandomSampler(range(length), seed=SEED, num_replicas=count, rank=rank, **options)
+        for rank in range(count)
+    ]
+
+
+def interleaved(shares):
+    return [index for row in zip(*shares, strict=True) for index in row]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("kind", ["sampler", "iterator", "pickled iterator"])
+def test_other_numbers_of_replicas_share_out_the_rest(kind, drop_last):
+    choose = random.Random(0)
+    for _ in range(150):
+        length = choose.randint(5, 24)
+        seen, state, is_last = [], None, False
+        while not is_last:
+            count = choose.randint(1, 5)
+            samplers = ranks(count, length, drop_last=drop_last)
+            passes = [iter(s) for s in samplers]
+            holders = samplers if kind == "sampler" else passes
+            if state:
+                for holder in holders:
+                    holder.load_state_dict(state)
+            if kind == "pickled iterator":
+                holders = passes = pickle.loads(pickle.dumps(passes))
+            steps = choose.randint(0, 3)
+            # It is saved only if more is left than any number of replicas would cut off.
+            is_last = length - len(seen) - steps * count < 5
+            seen += interleaved(itertools.islice(p, None if is_last else steps) for p in passes)
+            state = stored(holders[0].state_dict())
+            assert all(holder.state_dict() == state for holder in holders)
+        assert seen == (2 * order(0, length))[: len(seen)]
+        assert 0 <= (length - len(seen) if drop_last else len(seen) - length) < count
+        # The epoch stays finished, also where fewer replicas would cut off less.
+        resumed = RandomSampler(range(length), seed=SEED, drop_last=drop_last)
+        holder = resumed if kind == "sampler" else iter(resumed)
+        holder.load_state_dict(state)
+        assert list(holder) == (order(1, length) if kind == "sampler" else [])
+
+
+def test_the_state_of_an_epoch_that_began_on_other_replicas_is_frozen():
+    s = sampler(num_replicas=3, rank=2)
+    s.load_state_dict({**STATE, "num_replicas": 2, "position": 2})
+    state = {**STATE, "num_replicas": 3, "position": 1, "remainder": 1}
+    assert s.state_dict() == state
+    assert list(copy.deepcopy(s)) == list(s) == [order(1)[6], order(1)[9]]
+    assert s.state_dict() == {**STATE, "num_replicas": 3, "epoch": 2, "position": 0}
+    assert list(s) == [*order(2)[2::3], order(2)[1]]
+    s = sampler()
+    s.load_state_dict(state)
+    assert s.state_dict() == STATE
+
+
+def loaders_of_ranks(stateful, count, state=None, global_batch=6, drop_last=False, **options):
+    if options.get("num_workers"):
+        options |= {"multiprocessing_context": FORK, "timeout": 120}
+    loaders = [
+        stateful(range(27), global_batch // count, sampler=s, drop_last=drop_last, **options)
+        for s in ranks(count, 27, drop_last=drop_last)
+    ]
+    for batches in loaders:
+        batches.load_state_dict(state or {})
+    return loaders
+
+
+def global_batches(loaders, steps=None):
+    batches = zip(*(itertools.islice(each, steps) for each in loaders), strict=True)
+    return [interleaved(part.tolist() for part in parts) for parts in batches]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"drop_last": True}, {"num_workers": 1, "snapshot_every_n_steps": 2}], ids=str
+)
+def test_a_stateful_loader_keeps_its_global_batches_on_other_replicas(stateful, options):
+    unbroken = loaders_of_ranks(stateful, 1, **options)
+    expected = global_batches(unbroken) + global_batches(unbroken)
+    seen, state = [], None
+    for count, steps in [(2, 2), (3, 1), (1, None), (2, 3), (1, None)]:
+        loaders = loaders_of_ranks(stateful, count, state, **options)
+        seen += global_batches(loaders, steps)
+        state = stored(loaders[-1].state_dict())
+    assert seen == expected
+
+
+def test_a_stateful_loader_resumes_with_another_global_batch(stateful):
+    seen, state = [], None
+    for count, size, steps in [(2, 4, 1), (3, 9, 1), (1, 5, None)]:
+        loaders = loaders_of_ranks(stateful, count, state, size)
+        seen += flat(global_batches(loaders, steps))
+        state = stored(loaders[0].state_dict())
+    assert seen == order(0, 27)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_skipping_batches_of_another_size_is_refused(stateful, steps):
+    options = {"num_workers": 1, "snapshot_every_n_steps": 2}
+    first = loaders_of_ranks(stateful, 2, **options)[0]
+    list(itertools.islice(first, steps))
+    (resumed,) = loaders_of_ranks(stateful, 1, first.state_dict(), 3, **options)
+    with refused("between two of the loader's snapshots"):
+        iter(resumed)
+
+
 STATE = {
     "version": 1,
     "seed": 12345,
@@ -426,7 +533,9 @@ def test_a_copy_does_what_the_original_would():
         ({"version": 2}, "version 2.*upgrade"),
         ({"seed": 1}, "seed=1 but this sampler has 12345"),
         ({"length": 11}, "length=11"),
-        ({"num_replicas": 2}, "num_replicas=2"),
+        ({"num_replicas": 0}, "num_replicas must be from 1"),
+        ({"num_replicas": 5}, "position must be from 0 to 2"),
+        ({"remainder": 1}, "remainder must be from 0 to 0"),
         ({"drop_last": True}, "drop_last=True"),
         ({"position": 11}, "position must be from 0 to 10"),
         ({"epoch": -1}, "epoch must be from 0"),

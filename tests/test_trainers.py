@@ -240,12 +240,17 @@ def test_lightning_with_a_plain_loader(options, tmp_path):
     # A run that has reached its end already loses nothing.
     assert not with_lightning(tmp_path, options, length + 1, plain, max_steps=length + 1).batches
 
-    def placed(sampler, **options):  # The way out that the error names.
-        sampler.load_state_dict(sampler.state_dict() | {"epoch": 1, "position": 4})
+    def placed(marks, sampler, **options):  # The way out that the error names.
+        sampler.load_state_dict(sampler.state_dict() | {"epoch": 1, "position": 4} | marks)
         return DataLoader(ITEMS, sampler=sampler, **options)
 
-    resumed = with_lightning(tmp_path, options, length + 1, module_with(placed))
+    resumed = with_lightning(
+        tmp_path, options, length + 1, module_with(functools.partial(placed, {}))
+    )
     assert_goes_on(resumed, unbroken, length + 1)
+    with refused("fetched ahead"):
+        ahead = module_with(functools.partial(placed, {"read_ahead": True}))
+        with_lightning(tmp_path, options, length + 1, ahead)
 
 
 def test_lightning_refuses_a_checkpoint_without_the_loaders_state(tmp_path):
@@ -334,6 +339,27 @@ def test_lightning_is_refused_only_if_max_epochs_would_end_the_run_early(tmp_pat
     assert_goes_on(with_lightning(tmp_path, PLAIN, "4 ended", max_steps=8), unbroken, 4)
     with refused("max_steps alone"):
         with_lightning(tmp_path, PLAIN, "4 ended", max_steps=9)
+
+
+def test_lightning_resumes_on_other_replicas_unless_its_count_would_lose_items(tmp_path):
+    def run(step, replicas, size, **settings):
+        """Trains as the first of several ranks."""
+        sampler = RandomSampler(ITEMS, seed=recipes.SEED, num_replicas=replicas)
+        module = module_with(lambda _: StatefulDataLoader(ITEMS, size, sampler=sampler))
+        settings |= {"max_epochs": -1, "max_steps": settings.get("max_steps", 6)}
+        return flat(with_lightning(tmp_path, {}, step, module, **settings).batches)
+
+    run(None, 2, 3, max_steps=3)
+    assert run(1, 3, 2) == [*order(0)[6::3], *order(1)[::3]]
+    assert run(3, 1, 6) == order(1)
+    assert run(2, 1, 2, max_steps=10) == order(0)[12:] + order(1)  # A smaller global batch.
+    with refused("old count of batches"):
+        run(1, 3, 3)
+    with refused("an epoch now has more batches"):
+        run(3, 1, 3)
+    run(None, 2, 3, max_steps=1)
+    with refused("does not show how many items"):
+        run("1 returned", 1, 6)
 
 
 def test_fabric_counts_on_from_a_loaded_state():
@@ -588,6 +614,10 @@ def test_two_processes(tmp_path):
     environment["PYTHONPATH"] = str(ROOT / "tools")
     command = [sys.executable, "-m", "tests.test_trainers", tmp_path]
     subprocess.run(command, check=True, timeout=300, cwd=ROOT, env=os.environ | environment)
+    # Each recipe goes on in one process from where two have stopped, with the same global batch.
+    for run in RECIPES:
+        resumed = run(tmp_path / run.__name__, {"batch_size": 8}, 3)
+        assert resumed.batches == [order(1)[8:], order(2)[:8], order(2)[8:]], run
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Resume(NamedTuple):
     stage: Literal["start", "middle", "end"]
     # How many epochs with data came before it. `epoch` can count empty and unfinished ones too.
     data_epoch: int
-    # How many batches of an unfinished epoch have been trained on.
+    # The count of trained batches that Lightning takes over from the checkpoint's epoch.
     batches_done: int = 0
     # The checkpoint was saved during a step, whose batch the loader had given out already.
     mid_step: bool = False
@@ -77,6 +77,8 @@ class Callers:
     replays_batches: bool = False
     # The restoring loader's batch size, if it cuts the sampler's indices straight into batches.
     batch_size: int | None = None
+    # How many batches of the pass that loader had read when the sampler was saved.
+    batches_read: int = 0
 
     # Lightning starts its loader. It does so before it calls set_epoch for its first epoch.
     lightning_starts_loader: bool = False
@@ -86,6 +88,8 @@ class Callers:
     resume: Resume | None = None
     # The loader saves and restores its place by code of the user's own.
     has_custom_state: bool = False
+    # How many batches Lightning now runs in an epoch, or 0 if it does not know.
+    epoch_batches: int = 0
     # How many epochs Lightning can count in vain before max_epochs cuts the run short.
     spare_epochs: float = math.inf
     # Lightning is in charge of dividing the data among several processes.
@@ -168,8 +172,12 @@ def _read_torchdata(found: Callers, function: str, local: dict[str, Any], sample
     elif function == "__init__" and (state := local.get("next_iter_state")):
         found.restoring, found.discards_pass = True, state["_iterator_finished"]
         found.replays_batches = state.get("_steps_since_snapshot", 0) > 0
+        snapshot = state.get("_snapshot")  # Only a loader with workers takes snapshots.
+        found.batches_read = snapshot["_snapshot_step"] if snapshot else state["_num_yielded"]
         batches = local["loader"].batch_sampler
-        if type(batches).__module__.startswith("torchdata.") and batches.sampler is sampler:
+        if batches is None and local["loader"].sampler is sampler:
+            found.batch_size = 1
+        elif type(batches).__module__.startswith("torchdata.") and batches.sampler is sampler:
             found.batch_size = batches.batch_size
 
 
@@ -188,7 +196,9 @@ def _read_lightning(found: Callers, caller: tuple[str, str], callee: str, frame:
         found.lightning_sets_epoch = True
         is_torchdata = any(base.__module__ == _STATEFUL_LOADER for base in type(loader).__mro__)
         found.has_custom_state = hasattr(loader, "load_state_dict") and not is_torchdata
-        found.spare_epochs = _spare_epochs(loop.trainer)
+        if loop.trainer.num_training_batches != math.inf:
+            found.epoch_batches = loop.trainer.num_training_batches
+            found.spare_epochs = _spare_epochs(loop.trainer)
         if loop.trainer.distributed_sampler_kwargs:
             found.lightning_divides = loop.trainer._accelerator_connector.use_distributed_sampler
 
@@ -208,7 +218,7 @@ def _read_progress(loop: Any) -> Resume | None:
         is_in_epoch = epochs.started - 1 == epoch == epochs.completed or loop.restarted_mid_epoch
         total = batches.total
         if is_in_epoch and total.ready == total.processed == total.completed + 1:
-            return Resume(epochs.started, "start", epochs.started)
+            return Resume(epochs.started, "start", epochs.started, count.processed)
         return Resume(epoch, "end", completed, reads_loader=True)
     if not count.ready or not (loop.restarting or at_batch_end or mid_step):
         return Resume(epoch, "start", epoch)
@@ -221,7 +231,7 @@ def _read_progress(loop: Any) -> Resume | None:
 
 
 def _spare_epochs(trainer: Any) -> float:
-    if trainer.max_epochs in (None, -1) or trainer.num_training_batches == math.inf:
+    if trainer.max_epochs in (None, -1):
         return math.inf
     if trainer.max_steps == -1:
         return 0

@@ -24,6 +24,7 @@ _VERSION = 1
 _LABEL = "fastnoise.data.RandomSampler"  # Part of the order's definition, so it never changes.
 _LARGEST = 2**63 - 1
 _READ_AHEAD = "read_ahead"  # Only a state that cannot resume exactly has this key.
+_REMAINDER = "remainder"  # Left out where it is 0, which keeps those states as 1.x wrote them.
 
 
 class RandomSampler(Sampler[int]):
@@ -72,8 +73,7 @@ class RandomSampler(Sampler[int]):
         return _as_distributed(cls) if _replicas.are_in_this_job(num_replicas) else cls
 
     def __len__(self) -> int:
-        padding = 0 if self.drop_last else self.num_replicas - 1
-        return (len(self.data_source) + padding) // self.num_replicas
+        return self._share_length(self.num_replicas)
 
     def __iter__(self) -> Iterator[int]:
         self._bookmark.current = None
@@ -96,8 +96,12 @@ class RandomSampler(Sampler[int]):
         return state | {_READ_AHEAD: True} if self._bookmark.has_read_ahead() else state
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """The next pass goes on from where `state` was saved."""
-        self._bookmark.load(self._read_place(state), read_ahead=_READ_AHEAD in state)
+        """The next pass goes on from where `state` was saved.
+
+        `num_replicas` may have been another: the ranks then share out the rest of the epoch.
+        """
+        place = self._read_place(state)
+        self._bookmark.load(place, _READ_AHEAD in state, state["num_replicas"] != self.num_replicas)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self.__class__ is type(self) or type(self).__reduce__ is not object.__reduce__:
@@ -120,8 +124,9 @@ class RandomSampler(Sampler[int]):
         _checks.state(state, _VERSION)
         setup = {name: state[name] for name in ("seed", "num_replicas", "rank", "drop_last")}
         RandomSampler.__init__(self, state["data_source"], **setup)
-        if (place := Place(state["epoch"], state["position"])) != Place(0):
-            self._bookmark.load(place, read_ahead=False)
+        place = Place(state["epoch"], state["position"], state.get(_REMAINDER, 0))
+        if place != Place(0):
+            self._bookmark.load(place)
         slots = _slots(self)
         for name, value in state.get("extra", {}).items():
             if name in slots:
@@ -130,34 +135,55 @@ class RandomSampler(Sampler[int]):
                 vars(self)[name] = value
 
     def _state(self, place: Place) -> dict[str, int]:
-        return {
+        epoch, position, remainder = self._clamp(place)
+        state = {
             "version": _VERSION,
             "seed": self.seed,
             "length": len(self.data_source),
             "num_replicas": self.num_replicas,
             "drop_last": self.drop_last,
-            "epoch": place.epoch,
-            "position": min(place.position, len(self)),
+            "epoch": epoch,
+            "position": position,
         }
+        return state | {_REMAINDER: remainder} if remainder else state
 
     def _read_place(self, state: Mapping[str, int]) -> Place:
-        """The place in a state. Raises if the state belongs to another order."""
+        """The place in a state, for this num_replicas. Raises if it belongs to another order."""
         own = self._state(Place(0))
         _checks.state(state, _VERSION)
-        _checks.state({name: state[name] for name in state if name != _READ_AHEAD}, _VERSION, own)
-        for name in ("seed", "length", "num_replicas", "drop_last"):
+        required = {name: state[name] for name in state if name not in (_READ_AHEAD, _REMAINDER)}
+        _checks.state(required, _VERSION, own)
+        for name in ("seed", "length", "drop_last"):
             if state[name] != own[name]:
                 raise ValueError(
                     f"the state has {name}={state[name]!r} but this sampler has {own[name]!r}, so"
                     " their orders differ; build it as before, or call set_epoch instead of loading"
                 )
-        return Place(
-            _checks.integer("the state's epoch", state["epoch"], 0, _LARGEST),
-            _checks.integer("the state's position", state["position"], 0, len(self)),
+
+        def read(name: str, least: int, most: int) -> int:
+            return _checks.integer(f"the state's {name}", state.get(name, 0), least, most)
+
+        epoch, replicas = read("epoch", 0, _LARGEST), read("num_replicas", 1, _LARGEST)
+        end = self._share_length(replicas)
+        position, remainder = read("position", 0, end), read(_REMAINDER, 0, replicas - 1)
+        if position and position == end:  # The items that drop_last has cut off stay cut off.
+            return Place(epoch, len(self))
+        return self._clamp(
+            Place(epoch, *divmod(position * replicas + remainder, self.num_replicas))
         )
 
-    def _share(self, epoch: int) -> Any:
-        """This rank's share of an epoch, as a NumPy array."""
+    def _clamp(self, place: Place) -> Place:
+        """Gives every place from which no index is left one form: the position len(self)."""
+        is_finished = place.position >= self._share_length(self.num_replicas, place.remainder)
+        return Place(place.epoch, len(self)) if is_finished else place
+
+    def _share_length(self, num_replicas: int, start: int = 0) -> int:
+        """How many indices each rank gets of an order that is shared out from `start` on."""
+        padding = 0 if self.drop_last else num_replicas - 1
+        return max(len(self.data_source) - start + padding, 0) // num_replicas
+
+    def _share(self, epoch: int, start: int) -> Any:
+        """This rank's share of an epoch's order from `start` on, as a NumPy array."""
         length, step = len(self.data_source), self.num_replicas
         with use_backend("cpu"):
             generator = Generator(self.seed).child(_LABEL, epoch)
@@ -165,9 +191,10 @@ class RandomSampler(Sampler[int]):
         order = order.astype(np.uint32 if length <= 2**32 else np.int64, copy=False)
         if step == 1 or not length:
             return order
-        share = order[self.rank :: step][: len(self)]
+        first, count = start + self.rank, self._share_length(step, start)
+        share = order[first::step][:count]
         # The padding is one index at most. Concatenating copies, so the whole order can be freed.
-        padding = [(self.rank + len(share) * step) % length] * (len(self) - len(share))
+        padding = [(first + len(share) * step) % length] * (count - len(share))
         return np.concatenate([share, order[padding]])
 
 
@@ -205,6 +232,7 @@ class _Pass(Iterator[int]):
     read depends on workers and on `drop_last`.
     """
 
+    _remainder = 0  # Pickles from 1.x lack it.
     # The length of _indices, which the last index frees. Pickles from release 1.0.0 lack it.
     _length: int | None = None
 
@@ -222,7 +250,8 @@ class _Pass(Iterator[int]):
         index: int = self._indices.item(position)
         self._position = position = position + 1
         if position < length:
-            self._sampler._bookmark.current = self._epoch, position  # type: ignore[assignment]
+            place = self._epoch, position, self._remainder
+            self._sampler._bookmark.current = place  # type: ignore[assignment]
         else:
             self._sampler._bookmark.current = self._indices = None
         return index
@@ -231,24 +260,24 @@ class _Pass(Iterator[int]):
         """Makes the order before it takes the epoch, so that an error or interrupt takes none."""
         sampler, bookmark = self._sampler, self._sampler._bookmark
         if self._epoch is not None:  # A restored pass has its place already.
-            self._indices = sampler._share(self._epoch)
+            self._indices = sampler._share(self._epoch, self._remainder)
             self._length = len(self._indices)
             return self._length
         callers = loaders.read_stack(sampler)
         _replicas.check_shares(sampler.num_replicas, sampler.rank, callers)
         place = bookmark.plan_pass(callers)
-        indices = sampler._share(place.epoch)
+        indices = sampler._share(place.epoch, place.remainder)
         length = len(indices)
         if not callers.discards_pass:
             bookmark.begin_pass(place, callers)
-        self._epoch, self._position = place
+        self._epoch, self._position, self._remainder = place
         self._indices, self._length = indices, length
         return length
 
     def state_dict(self) -> dict[str, int]:
         sampler = self._sampler
         if self._epoch is not None:
-            return sampler._state(Place(self._epoch, self._position))
+            return sampler._state(Place(self._epoch, self._position, self._remainder))
         if sampler._bookmark.is_untouched():
             return {}  # Training has not begun, so set_epoch may yet choose this pass's epoch.
         return sampler._state(sampler._bookmark.next)
@@ -258,5 +287,5 @@ class _Pass(Iterator[int]):
         saved = sampler._read_place(state) if state else None
         callers = loaders.read_stack(sampler)
         if place := sampler._bookmark.restore_pass(saved, len(sampler), callers):
-            self._epoch, self._position = place
+            self._epoch, self._position, self._remainder = place
             self._indices = self._length = None

@@ -18,14 +18,21 @@ from ._refusals import refusal
 
 class Place(NamedTuple):
     epoch: int
-    position: int = 0  # How many indices of its share this rank has given out.
+    position: int = 0  # How many indices each rank has given out.
+    # All ranks together have given out position * num_replicas + remainder. The remainder is less
+    # than num_replicas, and is 0 unless the epoch began on another number of replicas.
+    remainder: int = 0
+
+    @property
+    def is_epoch_start(self) -> bool:
+        return not self.position and not self.remainder
 
 
 class Bookmark:
     def __init__(self) -> None:
         self.next = Place(0)  # Where the next pass begins.
         # The Place of a pass that is partly read. A plain tuple, since each index updates it.
-        self.current: tuple[int, int] | None = None
+        self.current: tuple[int, int, int] | None = None
         self._last_epoch: int | None = None  # The epoch of the latest pass.
         # The sampler's epoch, minus the number that a loader or trainer has for it.
         self._epoch_offset = 0
@@ -36,6 +43,7 @@ class Bookmark:
         self._restored_epoch: int | None = None  # Of a restored pass that goes before _requested.
         self._next_is_set = False  # `next` comes from set_epoch or from a loaded state.
         self._was_ever_set = False
+        self._loaded_other_replicas = False  # The latest state was saved with another num_replicas.
 
         # Loaders that fetch ahead of the loop.
         self._holds_batches: Callable[[], bool] | None = None
@@ -66,17 +74,19 @@ class Bookmark:
         else:
             self._request(epoch)
 
-    def load(self, place: Place, read_ahead: bool) -> None:
+    def load(self, place: Place, read_ahead: bool = False, other_replicas: bool = False) -> None:
         """Takes the place from a sampler's state."""
         self.next, self.current, self._loaded_read_ahead = place, None, read_ahead
         self._requested_before_load, self._requested = self._requested, None
         self._next_is_set = self._was_ever_set = True
+        self._loaded_other_replicas = other_replicas
 
     def restore_pass(self, saved: Place | None, length: int, callers: Callers) -> Place | None:
         """Takes the place from an iterator's state, which a loader restores after the sampler's.
 
         Returns where that iterator goes on, or None if it is to begin like a new one.
         """
+        self._check_replay(saved, callers)
         # The loader holds its state back until it is iterated. So a set_epoch that the program
         # called after loading has reached the sampler before the state, and is applied again here.
         requested, self._requested_before_load = self._requested_before_load, None
@@ -132,6 +142,14 @@ class Bookmark:
         if self._loaded_read_ahead and place == self.next:
             raise refusal(_refusals.READ_AHEAD)
         return place
+
+    def _check_replay(self, saved: Place | None, callers: Callers) -> None:
+        """The batches that a loader skips after its snapshot must be as large as they were."""
+        if not self._loaded_other_replicas or not callers.replays_batches:
+            return
+        position = callers.batches_read * (callers.batch_size or 0)
+        if not saved or not position or saved != Place(saved.epoch, position):
+            raise refusal(_refusals.SKIPS_OTHER_ITEMS)
 
     def _request(self, epoch: int) -> None:
         if self._restored_epoch is not None and self._requested not in (None, epoch):

@@ -18,20 +18,31 @@ class LightningBookmark(Bookmark):
 
     def __init__(self) -> None:
         super().__init__()
-        # The first pass after a checkpoint is checked once it has begun and set_epoch has come: a
-        # run that has reached its end already starts its loader too, and must not raise.
+        # Nothing raises before set_epoch comes. Lightning would hide the error behind one of its
+        # own, and a run that has reached its end already starts its loader too, but never trains.
+        self._early_error: RuntimeError | None = None
         self._early_pass: tuple[Place, Callers] | None = None  # Kept until set_epoch comes.
         self._resume: Resume | None = None  # Kept from set_epoch until the pass begins.
 
     def restore_pass(self, saved: Place | None, length: int, callers: Callers) -> Place | None:
         if saved is None or callers.resume is None:
             return super().restore_pass(saved, length, callers)
+        try:
+            if self._loaded_other_replicas and callers.resume.stage == "middle":
+                _check_global_batch(callers.resume, saved, length, callers)
+            self._check_replay(saved, callers)
+        except RuntimeError as error:
+            self._early_error = error
         self._requested_before_load, self._loaded_read_ahead = None, False
         return self._restore_early_pass(saved, length, callers.resume, callers)
 
     def plan_pass(self, callers: Callers) -> Place:
         if callers.resume:
-            return self._plan_early_pass(callers.resume, callers)
+            try:
+                return self._plan_early_pass(callers.resume, callers)
+            except RuntimeError as error:
+                self._early_error = error
+                return self.next
         place = super().plan_pass(callers)
         if self._resume:
             _check_first_pass(self._resume, place, callers)
@@ -50,6 +61,11 @@ class LightningBookmark(Bookmark):
             super().set_epoch(epoch, callers)
             return
         resume, early_pass = callers.resume, self._early_pass
+        error, self._early_error = self._early_error, None
+        if resume and error:
+            raise error
+        if resume and resume.stage == "start" and 0 < resume.batches_done < callers.epoch_batches:
+            raise refusal(_refusals.LONGER_EPOCH)
         if resume and not callers.has_custom_state:
             if resume.drops_step:
                 raise refusal(_refusals.LOST_BATCH)
@@ -79,7 +95,9 @@ class LightningBookmark(Bookmark):
         """The sampler's number for Lightning's first epoch after a checkpoint."""
         if resume.stage == "start":
             return max(resume.data_epoch + self._epoch_offset, 0)
-        if resume.stage == "middle" and self.next.position:  # From a state that the user loaded.
+        if (
+            resume.stage == "middle" and not self.next.is_epoch_start
+        ):  # The user has loaded a state.
             return min(self.next.epoch, resume.epoch)
         return resume.data_epoch
 
@@ -97,12 +115,12 @@ class LightningBookmark(Bookmark):
         self, saved: Place, length: int, resume: Resume, callers: Callers
     ) -> Place | None:
         if resume.stage == "start":
-            epoch = saved.epoch + 1 if saved.position else saved.epoch
+            epoch = saved.epoch if saved.is_epoch_start else saved.epoch + 1
             self._set_offset(epoch, resume)
             self.next = Place(resume.epoch + self._epoch_offset)
             return None  # Lightning would take the finished pass for an empty epoch.
 
-        if not saved.position and not callers.replays_batches:
+        if saved.is_epoch_start and not callers.replays_batches:
             # Lightning drops its pass when fit returns, so a later checkpoint has an unread one.
             saved = Place(max(saved.epoch - 1, 0), resume.batches_done * (callers.batch_size or 0))
             if resume.stage == "middle" and not 0 < saved.position < length:
@@ -133,6 +151,23 @@ def _before_last_batch(place: Place, callers: Callers) -> Place | None:
     return place._replace(position=place.position - size)
 
 
+def _check_global_batch(resume: Resume, saved: Place, length: int, callers: Callers) -> None:
+    """Raises if the rest of the epoch does not fit Lightning's count, on a new number of replicas.
+
+    Lightning ends the epoch after len(loader) batches, counting those before the checkpoint. So
+    the global batch may become smaller, but not larger. Going back by a batch needs the same size.
+    """
+    if saved.position == length and not resume.mid_step:
+        return
+    # A short loader that Lightning repeats has read fewer batches than Lightning has counted.
+    batches = min(callers.batches_read, resume.batches_done + resume.mid_step)
+    counted = Place(saved.epoch, batches * (callers.batch_size or 0))
+    if counted.is_epoch_start:
+        raise refusal(_refusals.UNKNOWN_GLOBAL_BATCH)
+    if saved < counted or (resume.mid_step and saved != counted):
+        raise refusal(_refusals.OTHER_GLOBAL_BATCH)
+
+
 def _check_early_pass(resume: Resume, place: Place, callers: Callers) -> None:
     """`callers` began the pass, and `resume` is what Lightning's set_epoch has found since."""
     if resume.stage == "end" and not resume.reads_loader:
@@ -154,5 +189,5 @@ def _check_first_pass(resume: Resume, place: Place, callers: Callers) -> None:
         raise refusal(_refusals.LOST_BATCH)
     # A loader that reads indices as it restores, and not for its workers, is skipping them too.
     skips |= callers.restoring and callers.holds_batches is None
-    if resume.stage == "middle" and not (place.position or skips):
+    if resume.stage == "middle" and place.is_epoch_start and not skips:
         raise refusal(_refusals.UNKNOWN_POSITION)

@@ -72,3 +72,22 @@ LOST_BATCH = (
     "Lightning saved this checkpoint in the middle of a step, whose batch cannot be given out again"
     " and would be lost. Resume from one that ModelCheckpoint saved"
 )
+SKIPS_OTHER_ITEMS = (
+    "the state is from another num_replicas, and from between two of the loader's snapshots. The"
+    " batches that the loader skips may not be those that were seen. Keep num_replicas * batch_size"
+    " as it was, and if that does not help, resume from a state saved at a snapshot"
+)
+OTHER_GLOBAL_BATCH = (
+    "num_replicas * batch_size is not what it was, and Lightning goes on with its old count of"
+    " batches, so items would be lost. Keep that product, or resume from the end of an epoch"
+)
+UNKNOWN_GLOBAL_BATCH = (
+    "the checkpoint is from another num_replicas, and does not show how many items Lightning's"
+    " count of batches stands for. Resume from one that ModelCheckpoint saved, with a loader that"
+    " has the sampler as sampler= and a snapshot_every_n_steps of 1"
+)
+LONGER_EPOCH = (
+    "the checkpoint is from an epoch's last batch, and an epoch now has more batches, so Lightning"
+    " would end the next one at once. Keep the number of batches, or resume from a checkpoint that"
+    " on_train_epoch_end saved"
+)

@@ -14,7 +14,7 @@ from torch.nn import functional
 import fastnoise
 from benchmarks import programs
 from benchmarks.programs import descend
-from benchmarks.row import OURS, TORCH, Row, zeros
+from benchmarks.row import BASELINE, OURS, TORCH, Row, zeros
 
 SIZE = "installed"
 
@@ -172,6 +172,19 @@ def rows(device):
         if find_spec(library):
             contenders = dict.fromkeys((OURS, TORCH), functools.partial(contender, program))
             yield Row(case, SIZE, torch.float32, zeros(0), contenders)
+
+    def by_sample(_):
+        step, ids = bert(device), torch.arange(8, device=device)
+
+        def in_a_block(_):
+            with fastnoise.per_sample(ids, seed=0, step=0):
+                step()
+
+        return in_a_block
+
+    if find_spec("transformers"):
+        contenders = {OURS: by_sample, BASELINE: functools.partial(contender, bert)}
+        yield Row("BERT training in per_sample", SIZE, torch.float32, zeros(0), contenders)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from . import data, distributions, nn, replay
 from ._backends import use_backend
 from ._checkpoint import checkpoint
 from ._install import install, uninstall
+from ._install.per_sample import per_sample
 from ._keys.generator import Generator
 from ._operations.attention import scaled_dot_product_attention
 from ._operations.bernoulli import bernoulli_
@@ -56,6 +57,7 @@ __all__ = [
     "nn",
     "normal_",
     "patch",
+    "per_sample",
     "poisson",
     "rand",
     "rand_like",

@@ -28,8 +28,12 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     if not callable(function):
         raise TypeError(f"function must be callable; got {type(function).__name__}")
     first: list[Any] = []
-    # Default keys are repeated whatever torch is told: the CPU's from this state, a GPU's by tape.
-    unsaved = not (kwargs.get("preserve_rng_state", True) or is_dynamo_compiling())
+    # Default keys are repeated whatever torch is told. Only during a capture may torch be unable to
+    # save its generators. Then the CPU's keys come from this state, and a GPU's from the tape.
+    unsaved = False
+    if not (kwargs.get("preserve_rng_state", True) or is_dynamo_compiling()):
+        unsaved = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        kwargs["preserve_rng_state"] = not unsaved
     state = torch.get_rng_state() if unsaved else None
 
     def run(*args: Any, **kwargs: Any) -> T:
@@ -37,15 +41,18 @@ def checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         if is_dynamo_compiling():
             return function(*args, **kwargs)  # The graph keeps its keys; see _torch/compilers.py.
         if not (replay := bool(first)):
-            first.extend(([], per_thread.generator, _patch.carried(function)))
+            patched, block = _patch.carried(function), per_thread.samples
+            again = patched if block is None else block.resumed(patched)
+            first.extend(([], per_thread.generator, patched, again))
         # Backward may run after a patch has ended, or on another thread.
-        entries, default, patched = first
+        entries, default, patched, again = first
+        call = again if replay else patched
         outer, per_thread.generator = per_thread.generator, default
         now = torch.get_rng_state() if replay and state is not None else None
         try:
             if now is not None and state is not None:
                 torch.set_rng_state(state)
-            result: T = tape.call(lambda: patched(*args, **kwargs), entries, replay, not unsaved)
+            result: T = tape.call(lambda: call(*args, **kwargs), entries, replay, not unsaved)
             return result
         finally:
             per_thread.generator = outer

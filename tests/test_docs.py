@@ -22,7 +22,7 @@ from tests.release.interface import public_names
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = {"triton", "diffusers", "transformers", "opacus", "torchdata", "pyro"}
+OPTIONAL = {"triton", "diffusers", "transformers", "opacus", "torchdata", "pyro", "lightning"}
 
 
 def each(paths):

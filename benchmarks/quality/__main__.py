@@ -7,12 +7,13 @@ import sys
 
 import torch
 
-from . import bounded, dieharder, draws, independence, shape, transform, variates
+from . import bounded, dieharder, draws, independence, samples, shape, transform, variates
 
 PARTS = {
     "transform": transform.run,
     "shape": shape.run,
     "independence": independence.run,
+    "samples": samples.run,
     "bounded": bounded.run,
     "draws": draws.run,
     "variates": variates.run,

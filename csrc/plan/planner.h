@@ -14,9 +14,10 @@ namespace fastnoise {
 struct Window {
   Layout out;
   u64 start;  // The first element's position, counted from the key's offset.
-  u64 row;    // With a key for each row, the first row's.
-  // For a shard, the whole tensor's row-major strides. Null stands for those of its own shape.
-  const i64* whole_strides;
+  u64 row;    // With a table of keys, the first element's.
+  // How far a step along each dimension moves in the stream, and in the table of keys. Null stands
+  // for row-major order, and with `by_row` for a key for each index of dimension 0.
+  const i64 *position_strides, *key_strides;
   const Layout* operands[kMostOperands];  // Null where the argument is a number.
 };
 
@@ -38,7 +39,7 @@ enum Reason { kPlanned, kOperandIsOverwritten, kOperandDoesNotFit, kElementsShar
 
 struct Options {
   u32 op;
-  bool by_row;  // Dimension 0 chooses the key, and does not move the position.
+  bool by_row;  // There is a table with several keys.
   u64 small;    // On a GPU, a lone span of fewer elements goes as a view. Its kernel starts sooner.
   u64 most_in_view = kMaxViewElements;
 };
@@ -114,7 +115,7 @@ class Plan {
 
   bool is_span(const Window& window) const {
     const Layout &out = window.out, *first = window.operands[0];
-    if (!traits_->dense || !out.contiguous || options_.by_row || window.whole_strides) return false;
+    if (!traits_->dense || !out.contiguous || options_.by_row || window.key_strides) return false;
     if (!traits_->input) return !first && !window.operands[1];
     return first->lies_like(out) && (first->address - out.address) % 16 == 0;  // See Draw.
   }
@@ -154,10 +155,10 @@ class Plan {
     u64 row_major = 1;
     for (int d = out.ndim; d--; row_major *= u64(out.sizes[d])) {
       if (out.sizes[d] == 1) continue;
-      const u64 position = window.whole_strides ? u64(window.whole_strides[d]) : row_major;
-      const bool is_row = options_.by_row && d == 0;
+      u64 key = options_.by_row && d == 0, position = key ? 0 : row_major;
+      if (window.key_strides) key = window.key_strides[d], position = window.position_strides[d];
       Dim& dim = dims[count++];
-      dim = {u64(out.sizes[d]), {out.strides[d] * parts, is_row ? 0 : position * parts, is_row}};
+      dim = {u64(out.sizes[d]), {out.strides[d] * parts, position * parts, key}};
       for (int k = 0; k < traits_->operand_count(); ++k) {
         const Layout* operand = window.operands[k];
         if (operand) dim.steps.*traits_->operand(k).step = operand->stride_in(out, d);

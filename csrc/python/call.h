@@ -159,7 +159,7 @@ class Call {
     if (out.device != device() || (keys_.rows && !(out.ndim && u64(out.sizes[0]) == keys_.rows))) {
       return false;
     }
-    window.start = keys_.start + count_, window.row = 0, window.whole_strides = nullptr;
+    window.start = keys_.start + count_, window.row = 0, window.key_strides = nullptr;
     window.operands[0] = window.operands[1] = nullptr;
     count_ += keys_.rows > 1 ? out.positions() / keys_.rows : out.positions();
     elements_ += out.positions();

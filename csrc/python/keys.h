@@ -8,6 +8,7 @@ namespace {
 
 CachedObject generator_type("Generator"), source_type("Source"), take_in_python("take");
 CachedObject per_thread("per_thread"), open_blocks("open_blocks"), tracers("tracers");
+CachedObject block_checks("block_checks");
 
 // A Source, or the tuple (generator, seed, offset). fastnoise/_keys/source.py defines both.
 class Keys {
@@ -30,6 +31,7 @@ class Keys {
       kind_ = seed_ != Py_None ? kSeed : generator_ != Py_None ? kGenerator : kDefault;
       if (!offset_) return false;
     }
+    if (kind_ == kSamples || (kind_ <= kTorchDefault && may_follow_samples())) return false;
     if (kind_ == kSeed && generator_ == Py_None && (is_by_row(seed_) || is_by_row(offset_))) {
       return true;  // Python checks them, and makes the table.
     }
@@ -81,10 +83,19 @@ class Keys {
   }
 
  private:
-  enum Kind { kDefault, kTorchDefault, kTorchGenerator, kPatched, kGenerator, kSeed, kTaken };
+  enum Kind {
+    kDefault, kTorchDefault, kTorchGenerator, kPatched, kGenerator, kSeed, kTaken, kSamples
+  };
   enum SourceField { kKind, kGeneratorField, kSeedField, kOffsetField, kKey, kRows, kDevice };
 
   PyObject* field(int index) const { return PyTuple_GetItem(given_, index); }
+
+  // Whether this may be inside a per_sample block, or in the backward pass of one.
+  static bool may_follow_samples() {
+    static Attribute samples{"samples"};
+    return PyList_Size(block_checks) &&
+           (samples.of(per_thread) != Py_None || !is_negative(backward_pass()));
+  }
 
   // Whether a seed or an offset is a tensor with an element for each row.
   bool is_by_row(PyObject* value) {

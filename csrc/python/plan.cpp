@@ -43,7 +43,9 @@ class Reader {
     Window window{*layout(PyTuple_GetItem(tuple, 1)), item(tuple, 2), item(tuple, 3)};
     require(traits.dtypes >> traits.kernel_dtype(window.out.dtype()) & 1, "no such kernel");
     if (PyObject* strides = PyTuple_GetItem(tuple, 4); strides != Py_None) {
-      window.whole_strides = integers(strides, window.out.ndim);
+      require(PyTuple_Size(strides) == 2, "a numbering is two tuples of strides");
+      window.position_strides = integers(PyTuple_GetItem(strides, 0), window.out.ndim);
+      window.key_strides = integers(PyTuple_GetItem(strides, 1), window.out.ndim);
     }
     for (int k = 0; k < traits.operand_count(); ++k) {
       PyObject* operand = PyTuple_GetItem(tuple, 5 + k);

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .._errors import RefusedValueError
+from .._keys.numbering import Numbering, numbering
 from .._keys.source import Key, Kind, Source, keyed_device
 from .._keys.tables import key_table
 from .._torch.dtensor import broadcast_in_graph, is_strided, shard_order, share_gpu_state
@@ -69,8 +70,13 @@ class Layout(NamedTuple):
         return tuple(np.argwhere(np.asarray(self.mesh) == dist.get_rank())[0].tolist())
 
 
-def shards(window: Window, by_row: bool, operands: Sequence[Operand] = ()) -> list[Window]:
-    """Windows over the plain memory that this rank holds of `window.tensor`, a DTensor."""
+def shards(
+    window: Window, leading: Sequence[int], operands: Sequence[Operand] = ()
+) -> list[Window]:
+    """Windows over the plain memory that this rank holds of `window.tensor`, a DTensor.
+
+    The table of keys has the shape (*leading, 3).
+    """
     tensor: Any = window.tensor
     layout = Layout.of(tensor, window.operands, operands)
     if tensor.device_mesh.get_coordinate() is None:
@@ -81,40 +87,33 @@ def shards(window: Window, by_row: bool, operands: Sequence[Operand] = ()) -> li
     writable(local)
     pairs = zip(operands, window.operands, strict=True)
     given = tuple(_local(operand.name, value) for operand, value in pairs)
-    return windows(Window(local, window.start, given), tensor.shape, layout, by_row)
+    return windows(Window(local, window.start, given), tensor.shape, layout, leading)
 
 
-def windows(window: Window, shape: Sequence[int], layout: Layout, by_row: bool) -> list[Window]:
+def windows(
+    window: Window, shape: Sequence[int], layout: Layout, leading: Sequence[int]
+) -> list[Window]:
     """The same, where `window` holds this rank's shards and `shape` is the whole tensor's."""
     if not (local := window.tensor).numel():
         return []
     given = list(zip(window.operands, layout.operands_are_cut, strict=True))
     blocks = _held(shape, layout.cuts, layout.coordinate())
-    if by_row:  # Consecutive rows of a window take consecutive keys.
-        blocks[0] = [
-            _Block(b.local + run * b.length, b.start + run * b.step, b.length)
-            for b in blocks[0]
-            for run in range(b.runs)
-        ]
-    strides = [math.prod(shape[d + 1 :]) for d in range(len(shape))]
-    parts = 2 if local.dtype.is_complex else 1
-    found = []
+    whole, parts, found = numbering(shape, leading), 2 if local.dtype.is_complex else 1, []
     for box in itertools.product(*blocks):
-        first = sum(block.start * strides[d] for d, block in enumerate(box) if d or not by_row)
-        # Each dimension becomes two: the index within a run, and then the run.
-        steps = [n * stride for b, stride in zip(box, strides, strict=True) for n in (1, b.step)]
         view = _view(local, box, [True] * len(box))
-        last = sum((n - 1) * step for n, step in zip(view.shape, steps, strict=True))
-        found.append(
-            Window(
-                view,
-                window.start + first * parts,
-                tuple(p if p is None else _view(p, box, is_cut) for p, is_cut in given),
-                None if last + 1 == view.numel() else tuple(steps),  # Without gaps it is quicker.
-                box[0].start if by_row else 0,
-            )
-        )
+        start, row = (sum(b.start * s for b, s in zip(box, each, strict=True)) for each in whole)
+        steps = Numbering(*(_steps(box, strides) for strides in whole))
+        last = sum((n - 1) * step for n, step in zip(view.shape, steps.positions, strict=True))
+        has_gaps = bool(leading) or last + 1 != view.numel()  # Without gaps it is quicker.
+        operands = tuple(p if p is None else _view(p, box, is_cut) for p, is_cut in given)
+        start = window.start + start * parts
+        found.append(Window(view, start, operands, steps if has_gaps else None, row))
     return found
+
+
+def _steps(box: Sequence[_Block], strides: Sequence[int]) -> tuple[int, ...]:
+    """In a `_view`, each dimension becomes two: the index within a run, and then the run."""
+    return tuple(n * s for block, s in zip(box, strides, strict=True) for n in (1, block.step))
 
 
 def summed(tensor: Any) -> Tensor:

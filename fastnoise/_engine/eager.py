@@ -72,11 +72,11 @@ class _Planned:
         if tensor.device not in self._devices:
             self._devices.append(tensor.device)
         if not is_dtensor(tensor):
-            return [window]
+            return [window.in_table(self._source.leading())]
         from . import dtensor
 
         self._sharded.append(tensor)
-        return dtensor.shards(window, self._source.by_row, operation.operands)
+        return dtensor.shards(window, self._source.leading(), operation.operands)
 
     def take(self) -> Key:
         if not self._sharded:

@@ -9,11 +9,12 @@ from torch.compiler import is_dynamo_compiling
 from .. import _C
 from .._C import shortcut  # In csrc/python/shortcut.cpp.
 from .._keys.source import Key, Keys, source
+from .._keys.threads import Batch
 from .._torch import tracing
 from .._torch.tensors import in_memory
 from . import eager, one_step, traced
 from . import tensors as checks
-from .draw import Draw, Formula, Part, operands
+from .draw import Draw, Formula, Part, operands, targets
 from .operation import Operation, Request
 from .route import route
 
@@ -67,13 +68,43 @@ def _general(
         return cast(T, fill(tensors, operation, arguments, keys))
     origin = source(keys)
     parts = [part.checked() for part in _parts(tensors, request)]
-    for tensor in tensors if origin.by_row else ():
-        checks.rows(origin.key_count, tensor.shape)
+    if origin.batch is not None and len(tensors) > 1:
+        raise RuntimeError(
+            "inside fastnoise.per_sample, a draw with no key fills one tensor, and not a list; pass"
+            " seed= or generator=, or draw for each tensor"
+        )
+    needs_moving = bool(tensors) and origin.needs_moving(tensors[0].shape)
+    for tensor in tensors:
+        origin = origin.fitted(tensor.shape)
     draw = Draw(parts, origin, new, formula, kept)
-    result = route(tensors + operands(parts), eager.fill, eager.fill, traced.fill, draw)
+    result = _with_batch_first(draw) if needs_moving else _routed(draw)
     if formula is None:
         return target
     return cast(T, formula(tensors[0]) if result is None else result)
+
+
+def _routed(draw: Draw) -> Tensor | None:
+    """Returns the formula's result, if anything was drawn. eager.py knows DTensors too."""
+    involved = targets(draw.parts) + operands(draw.parts)
+    return route(involved, eager.fill, eager.fill, traced.fill, draw)
+
+
+def _with_batch_first(draw: Draw) -> Tensor | None:
+    """Makes the draw into a view whose batch is dimension 0. Its key would suit only that view."""
+    tensor, request = draw.parts[0].tensors[0], draw.parts[0].request
+    dim, formula = cast(Batch, draw.source.batch).dim, draw.formula
+
+    def moved(each: Tensor) -> Tensor:
+        return each.expand(tensor.shape).movedim(dim, 0) if each.dim() else each
+
+    def moved_formula(z: Tensor) -> Tensor:
+        return cast(Formula, formula)(z.movedim(0, dim)).movedim(dim, 0).contiguous()
+
+    view, request = tensor.movedim(dim, 0), request.with_operands(moved)
+    if formula is None:
+        return _routed(Draw([Part([view], request)], draw.source, draw.new))
+    out = _routed(Draw([Part([view.contiguous()], request)], draw.source, True, moved_formula))
+    return None if out is None else out.movedim(0, dim).contiguous()
 
 
 def _parts(tensors: list[Tensor], request: Request) -> list[Part]:

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._backends.job import working_type
 from .._keys.source import Key, Keys, Kind, source, taken
+from .._keys.threads import Batch, per_thread
 from .._torch import tracing
 from .._torch.tensors import in_memory, is_dtensor, is_tracked, is_virtual
 from .._trace.record import tracers
@@ -28,6 +29,13 @@ def multiply(
     input: Tensor, operation: Operation, scalars: Scalars, keys: Keys, inplace: bool = False
 ) -> Tensor:
     """The operation is trusted, and has an input. A new result has the layout of `empty_like`."""
+    if per_thread.batch is not None and (origin := source(keys)).needs_moving(input.shape):
+        # Autograd then keeps a key that suits the tensor whose gradient it is handed.
+        dim = cast(Batch, origin.batch).dim
+        out = multiply(
+            input.movedim(dim, 0), operation, scalars, origin.fitted(input.shape), inplace
+        )
+        return input if inplace else out.movedim(0, dim)
     return route([input], _eager, _sharded, _traced, input, operation, scalars, keys, inplace)
 
 
@@ -105,10 +113,8 @@ def _traced(
         from . import dtensor
 
         input = dtensor.summed(input)
-    request, origin = operation.request((*scalars, input)), source(keys)
+    request, origin = operation.request((*scalars, input)), source(keys).fitted(input.shape)
     parts = [Part(checks.listed(input, operation.dtypes), request)]
-    if origin.by_row:
-        checks.rows(origin.key_count, input.shape)
     if not is_dynamo_compiling() and origin.kind != Kind.TAKEN:
         traced.check_now(parts, origin, will_write=inplace)
         if inplace and not in_memory(input):

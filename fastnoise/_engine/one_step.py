@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._keys.generator import Generator
 from .._keys.source import Keys, Source, source
+from .._keys.threads import per_thread
 from .._torch import tracing
 from . import eager, shortcut
 from .draw import Draw, Part
@@ -28,6 +29,7 @@ def suits(out: Any, request: Request, keys: Keys) -> bool:
     generator, seed, offset = keys
     return (
         (generator is None or type(generator) is Generator)
+        and per_thread.batch is None
         and seed is None
         and type(offset) is int
         and offset == 0
@@ -49,7 +51,7 @@ def _run(like: Tensor, size: list[int], handles: list[Tensor], *encoded: Any) ->
     out = like.new_empty(size=size)
     if shortcut.attempt(out, request.operation, request.arguments(), keys, new=True) is None:
         part = Part(listed(out, request.operation.dtypes), request).checked()
-        eager.fill(Draw([part], source(keys), new=True))
+        eager.fill(Draw([part], source(keys).fitted(size), new=True))
     return out
 
 

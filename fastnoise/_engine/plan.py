@@ -15,6 +15,7 @@ from .. import _C, _backends
 from .._backends import job as jobs
 from .._backends.job import DTYPE_CODES, TRAITS, Job, Kernel, Variant
 from .._errors import RefusedTypeError, RefusedValueError
+from .._keys.numbering import Numbering, numbering
 from .._keys.source import Key, on_device
 from .._torch.devices import capturing
 from .._torch.tensors import in_memory
@@ -31,9 +32,15 @@ class Window(NamedTuple):
     tensor: Tensor
     start: int  # The first element's position, counted from the key's offset.
     operands: Operands = ()  # They broadcast to the tensor.
-    # For a shard, the whole tensor's row-major strides, in elements. None means its own.
-    strides: tuple[int, ...] | None = None
-    row: int = 0  # With a generator for each row, the first row's.
+    # None stands for row-major order, and with several keys for one for each index of dimension 0.
+    numbering: Numbering | None = None
+    row: int = 0  # With several keys, the first element's.
+
+    def in_table(self, leading: Sequence[int]) -> "Window":
+        """For a table of keys whose shape is (*leading, 3)."""
+        if len(leading) < 2:
+            return self
+        return self._replace(numbering=numbering(self.tensor.shape, leading))
 
 
 def positions(tensor: Tensor) -> int:
@@ -41,7 +48,7 @@ def positions(tensor: Tensor) -> int:
 
 
 class Plan:
-    """With `by_row`, dimension 0 chooses the key instead of moving the position."""
+    """With `by_row`, it is to be run with a table of several keys."""
 
     def __init__(
         self, operation: Operation, scalars: Scalars, windows: Sequence[Window], by_row: bool
@@ -99,7 +106,7 @@ class Plan:
                 if (name := (id(given), dtype, tensor.device, copy)) not in self._converted:
                     self._converted[name] = _converted(given, *name[1:])
             operands.append(None if given is None else _layout(self._converted[name]))
-        return _layout(tensor), window.start, window.row, window.strides, *operands
+        return _layout(tensor), window.start, window.row, window.numbering, *operands
 
     def _add_staged(self, window: Window) -> None:
         """Fills a temporary, and copies it. Without a kernel for the device, that is on the CPU."""

@@ -12,7 +12,7 @@ from .._backends.job import SMALL, TYPES
 from .._keys import default, tape, torch_cpu
 from .._keys.generator import Generator
 from .._keys.source import TORCH_DEFAULT, Key, Keys, Source, on_device, source
-from .._keys.threads import open_blocks, per_thread
+from .._keys.threads import block_checks, open_blocks, per_thread
 from .._torch import shortcut
 from .._torch.tracing import uncompiled
 from .._trace.record import tracers
@@ -64,6 +64,7 @@ def configure(**replaced: Any) -> Way:
         "ready_gpus": default.ready,
         "per_thread": per_thread,
         "open_blocks": open_blocks,
+        "block_checks": block_checks,
         "observers": torch_cpu.observers,
         "low_rank_calls": low_rank_calls,
         "tapes": tape.running,

@@ -38,14 +38,6 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) <= len(to) and not any(have != 1 and have != want for have, want in pairs)
 
 
-def rows(keys: int, shape: Sequence[int]) -> None:
-    if tuple(shape[:1]) != (keys,):
-        raise RefusedValueError(
-            f"got {keys} generators or seeds for a tensor of shape {tuple(shape)}; give one"
-            " for each row of dimension 0"
-        )
-
-
 def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
     """A tensor, or an iterable of them, as a list."""
     single = isinstance(target, Tensor) or not isinstance(target, Iterable)

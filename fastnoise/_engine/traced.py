@@ -115,12 +115,14 @@ def _own_key(source: Source, count: int, device: torch.device, after: Tensor | N
         taken = source.key if isinstance(source.key, Tensor) else key_table([source.key])
         return (taken if source.by_row else taken.view(3)).to(device)
     like, seed, offset = batched_empty(device), source.seed, source.offset
-    if source.generators() and exporting():
+    if (source.generators() or source.batch is not None) and exporting():
         raise RuntimeError(
-            "a fastnoise.Generator cannot be part of an exported program; pass the noise in as an"
-            " input, or draw with no generator"
+            "a fastnoise.Generator or a per_sample block cannot be part of an exported program;"
+            " pass the noise in as an input, or draw with neither"
         )
-    if source.has_tensors():
+    if source.batch is not None:
+        key = keys.for_samples(like, list(source.shape), *source.batch, after)
+    elif source.has_tensors():
         tensors = [each if isinstance(each, Tensor) else None for each in (seed, offset)]
         numbers = [0 if isinstance(each, Tensor) else each for each in (seed, offset)]
         key = keys.window(like, count, halved(*numbers), *tensors)

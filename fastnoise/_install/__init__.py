@@ -12,14 +12,15 @@ import torch
 
 from .. import __version__
 from .._keys import default
+from .._keys.threads import per_thread
 from .._torch import compilers, dispatcher, graphs
 from .._torch.dispatcher import EVERY_DEVICE, IMPLICIT, TRANSFORMS, WRAPPERS
+from .._torch.wrappers import replace
 from .._trace import files, record, writer
 from . import compiled, cuda_graphs, fused, kernels, notices, seeding, selective, sharded, stored
-from .settings import Settings, settings
+from .settings import Settings, settings, until_uninstall
 from .table import Kind, row_of
 from .trace import start as start_trace
-from .wrappers import replace
 
 _lock = threading.Lock()
 _undo: contextlib.ExitStack | None = None
@@ -84,8 +85,9 @@ def _start(undo: contextlib.ExitStack) -> None:
     undo.callback(notices.reset)
     undo.callback(default.set_rule, default.Rule.NO_INSTALL)
     default.set_rule(default.Rule.OWN_GENERATOR)
-    undo.callback(setattr, compilers, "graphs_have_keys", False)
-    compilers.graphs_have_keys = torch.version.cuda is not None
+    undo.callback(setattr, compilers, "graphs_have_keys", compilers.graphs_have_keys)
+    # Inside per_sample, a graph of Inductor's would keep the ids of the block that recorded it.
+    compilers.graphs_have_keys = lambda: bool(torch.version.cuda) and per_thread.batch is None
     _register(undo)
     graphs.keep_apart(undo, f" fastnoise.install {__version__}")
     sharded.cover_factories(undo)
@@ -96,9 +98,12 @@ def _start(undo: contextlib.ExitStack) -> None:
 def uninstall() -> None:
     """Gives torch its own random operators back. It does nothing unless `install` is in force."""
     global _undo
+    if per_thread.samples is not None:
+        raise RuntimeError("fastnoise.per_sample needs install; call uninstall after the block")
     with _lock:
         if _undo is not None:
             undo, _undo = _undo, None
+            until_uninstall.close()
             undo.close()
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._errors import Refusal
-from .._keys.source import TORCH_DEFAULT
+from .._keys.source import TORCH_DEFAULT, source
+from .._keys.threads import batch_along, per_thread
 from .._operations import attention
 from .._operations.attention.plain import Inputs, Options
 from .._torch import dispatcher, tracing
@@ -50,7 +51,7 @@ def _with_dropout(
     enable_gqa: bool = False,
 ) -> Any:
     inputs = Inputs(query, key, value, mask)
-    if query.is_cpu and _suits_torch_on_cpu(inputs, causal):
+    if query.is_cpu and per_thread.batch is None and _suits_torch_on_cpu(inputs, causal):
         return original()
     is_ours = 0 < p <= 1 and settings.attention == "fastnoise" and not tracing.exporting()
     if is_ours and (tracing.transformed() or all(map(_is_taken, inputs.tensors()))):
@@ -59,12 +60,13 @@ def _with_dropout(
                 Options(p, causal, scale),
                 functools.partial(torch.dropout, p=p, train=True),
             )
-            return attention.attend(inputs, options, enable_gqa, TORCH_DEFAULT, drop)
+            return attention.attend(inputs, options, enable_gqa, source(TORCH_DEFAULT), drop)
     arguments = *inputs, p, causal
     if tracing.exporting() or not dispatcher.fuses_attention(
         *arguments, scale=scale, enable_gqa=enable_gqa
     ):
-        return original()  # It calls torch's dropout, which is ours.
+        with batch_along(0):
+            return original()  # It calls torch's dropout, which is ours.
     notices.not_reproduced(FUSED)
     with fused.seeded_from_a_key(query):
         out = original()

@@ -13,7 +13,7 @@ from torch.cuda import CUDAGraph
 
 from .._keys.captured import Capture
 from .._torch.stack import is_called_by_torch
-from .wrappers import replace
+from .._torch.wrappers import replace
 
 _captures: "weakref.WeakKeyDictionary[CUDAGraph, Capture]" = weakref.WeakKeyDictionary()
 # Undoes `_WRAPPERS`. They outlast `uninstall` if a captured graph still needs its keys.
@@ -29,6 +29,10 @@ def watch(undo: contextlib.ExitStack) -> None:
             replace(lasting, CUDAGraph, name, wrapper)
     undo.callback(_unwrap_if_unused)
     replace(undo, CUDAGraph, "capture_begin", _begin)
+
+
+def has_draws(graph: CUDAGraph) -> bool:
+    return graph in _captures and _captures[graph].has_draws()
 
 
 def _unwrap_if_unused() -> None:
@@ -64,7 +68,7 @@ def _reset(original: Any, graph: CUDAGraph) -> None:
 
 
 def _handle(original: Any, graph: CUDAGraph) -> Any:
-    if (capture := _captures.get(graph)) and capture.has_draws() and not is_called_by_torch():
+    if has_draws(graph) and not is_called_by_torch():
         raise RuntimeError(
             "under fastnoise.install(match_cpu=True) this graph gets its keys from replay(), so a"
             " launch through CUDA's own handle would repeat the noise; call replay(), or leave out"

@@ -28,6 +28,7 @@ _swapped: set[torch.device] = set()
 @contextlib.contextmanager
 def seeded_from_a_key(tensor: Any) -> Iterator[None]:
     """During a capture torch refuses a new seed, so there the offset moves as it does in torch."""
+    default.check_blocks()
     is_real = isinstance(tensor, Tensor) and in_memory(tensor) and not tracing.traced()
     generator = default.own_generator(device := tensor.device) if is_real else None
     if generator is None or devices.capturing(device):

@@ -1,13 +1,21 @@
 """torch's recurrent layers under `install`. cuDNN would drop out between them by itself."""
 
+import contextvars
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from .._keys.threads import batch_along, per_thread
 from .._torch import dispatcher
 from .._torch.dispatcher import Kernel
+
+# Inside per_sample: the input of the layer that is running, if it is packed.
+packed: contextvars.ContextVar[PackedSequence | None] = contextvars.ContextVar(
+    "packed", default=None
+)
 
 
 def kernel(operator: Any, original: Kernel) -> Kernel:
@@ -15,8 +23,8 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
     rate, train = names.index("dropout"), names.index("train")
 
     def kernel(dispatch_keys: Any, *args: Any) -> Any:
-        # On the CPU, torch goes a layer at a time already.
-        if args[0].is_cpu or not (args[train] and args[rate]):
+        # On the CPU, torch goes a layer at a time already. But it does not say where the batch is.
+        if (args[0].is_cpu and per_thread.batch is None) or not (args[train] and args[rate]):
             return original(dispatch_keys, *args)
         return by_layer(operator, dict(zip(names, args, strict=True)))
 
@@ -39,7 +47,7 @@ def by_layer(operator: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
             # layer, torch would let it read the next layer's weights there. Copies get zeros.
             weights = [each.clone() for each in weights]
         one = given | {
-            name: torch.dropout(x, given["dropout"], True) if layer else x,
+            name: _dropout(x, given["dropout"], given.get("batch_sizes")) if layer else x,
             "hx": [each[rows] for each in given["hx"]] if is_lstm else given["hx"][rows],
             "params": weights,
             "num_layers": 1,
@@ -52,3 +60,19 @@ def by_layer(operator: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
             x, *final = getattr(torch, operator.overloadpacket.__name__)(*one.values())
         finals.append(final)
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
+
+
+def _dropout(x: Tensor, p: float, batch_sizes: Tensor | None) -> Tensor:
+    if per_thread.batch is None:
+        return torch.dropout(x, p, True)
+    with batch_along(1):
+        if batch_sizes is None:
+            return torch.dropout(x, p, True)
+        padded, lengths = pad_packed_sequence(PackedSequence(x, batch_sizes))
+        if (given := packed.get()) is None or given.sorted_indices is None:
+            dropped = torch.dropout(padded, p, True)
+        else:
+            dropped = torch.dropout(padded[:, given.unsorted_indices], p, True)[
+                :, given.sorted_indices
+            ]
+        return pack_padded_sequence(dropped, lengths).data

@@ -13,7 +13,7 @@ import torch
 
 from .._keys import default
 from .._torch.seeds import last_seeding
-from .wrappers import replace
+from .._torch.wrappers import replace
 
 _WAY_OUT = "or leave out match_cpu, so that each GPU uses its own generator"
 

@@ -1,5 +1,6 @@
 """The arguments of `install` that are in force."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -42,3 +43,4 @@ class Settings:
 
 
 settings = Settings()
+until_uninstall = contextlib.ExitStack()  # Undoes what is set up only when it is first needed.

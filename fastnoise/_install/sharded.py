@@ -20,11 +20,11 @@ from .._torch import compilers, dispatcher, modes, tracing
 from .._torch.dispatcher import DTENSOR_FACTORY, Kernel
 from .._torch.names import missing
 from .._torch.tensors import is_dtensor
+from .._torch.wrappers import replace
 from . import dtensors, notices
 from .settings import settings
 from .stored import keeps_original_values
 from .table import Kind, row_of
-from .wrappers import replace
 
 _PACKAGE = "torch.distributed.tensor"
 

@@ -13,9 +13,9 @@ import torch
 from .._engine.shortcut import low_rank_calls
 from .._torch.names import missing
 from .._torch.stack import calling_function
+from .._torch.wrappers import replace
 from . import notices
 from .settings import settings
-from .wrappers import replace
 
 # The start of a module's name, and its functions. docs/install.md has the same table.
 _CODE = {

@@ -11,9 +11,9 @@ from .._backends.capture import capture_id
 from .._engine import notes
 from .._torch import graphs
 from .._torch.tracing import uncompiled
+from .._torch.wrappers import replace
 from .._trace import record
 from . import trace_processes
-from .wrappers import replace
 
 # For each graph, CUDA's number for its capture and the draws to record at each replay.
 _graphs: "weakref.WeakKeyDictionary[CUDAGraph, tuple[int, list[record.Draw]]]"

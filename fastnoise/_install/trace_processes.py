@@ -14,8 +14,8 @@ import torch
 from .._startup import sitecustomize
 from .._torch import deliveries, loaders
 from .._torch.tracing import in_compiler
+from .._torch.wrappers import replace
 from .._trace import files, record
-from .wrappers import replace
 
 # The methods by which a child hands over a result. `multiprocess` is a copy of `multiprocessing`.
 _SENDERS = (

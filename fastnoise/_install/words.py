@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .._backends.job import TRAITS
 from .._engine.fill import fill
-from .._keys import default, torch_cpu, torch_gpu
+from .._keys import default, recomputed, tape, torch_cpu, torch_gpu
 from .._keys.source import of_torch, taken
 from .._keys.tables import signed
+from .._keys.threads import current_batch
 from .._operations.as_torch import resized
 from .._operations.integers import INTEGERS
 from .._torch import devices, dispatcher
@@ -27,6 +28,8 @@ def draw(operator: Any, original: Any, given: dict[str, Any]) -> Any:
     tensor, generator = given["self"], given.get("generator")
     if generator is not None and generator.device.type != tensor.device.type:
         return original()  # It raises.
+    if generator is None and current_batch() is not None:
+        return NotImplemented
     if (own := default.own_generator(tensor.device)) is not None:
         low = given.get("from", 0)
         return _on_gpu(operator, tensor, low, generator or own)
@@ -54,13 +57,21 @@ def _on_gpu(operator: Any, tensor: Tensor, low: int, generator: torch.Generator)
         return NotImplemented
     if not resized(tensor, tensor.shape).numel():
         return tensor
-    words = tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
-    if tensor.is_cuda and tensor.numel() <= _threads(tensor.device):
-        torch_gpu.fill_with_words(words, generator)
-    else:
-        _from_streams(words.view(-1), generator)
+
+    def take() -> Tensor:
+        words = tensor.new_empty(tensor.shape)
+        if tensor.is_cuda and tensor.numel() <= _threads(tensor.device):
+            torch_gpu.fill_with_words(words, generator)
+        else:
+            _from_streams(words.view(-1), generator)
+        return words
+
+    # In a capture, a checkpoint's recomputation gets these words as it gets keys.
+    words = tape.unless_restored(take)
+    if devices.capturing(tensor.device):
+        words = recomputed.repeated(words, -words.numel())
     if not low:
-        words.bitwise_and_(2**63 - 1)
+        words = words & (2**63 - 1)
     if record.tracers:
         key = torch.nn.functional.pad(words.view(-1)[:1], (0, 2))
         fallback.trace(operator, {"self": tensor, "from": low}, key)

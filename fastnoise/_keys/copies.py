@@ -33,7 +33,8 @@ def refuse_inherited(instead: str) -> NoReturn:
     who = "a forked process" if get_worker_info() is None else "a DataLoader worker"
     raise RuntimeError(
         f"{who} cannot draw from its copy of the parent's fastnoise Generator, since workers and"
-        f" epochs would repeat each other's noise; draw from {instead}, or set its offset first"
+        f" epochs would repeat each other's noise; draw from {instead}, or set its offset without"
+        " reading it first"
     )
 
 

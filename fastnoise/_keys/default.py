@@ -9,6 +9,7 @@ from .. import _C
 from .._backends.job import Key, Words
 from .._torch import devices
 from . import captured, recomputed, tape, torch_cpu, torch_gpu
+from .threads import block_checks
 
 
 class Rule(enum.IntEnum):
@@ -40,6 +41,7 @@ def own_generator(device: torch.device) -> torch.Generator | None:
 
 def take(device: torch.device, count: int, for_torch: bool) -> Key:
     """The key of a draw of `count` positions. `for_torch` marks one of torch's operators."""
+    check_blocks()
     index = {"cpu": -1, "cuda": device.index}.get(kind := device.type)
     if index is not None and (usual := _C.default_key(index, for_torch)):
         return usual
@@ -60,6 +62,12 @@ def take(device: torch.device, count: int, for_torch: bool) -> Key:
         _make_ready(device, generator)
         stream ^= _seed_apart(device, generator) if rule is Rule.NO_INSTALL else 0
     return seed, stream, offset
+
+
+def check_blocks() -> None:
+    """Raises inside `per_sample`, and in its backward pass."""
+    for check in block_checks:
+        check()
 
 
 def check_capture(device: torch.device) -> None:

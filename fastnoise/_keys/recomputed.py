@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .._backends.job import Words
-from .._torch import checkpoints
+from .._torch import checkpoints, compilers
 from .._torch.tracing import in_compiler
 
 K = TypeVar("K", Words, Tensor)
@@ -22,7 +22,10 @@ def repeated(key: K, count: int) -> K:
     """The key for a draw of `count` positions, which has just taken `key` from the generator."""
     if not checkpoints.may_be_inside() or in_compiler():  # A compiler draws only the first time.
         return key
-    if found := checkpoints.recomputation():
+    # A checkpoint lies outside Inductor's graph, whose replays follow the restored generator.
+    if isinstance(key, Tensor) and compilers.is_recording_cuda_graph(key.device):
+        return key
+    if found := checkpoints.recomputation(even_if_replayed=True):
         key = _next(_unread(found), key, count)
     for owner, is_checkpoint in checkpoints.unfinished():
         if is_checkpoint:

@@ -15,8 +15,9 @@ from .._stream import END
 from .._torch.devices import capturing, upload
 from . import default, tables, torch_generator
 from .generator import Generator, take_at_replay, take_each
+from .numbering import table_for_samples
 from .tables import key_table
-from .threads import check_block_is_recomputed, per_thread
+from .threads import Batch, check_block_is_recomputed, current_batch, per_thread
 
 Generators = Generator | Sequence[Generator | None] | None
 
@@ -31,6 +32,7 @@ class Kind(enum.IntEnum):
     GENERATOR = 4  # A fastnoise.Generator, or a list with one for each row.
     SEED = 5
     TAKEN = 6  # The draw repeats another, whose key it is given.
+    SAMPLES = 7  # Inside `per_sample`, in place of the two default kinds.
 
 
 class Source(NamedTuple):
@@ -43,6 +45,8 @@ class Source(NamedTuple):
     key: Any = None
     rows: int | None = None  # If each row of dimension 0 has a key of its own, their number.
     device: torch.device | None = None  # See `on_behalf_of`.
+    batch: Batch | None = None  # For SAMPLES,
+    shape: Any = None  # with the draw's shape once `fitted` has been told it.
 
     @property
     def by_row(self) -> bool:
@@ -51,6 +55,42 @@ class Source(NamedTuple):
     @property
     def key_count(self) -> int:
         return 1 if self.rows is None else self.rows
+
+    def leading(self) -> tuple[int, ...]:
+        """The shape of its table of keys, without the last dimension. See numbering.py."""
+        if self.batch is not None and self.by_row:
+            return table_for_samples(self.batch.first_in(self.shape))
+        if isinstance(self.key, Tensor):
+            return tuple(self.key.shape[:-1])
+        return () if self.rows is None else (self.rows,)
+
+    def needs_moving(self, shape: Sequence[int]) -> bool:
+        """Whether the batch of a draw of this shape has yet to be moved to dimension 0."""
+        if self.batch is None or self.shape is not None:
+            return False
+        return -len(shape) < self.batch.dim < len(shape) and self.batch.dim != 0
+
+    def fitted(self, shape: Sequence[int]) -> "Source":
+        """For a draw of this shape. It raises unless a key for each row finds that many rows.
+
+        Inside `per_sample`, the result is for a view of the tensor that has its batch first.
+        """
+        if self.batch is not None and self.shape is None:
+            has_dim = -len(shape) <= self.batch.dim < len(shape)  # If not, `take` explains.
+            rows = shape[self.batch.dim] if has_dim else None
+            return Source(self.kind, rows=rows, batch=self.batch, shape=tuple(shape))
+        if self.batch is None and self.by_row and tuple(shape[:1]) != (self.rows,):
+            raise RefusedValueError(
+                f"got {self.rows} generators or seeds for a tensor of shape {tuple(shape)}; give"
+                " one for each row of dimension 0"
+            )
+        return self
+
+    def with_batch_first(self) -> "Source":
+        """For a draw whose batch is always its dimension 0, whatever the block says."""
+        if self.batch is None:
+            return self
+        return Source(self.kind, batch=Batch(0, self.batch.flattened))
 
     def generators(self) -> Sequence[Generator | None]:
         if self.kind != Kind.GENERATOR:
@@ -79,6 +119,8 @@ class Source(NamedTuple):
         kind, device = self.kind, self.device or keyed_device(devices)
         if kind == Kind.TAKEN:
             return cast(Key, self.key)
+        if kind == Kind.SAMPLES:
+            return take_for_samples(self.batch, self.shape, devices[0])
         if self.has_tensors():
             return tables.from_tensors(self.seed, self.offset, count, devices)
         if kind == Kind.SEED:
@@ -121,6 +163,14 @@ class Source(NamedTuple):
 Keys = Source | tuple[Any, Any, Any]
 DEFAULT, TORCH_DEFAULT = Source(Kind.DEFAULT), Source(Kind.TORCH_DEFAULT)
 NO_NOISE = Source(Kind.SEED, seed=0)  # For a step that uses the kernels only for their arithmetic.
+
+
+def take_for_samples(batch: Any, shape: Sequence[int], device: torch.device) -> Tensor:
+    if per_thread.samples is None:
+        raise RuntimeError(
+            "this graph was traced inside fastnoise.per_sample, so it can run only inside one"
+        )
+    return cast(Tensor, per_thread.samples.take(batch, shape, device))
 
 
 def of_torch(generator: torch.Generator | None) -> Source:
@@ -166,10 +216,14 @@ def rows_of(keys: Keys) -> int | None:
 
 
 def source(keys: Keys) -> Source:
-    """Checks the arguments of one of fastnoise's functions."""
-    if isinstance(keys, Source):
-        return keys
-    generator, seed, offset = keys
+    """Checks a public function's arguments, and looks for a block round the draw."""
+    found = keys if isinstance(keys, Source) else _checked(*keys)
+    if found.kind in (Kind.DEFAULT, Kind.TORCH_DEFAULT) and (batch := current_batch()) is not None:
+        return Source(Kind.SAMPLES, batch=batch)
+    return found
+
+
+def _checked(generator: Any, seed: Any, offset: Any) -> Source:
     rows = rows_of((None, seed, offset))
     if not tables.stays_a_tensor("offset", offset, rows):
         offset = _checks.integer("offset", offset, 0, END)

@@ -18,6 +18,7 @@ from .._engine.operators.shards import on_dtensors
 from .._engine.route import route
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import Generators, Key, Keys, on_behalf_of, on_device, rows_of, source
+from .._keys.threads import per_thread
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from .._torch.tracing import transformed
 from .._trace import record
@@ -87,7 +88,7 @@ def multinomial(
 
 def draw(input: Tensor, samples: Any, replacement: bool, keys: Keys) -> Tensor:
     kept: list[Key] | None = [] if tracers else None
-    is_usual = not is_dynamo_compiling() and rows_of(keys) is None
+    is_usual = not is_dynamo_compiling() and rows_of(keys) is None and per_thread.batch is None
     # In a small draw, Python is most of the cost.
     if is_usual and (rows := _C.small_rows(input, samples, replacement)):
         if _races(samples, replacement):
@@ -108,9 +109,16 @@ def ranking(weights: Tensor, samples: int, keys: Keys) -> Tensor:
 
 def _general(input: Tensor, call: _Call) -> Tensor:
     _check_arguments(input, call.samples, call.replacement, call.keys)
-    weights = input.detach() if is_tracked(input) else input
+    weights, keys = input.detach() if is_tracked(input) else input, source(call.keys)
+    if keys.batch is not None:
+        if weights.dim() == 1:
+            raise RuntimeError(
+                "inside fastnoise.per_sample, multinomial needs a row of weights for each sample;"
+                " pass a matrix, or a generator"
+            )
+        width = weights.shape[1] if _races(call.samples, call.replacement) else call.samples
+        call = call._replace(keys=keys.with_batch_first().fitted((weights.shape[0], width)))
     if weights.is_meta or not weights.numel():
-        source(call.keys)
         return _empty(weights, call.samples)
     # Only install's kernels ask for `zeros`, and on plain tensors they run beneath any tracing.
     is_beneath = call.zeros and not is_dtensor(weights)
@@ -167,12 +175,12 @@ def _check_arguments(input: Any, samples: int, replacement: Any, keys: Keys) -> 
             f"num_samples={samples} is more than the {shape[-1]} categories; ask for fewer, or pass"
             " replacement=True"
         )
-    if (rows := rows_of(keys)) is not None:
+    if rows_of(keys) is not None:
         if len(shape) == 1:
             raise RefusedValueError(
                 "input is one row, so it takes one generator or seed, not a list"
             )
-        tensors.rows(rows, input.shape)
+        source(keys).fitted(input.shape)
 
 
 def _check_tensor(input: Tensor) -> None:

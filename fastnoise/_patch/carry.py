@@ -55,7 +55,7 @@ def to_owner(mode: Any, owner: Any) -> None:
         node: Any = owner
         node.register_prehook(lambda _: modes.push(mode))
     else:
-        owner.recompute_fn = under(mode, owner.recompute_fn)
+        checkpoints.wrap_recomputation(owner, functools.partial(under, mode))
 
 
 class Results(weakref.WeakValueDictionary[int, Tensor]):

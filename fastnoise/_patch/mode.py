@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from .. import replay
 from .._keys import torch_cpu
 from .._keys.generator import Generator
+from .._keys.rewinds import Watch
 from .._keys.threads import open_blocks, per_thread
 from .._torch import checkpoints, modes
 from .._torch.seeds import last_seeding
@@ -42,6 +43,7 @@ class Mode(TorchFunctionMode):
         self.outside: set[int] = set()
         # `last_seeding()` from when the block began, or None if seeding torch inside it is allowed.
         self.seeding: object = None
+        self.watch: Watch | None = None  # For a block with a generator.
         self.default: Generator | None = None  # For fastnoise's own draws that are given no key.
         self.forked = self.closed = False
         self.results: carry.Results | None = None
@@ -53,11 +55,11 @@ class Mode(TorchFunctionMode):
         mode.backward_pass = checkpoints.backward_pass()
         if generator is None and outer and outer.generator and not outer.watching():
             mode.generator, mode.outside = outer.generator, outer.outside
-            mode.seeding = outer.seeding
+            mode.seeding, mode.watch = outer.seeding, outer.watch
         else:
             mode.outside = {id(each.owner) for each in checkpoints.unfinished()}
             if generator is not None:
-                mode.seeding = last_seeding()
+                mode.seeding, mode.watch = last_seeding(), Watch()
         own = generator if isinstance(generator, Generator) else None
         mode.default = per_thread.generator if generator is None else own
         return mode
@@ -76,6 +78,7 @@ class Mode(TorchFunctionMode):
             later[0].before = self.before
         else:
             self.thread["generator"] = self.before
+        self.watch = None
         blocks.remove(self)
         open_blocks.remove(self)
         modes.remove(self)
@@ -177,11 +180,11 @@ class Mode(TorchFunctionMode):
         if not self.seeding:
             return
         reseeded = last_seeding() != self.seeding
-        if self.generator and reseeded:
+        if self.generator and (reseeded or (self.watch and not self.watch.allows_draw())):
             raise RuntimeError(
-                "torch was seeded inside fastnoise.patch(generator), but the noise comes from that"
-                " generator and would ignore the seed; use fastnoise.patch() with no generator, or"
-                " seed torch before the block"
+                "torch was seeded or rewound inside fastnoise.patch(generator), but the noise comes"
+                " from that generator and would ignore the seed; use fastnoise.patch() with no"
+                " generator, or seed torch before the block"
             )
         if not (self.generator or reseeded or get_worker_info()):
             raise RuntimeError(

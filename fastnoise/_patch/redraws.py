@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .._keys import default
 from .._keys.torch_generator import fingerprint
 from .._torch import checkpoints
 
@@ -80,7 +81,9 @@ def is_redraw(block: Drawn, passed: torch.Generator | None) -> bool:
         check_default(block)
         if is_checkpoint:  # It gets its forward pass's keys, whatever the generator's state.
             return True
-        if own and own.states and checkpoints.runs_forward_again():
+        # Under install, an unpatched draw has the same noise, from whichever generator torch uses.
+        is_installed = default.rule is not default.Rule.NO_INSTALL
+        if not is_installed and own and own.states and checkpoints.runs_forward_again():
             _refuse(
                 "torch's CPU generator, from which it takes its keys, has not been put back",
                 "save and restore that generator",

@@ -34,17 +34,23 @@ def after_import(names: Sequence[str], action: Callable[[], None]) -> Callable[[
 
     class Finder:
         def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+            nonlocal begun
             if name not in names or begun:
                 return None
-            others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
-            spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+            begun = True  # Another finder like this one may ask this one in turn.
+            try:
+                others = [f for f in sys.meta_path if hasattr(f, "find_spec")]
+                found = (f.find_spec(name, path, target) for f in others)
+                spec: Any = next(filter(None, found), None)
+            finally:
+                begun = False
             if spec is None or spec.loader is None:
                 return spec
             execute = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:
                 nonlocal begun
-                del spec.loader.exec_module
+                vars(spec.loader).pop("exec_module", None)
                 begun = True
                 try:
                     execute(module)

@@ -1,6 +1,6 @@
 """What torch's caches of compiled graphs are told about fastnoise.
 
-Both functions are for the time when Dynamo traces a draw, and last until that graph is compiled.
+These functions are for the time when Dynamo traces a draw, and last until that graph is compiled.
 The setting that they change is part of the graph's key on disk.
 """
 
@@ -23,7 +23,8 @@ _undo = contextlib.ExitStack()
 
 def add_version() -> None:
     """Another release may trace the same operator in another way."""
-    _mark("fastnoise")
+    if _is_dynamo_tracing():
+        add_to_key("fastnoise")
 
 
 def allow_our_effects() -> None:
@@ -31,8 +32,9 @@ def allow_our_effects() -> None:
 
     Another library's operator may have changed its gradient, which the graph's key would not show.
     """
-    if not (TESTED and _mark(_EFFECTS)):
+    if not TESTED or _EFFECTS in _marked or not _is_dynamo_tracing():
         return
+    add_to_key(_EFFECTS)
     from torch._higher_order_ops import effects
     from torch._inductor import config
 
@@ -47,10 +49,9 @@ def allow_our_effects() -> None:
     _undo.enter_context(mock.patch.object(effects, "handle_effects", watched))
 
 
-def _mark(name: str) -> bool:
-    """False if it is marked already, or if Dynamo is not tracing."""
-    if name in _marked or not _is_dynamo_tracing():
-        return False
+def add_to_key(name: str) -> None:
+    if name in _marked:
+        return
     from torch._dynamo.callback import callback_handler
     from torch._inductor import config
 
@@ -58,7 +59,6 @@ def _mark(name: str) -> bool:
         callback_handler.register_end_callback(_unmark)
     _marked.add(name)
     _undo.enter_context(config.patch({_SETTING: getattr(config, _SETTING) | {name: __version__}}))
-    return True
 
 
 def _unmark(*_: object) -> None:

@@ -46,6 +46,13 @@ def notes(owner: Any) -> dict[Any, Any]:
     return found
 
 
+def wrap_recomputation(owner: Any, wrap: Callable[[Any], Any]) -> None:
+    """An unfinished checkpoint will recompute with `wrap(function)` in place of its function."""
+    name = "run_function" if isinstance(owner, FunctionCtx) else "recompute_fn"
+    if hasattr(owner, name):
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
 def replayed(function: Callable[[], T]) -> T:
     """Calls `function`, and hides the recomputations round this call from `recomputation`."""
     return function()
@@ -56,12 +63,12 @@ def hide_checkpoint(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
     return function(*args, **kwargs)
 
 
-def recomputation() -> Recomputation | None:
+def recomputation(even_if_replayed: bool = False) -> Recomputation | None:
     """The innermost recomputation of a checkpoint on this thread's stack, if there is one."""
     if backward_pass() == -1:
         return None
     _require_recognised()
-    return _recomputation()
+    return _recomputation(even_if_replayed)
 
 
 @needs("draws in a backward pass", "torch.autograd.graph:Node._sequence_nr")
@@ -116,14 +123,14 @@ def unfinished() -> list[Pending]:
     return _unfinished(hooks)
 
 
-def _recomputation() -> Recomputation | None:
+def _recomputation(even_if_replayed: bool = False) -> Recomputation | None:
     called, name = None, None
     for frame in frames():
         code = frame.f_code
         if name:
             if code.co_name == "unpack_hook":
                 return Recomputation(name, frame.f_locals.get("frame"))
-        elif code is replayed.__code__:
+        elif code is replayed.__code__ and not even_if_replayed:
             break
         elif code.co_name == "backward":  # Reentrant: torch's, and the libraries' that follow it.
             if "run_function" in code.co_names and called is not _BACKWARD:

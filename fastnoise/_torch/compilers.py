@@ -1,6 +1,7 @@
 """Makes torch's compilers run a stateful operator exactly once and in its turn, and cache it."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ _SETTINGS = (
 
 _stateful: list[Any] = []  # The operators that `run_once` has been told of.
 _twins: dict[Any, Any] = {}
-graphs_have_keys = False  # Whether a CUDA graph can take default keys, as it can under `install`.
+# Whether Inductor's CUDA graphs can take default keys. `install` replaces it.
+graphs_have_keys: Callable[[], bool] = bool
 
 
 def add_twin(library: Any, operator: Any, twin: Any) -> None:
@@ -82,13 +84,21 @@ def forgo_cuda_graphs(operator: Any, reason: str) -> None:
         lowering.lowerings[operator] = lower
 
 
+def is_recording_cuda_graph(device: torch.device) -> bool:
+    """During a capture: whether it is Inductor's, which has a stream of its own."""
+    if (trees := "torch._inductor.cudagraph_trees") not in sys.modules:
+        return False
+    manager = private(f"{trees}:get_manager", "checkpoints round CUDA graphs")(device.index, False)
+    return manager is not None and manager.stream == torch.cuda.current_stream(device)
+
+
 def _trace(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """What AOTAutograd does with a call of one of our operators."""
     flat = [
         each for value in args for each in (value if isinstance(value, list | tuple) else [value])
     ]
     on_gpu = all(each.is_cuda for each in flat if isinstance(each, torch.Tensor))
-    capturable = graphs_have_keys and on_gpu and not (mode.export or exporting())
+    capturable = graphs_have_keys() and on_gpu and not (mode.export or exporting())
     call = _twins[operator] if capturable else operator, types, args, kwargs
     return _mark_kept(mode, *call) if operator in _stateful else mode.__torch_dispatch__(*call)
 

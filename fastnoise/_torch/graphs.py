@@ -4,11 +4,14 @@ import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
+from .._startup.sitecustomize import after_import
+from . import caches
 from .compilers import _FUNCTIONAL, _SELECTIVE, _choose_kept
-from .names import needs, private
+from .names import missing, needs, private
 from .tensors import in_memory, is_stand_in
 from .tracing import _MODES, exporting, traced
 
@@ -62,6 +65,52 @@ def keep_apart(undo: contextlib.ExitStack, tag: str) -> None:
     # An assignment to the setting would hold only in this thread, and only until the next.
     entry.env_value_force = config.cache_key_tag + tag
     _forget()
+
+
+_GUARDS = "torch._dynamo.output_graph:OutputGraph.init_ambient_guards"
+
+
+def recompile_for(undo: contextlib.ExitStack, module: Any, holder: str, name: str) -> None:
+    """Until `undo` closes, compiled code has a graph for each value of `module.holder.name`.
+
+    Dynamo guards only what it has seen read, and it never sees a kernel of the dispatcher's.
+    """
+
+    def wrap() -> None:
+        if lacking := missing("per_sample", _GUARDS, "torch._dynamo.source:ImportSource"):
+            lacking()
+        from torch._dynamo import guards, output_graph, source
+
+        original = output_graph.OutputGraph.init_ambient_guards
+
+        def with_guard(graph: Any) -> None:
+            original(graph)
+            package, *path = module.__name__.split(".")
+            found: Any = source.ImportSource(package)
+            for attribute in (*path, holder, name):
+                found = source.AttrSource(found, attribute)
+            graph.guards.add(found.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+            if (value := getattr(getattr(module, holder), name)) is not None:
+                caches.add_to_key(f"{name} {value}")
+
+        undo.enter_context(
+            mock.patch.object(output_graph.OutputGraph, "init_ambient_guards", with_guard)
+        )
+
+    _forget()
+    _once_dynamo_is_imported(undo, wrap)
+
+
+def keep_whole(undo: contextlib.ExitStack, function: Callable[..., Any]) -> None:
+    """Dynamo records a call of it, and leaves its body for AOTAutograd to trace."""
+    _once_dynamo_is_imported(undo, lambda: torch.compiler.allow_in_graph(function))
+
+
+def _once_dynamo_is_imported(undo: contextlib.ExitStack, action: Callable[[], Any]) -> None:
+    if "torch._dynamo" in sys.modules:
+        action()
+    else:
+        undo.callback(after_import(["torch._dynamo"], action))
 
 
 def _forget() -> None:

@@ -116,7 +116,7 @@ def draw(
     `parameters` are the arguments that change its values and are not among its `numbers`.
     """
     # A compiled checkpoint does not draw again, and a compiler's own draws are not the program's.
-    if recomputation() or in_compiler():
+    if recomputation(even_if_replayed=True) or in_compiler():
         return
     head, at = _head(name, shape, tuple(numbers)), _quoted(users_line())
     picked = None if outcomes is None else _covered(outcomes, values.read(outcomes))

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._engine import tensors
-from .._keys.source import Generators
+from .._keys.source import Generators, source
 from .._operations import gamma_gradients
 from .._operations.counts import poisson
 from .._operations.gamma import beta, dirichlet, gamma, least_value
@@ -109,7 +108,7 @@ class Categorical(_Keyed, torch.distributions.Categorical):
         if not shape.numel():
             return weights.new_empty(shape, dtype=torch.int64)
         if isinstance(generator, list | tuple):  # Each serves a row of the sample.
-            tensors.rows(len(generator), shape)
+            source((generator, None, 0)).fitted(shape)
             weights = weights.expand(*shape, -1)
             generator = [each for each in generator for _ in range(shape[1:].numel())]
         rows = weights.reshape(-1, weights.shape[-1])

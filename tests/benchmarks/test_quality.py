@@ -16,7 +16,16 @@ pytest.importorskip("scipy")
 from scipy import stats
 
 from benchmarks.quality import __main__ as command
-from benchmarks.quality import bounded, dieharder, draws, independence, shape, transform, variates
+from benchmarks.quality import (
+    bounded,
+    dieharder,
+    draws,
+    independence,
+    samples,
+    shape,
+    transform,
+    variates,
+)
 from benchmarks.quality.result import at_most
 from benchmarks.quality.sources import chunks, sort_keys_, words
 
@@ -155,6 +164,14 @@ def test_neighbouring_generators_are_unrelated(member):
     assert not failed(independence.correlations("", rows))
     openings = independence.openings(map(member, range(2**12)))
     assert not failed(independence.correlations("", openings))
+
+
+def test_samples_that_share_their_noise_are_caught(monkeypatch, request):
+    fastnoise.install(), request.addfinalizer(fastnoise.uninstall)
+    assert not failed(samples.neighbours("ids", 2**16, 2**10))
+    block = fastnoise.per_sample
+    monkeypatch.setattr(fastnoise, "per_sample", lambda ids, **k: block([i // 2 for i in ids], **k))
+    assert failed(samples.neighbours("ids", 2**16, 2**10)) == {"values", "squares", "tails"}
 
 
 def test_related_generators_are_caught():

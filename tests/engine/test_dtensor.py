@@ -401,12 +401,12 @@ def test_nothing_the_size_of_a_shard_is_allocated(world):
 def test_a_shard_takes_few_jobs(world):
     def windows(shape, *placements):
         sharded = spread(torch.zeros(shape), grid(), *placements)
-        return dtensor.shards(Window(sharded, 0), False)
+        return dtensor.shards(Window(sharded, 0), ())
 
     assert len(windows((4000, 3), strided(0, 1000), R)) == 1
     assert len(windows((3999, 3), strided(0, 1000), R)) <= 2
     assert len(windows((3, 4001), strided(1, 2), Shard(1))) == 1
-    assert [window.strides for window in windows((9, 3), Shard(0), R)] == [None]
+    assert [window.numbering for window in windows((9, 3), Shard(0), R)] == [None]
 
 
 def torchs_draws(x):

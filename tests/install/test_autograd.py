@@ -127,3 +127,49 @@ def test_compiling_during_a_recomputation(installed, compiled):
         return y.detach(), x.grad
 
     assert_same(seeded(run), seeded(gradient, "cpu", noisy))
+
+
+def seed_on_the_device(x):
+    return x * (torch.empty_like(x, dtype=torch.int64).random_() % 7)
+
+
+def keeping_uniforms():
+    return create_selective_checkpoint_contexts([aten.rand_like.default])
+
+
+WRAPPERS = [
+    functools.partial(checkpoint, use_reentrant=False),
+    functools.partial(checkpoint, use_reentrant=False, context_fn=keeping_uniforms),
+    fastnoise.checkpoint,
+    functools.partial(fastnoise.checkpoint, preserve_rng_state=False),
+    functools.partial(fastnoise.checkpoint, context_fn=keeping_uniforms),
+]
+
+
+@pytest.mark.parametrize("outer", WRAPPERS)
+@pytest.mark.parametrize("inner", WRAPPERS[::2] + WRAPPERS[3:4])
+def test_each_kind_of_checkpoint_inside_each(each_rule, device, outer, inner):
+    def nested(outer, inner):
+        def body(x):
+            return noisy(inner(lambda x: noisy(seed_on_the_device(x)).sin(), noisy(x))).sin()
+
+        return seeded(gradient, device, lambda x: outer(body, x))
+
+    assert_same(nested(outer, inner), nested(lambda f, x: f(x), lambda f, x: f(x)))
+
+
+@pytest.mark.gpu
+def test_a_patch_block_accepts_a_recomputation_that_restores_only_the_gpu(installed):
+    class Again(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.state = torch.cuda.get_rng_state()
+            return x * torch.randn_like(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.random.fork_rng([0]), torch.enable_grad():
+                torch.cuda.set_rng_state(ctx.state)
+                return grad * torch.randn_like(grad)
+
+    assert_same(*gradient("cuda", lambda x: (fastnoise.patch()(Again.apply)(x), torch.rand(1))[0]))

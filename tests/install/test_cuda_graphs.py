@@ -20,7 +20,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::RuntimeWarning
 recomputed = functools.partial(fastnoise.checkpoint, preserve_rng_state=False)
 CHECKPOINTS = [
     recomputed,
-    *[functools.partial(checkpoint, use_reentrant=False)] * (torch.__version__ >= "2.13"),
+    *[functools.partial(checkpoint, use_reentrant=False), fastnoise.checkpoint]
+    * (torch.__version__ >= "2.13"),
 ]
 
 
@@ -148,6 +149,32 @@ def test_make_graphed_callables(x, wrap):
     blocks = lambda x: wrap(lambda x: noisy(x) * x, x), lambda x: wrap(noisy, x)
     samples = tuple((x.clone().requires_grad_(),) for _ in blocks)
     assert_same(train(*torch.cuda.make_graphed_callables(blocks, samples)), train(*blocks))
+
+
+@pytest.mark.parametrize("each_rule", [False], indirect=True)
+@pytest.mark.parametrize("wrap", CHECKPOINTS)
+def test_a_seed_that_a_graphed_checkpoint_takes_on_the_device(x, wrap):
+    def layer(x):
+        return wrap(lambda x: noisy(x * (torch.empty_like(x, dtype=torch.int64).random_() % 7)), x)
+
+    def step(function):
+        function(leaf := x.clone().requires_grad_()).backward(x)
+        return leaf.grad.clone()
+
+    graphed = torch.cuda.make_graphed_callables(layer, (x.clone().requires_grad_(),))
+    assert_same(*(seeded(steps, functools.partial(step, each)) for each in (graphed, layer)))
+
+
+@pytest.mark.parametrize("each_rule", [False], indirect=True)
+def test_a_reentrant_checkpoint_round_reduce_overhead(x):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: functional.dropout(x), mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        y = checkpoint(compiled, leaf := x.clone().requires_grad_(), use_reentrant=True)
+        want = y.detach().clone()
+        y.backward(x)
+        assert_same(leaf.grad, want)
 
 
 def test_the_host_may_run_ahead_and_change_streams(x):

@@ -149,6 +149,16 @@ def test_seeding_torch_inside_a_block_with_a_generator_raises(draw):
     assert g.offset == 2
 
 
+def test_so_does_rewinding_it_past_a_draw():
+    with patch(Generator(7)):
+        with torch.random.fork_rng():
+            pass
+        with torch.random.fork_rng():
+            torch.randn(2)
+        with pytest.raises(RuntimeError, match="seeded or rewound"):
+            torch.randn(2)
+
+
 def report(draw, results):
     try:
         draw()

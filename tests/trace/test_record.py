@@ -120,6 +120,15 @@ def training(device="cpu", wrap=lambda model: model, steps=4):
         x.grad = None
 
 
+def test_fastnoises_checkpoint_adds_no_draw(traced):
+    def program(call):
+        call(
+            lambda x: functional.dropout(x).sin(), torch.ones(3, requires_grad=True)
+        ).sum().backward()
+
+    assert_agree(traced(program, fastnoise.checkpoint), traced(program, lambda f, x: f(x)), 1)
+
+
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_compiled_code_equals_eager(traced, compiler):
     compiled = functools.partial(torch.compile, backend=compiler, fullgraph=True)

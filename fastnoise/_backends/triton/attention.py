@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from ..job import CODES, TRAITS, AttentionVariant, Key
+from ..job import CODES, TRAITS, AttentionVariant
 from . import attention_kernels as kernels
 from .launch import Launch, launcher, target_of
 
@@ -88,7 +88,7 @@ def source(kernel: str, variant: AttentionVariant, tiles: Tiles, permutes: bool)
         "deltas": "*fp32",
         "sizes": ("i32",) * 4,
         "numbers": ("fp32", "fp32", "u32"),
-        "key": ("u64",) * 4 + ("i32",),
+        "key": ("u64",) * 4 + ("i32", "i64", "i64", "i32"),
         "C": "constexpr",
     }
     heads = f"*{_NAMES[variant.dtype]}", *strides
@@ -123,25 +123,26 @@ class Flash:
     """The kernels of one variant on one device.
 
     `given` is the queries, keys, values and mask. Tensors have four dimensions, and rows that are
-    contiguous and aligned to 16 bytes. `numbers` is as in the kernels.
+    contiguous and aligned to 16 bytes. `numbers` is as in the kernels. `noise` is the key, and how
+    far a step along the batch, the heads and the queries moves in its stream.
     """
 
     def __init__(self, launches: dict[str, tuple[Launch, Tiles]]) -> None:
         self._launches = launches
 
-    def forward(self, given: Any, numbers: Any, key: Key, out: Tensor, sums: Tensor) -> None:
-        self._run("forward", given, [out], [sums], numbers, key)
+    def forward(self, given: Any, numbers: Any, noise: Any, out: Tensor, sums: Tensor) -> None:
+        self._run("forward", given, [out], [sums], numbers, noise)
 
     def backward(
-        self, given: Any, numbers: Any, key: Key, out: Tensor, sums: Tensor, grad: Tensor, of: Any
+        self, given: Any, numbers: Any, noise: Any, out: Tensor, sums: Tensor, grad: Tensor, of: Any
     ) -> None:
         """Fills the three tensors in `of` with the gradients of the queries, keys and values."""
         by_row = [sums, sums.new_empty(sums.shape[:3])]
-        self._run("queries", given, [out, grad, of[0]], by_row, numbers, key)
-        self._run("keys", given, [grad, *of[1:]], by_row, numbers, key)
+        self._run("queries", given, [out, grad, of[0]], by_row, numbers, noise)
+        self._run("keys", given, [grad, *of[1:]], by_row, numbers, noise)
 
     def _run(
-        self, kernel: str, given: Any, heads: Any, by_row: list[Tensor], numbers: Any, key: Key
+        self, kernel: str, given: Any, heads: Any, by_row: list[Tensor], numbers: Any, noise: Any
     ) -> None:
         (q, k, v, mask), (launch, tiles) = given, self._launches[kernel]
         (batch, query_heads, length, _), (_, key_heads, key_length, _) = q.shape, k.shape
@@ -149,6 +150,9 @@ class Flash:
             programs = batch * key_heads * -(-key_length // tiles.keys)
         else:
             programs = batch * query_heads * -(-length // tiles.queries)
+        key, strides = noise
+        is_words = isinstance(key, tuple)
+        words = (*key, 0, 0) if is_words else (0, 0, 0, key.data_ptr(), int(key.dim() > 1))
         arguments = (
             *map(_heads, (q, k, v)),
             (0,) * 4 if mask is None else _heads(mask),
@@ -156,7 +160,7 @@ class Flash:
             *(each.data_ptr() for each in by_row),
             (query_heads, query_heads // key_heads, length, key_length),
             numbers,
-            (*key, 0, 0) if isinstance(key, tuple) else (0, 0, 0, key.data_ptr(), key.dim() - 1),
+            (*words, *strides),
         )
         launch(programs, arguments)
 

@@ -3,10 +3,11 @@
 A tensor of heads is (pointer, batch stride, head stride, row stride), and so is a mask. Strides
 count groups of 16 bytes, which tells the compiler that rows are aligned.
 `sizes` is (query heads, query heads for each key head, L, S). `numbers` is (scale, the scale of a
-kept score, the last word that keeps). `key` is (seed, stream, offset, table, 1 if by row).
-`sums` has two numbers for each query: log2 of the sum of its weights, and its greatest score, whose
-weight is 1. They stay apart, since a large score would swallow the logarithm.
-C holds what is fixed when a kernel is compiled: see attention.py.
+kept score, the last word that keeps). `key` is (seed, stream, offset, table, 1 if the table has a
+key for each of the batch, and then the strides of the batch, the heads and the queries in the
+stream). `sums` has two numbers for each query: log2 of the sum of its weights, and its greatest
+score, whose weight is 1. They stay apart, since a large score would swallow the logarithm. C holds
+what is fixed when a kernel is compiled: see attention.py.
 
 Every kernel holds its scores as [queries, keys], because only then can four share a Philox block.
 """
@@ -29,7 +30,7 @@ def fastnoise_attention(q, k, v, mask, out, sums, sizes, numbers, key, C: tl.con
     batch, head, first = _query_tile(sizes, C)
     queries = _load_queries(_head(q, batch, head), first, sizes, C.width, C)
     place = _head(k, batch, head // sizes[1]), _head(v, batch, head // sizes[1])
-    tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
+    tile = _head(mask, batch, head), _noise(key, batch, head, C), sizes, numbers
     top = tl.full([C.queries], -INFINITY, tl.float32)
     state = top, tl.zeros_like(top), tl.full([C.queries, _padded(C.value_width)], 0, tl.float32)
     whole, end = _key_range(first, sizes, C)
@@ -84,7 +85,7 @@ def fastnoise_attention_queries(
     tl.store(deltas + at, delta, inside)
     rows = queries, grads, _load_sums(sums, at, inside), delta
     place = _head(k, batch, head // sizes[1]), _head(v, batch, head // sizes[1])
-    tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
+    tile = _head(mask, batch, head), _noise(key, batch, head, C), sizes, numbers
     total = tl.zeros(queries.shape, tl.float32)
     whole, end = _key_range(first, sizes, C)
     for start in range(0, whole, C.keys):
@@ -119,7 +120,7 @@ def fastnoise_attention_keys(
     values = _load_keys(_head(v, batch, key_head), start, sizes, C.value_width, True, C)
     of_keys, of_values = tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32)
     for head in range(key_head * group, (key_head + 1) * group):
-        tile = _head(mask, batch, head), _noise(key, sizes, batch, head, C), sizes, numbers
+        tile = _head(mask, batch, head), _noise(key, batch, head, C), sizes, numbers
         for first in range(start if C.causal else 0, length, C.queries):
             queries = _load_queries(_head(q, batch, head), first, sizes, C.width, C)
             grads = _load_queries(_head(grad, batch, head), first, sizes, C.value_width, C)
@@ -196,22 +197,21 @@ def _columns(C: tl.constexpr):
 
 
 @triton.jit
-def _noise(key, sizes, batch, head, C: tl.constexpr):
-    """The seed, the stream, and the position of a head's first score."""
-    seed, stream, offset, table, by_row = key
+def _noise(key, batch, head, C: tl.constexpr):
+    """The seed, the stream, the position of a head's first score, and the stride of its rows."""
+    seed, stream, offset, table, by_row, batch_stride, head_stride, row_stride = key
     stored = table.to(tl.pointer_type(tl.int64)) + 3 * by_row * batch.to(tl.int64)
     seed = tl.load(stored, table != 0, seed.to(tl.int64)).to(tl.uint64)
     stream = tl.load(stored + 1, table != 0, stream.to(tl.int64)).to(tl.uint64) ^ C.salt
     offset = tl.load(stored + 2, table != 0, offset.to(tl.int64))
-    heads_before = (batch * (1 - by_row)).to(tl.int64) * sizes[0] + head
-    return seed, stream, offset + heads_before * sizes[2] * sizes[3]
+    return seed, stream, offset + batch * batch_stride + head * head_stride, row_stride
 
 
 @triton.jit
 def _kept(tile, first, start, C: tl.constexpr):
-    _, key, sizes, numbers = tile
-    seed, stream, origin = key
-    position = origin + (first + tl.arange(0, C.queries)).to(tl.int64) * sizes[3] + start
+    _, key, _, numbers = tile
+    seed, stream, origin, row_stride = key
+    position = origin + (first + tl.arange(0, C.queries)).to(tl.int64) * row_stride + start
     block, within = _blocks(C)
     block, within = (position >> 2)[:, None] + block[None, :], within[None, :]
     words = philox(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream)

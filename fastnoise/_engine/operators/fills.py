@@ -1,6 +1,5 @@
 """The operators that fill tensors from a table of keys. `start` counts from each key's offset."""
 
-import itertools
 import math
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import RefusedValueError
+from ..._keys import numbering
 from ..._keys.source import taken
 from ..._torch.devices import capturing
 from .. import shortcut
@@ -27,30 +27,22 @@ def write(tensors: list[Tensor], key: Tensor, start: int, request: Request, *, n
     if key.dtype != torch.int64 or key.shape[-1:] != (3,):
         raise RefusedValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
     leading = key.shape[:-1]
-    if any(tensor.shape[: len(leading)] != leading for tensor in tensors):
+    if not all(numbering.fits(tensor.shape, leading) for tensor in tensors):
         raise RefusedValueError(f"each tensor's shape must start with the key's {tuple(leading)}")
     if capturing(tensors[0].device) and any(t.device != key.device for t in tensors):
         raise RuntimeError("a captured draw cannot span devices; draw on each separately")
+    windows = []
     for tensor in tensors:
         unshared(tensor)
-    for index in itertools.product(*map(range, leading[:-1])):  # A plan knows one such dimension.
-        windows, position = [], start
-        for tensor in tensors:
-            if tensor.numel():
-                given = (p if p is None else _slice(p, tensor, index) for p in operands)
-                part = tensor[index] if index else tensor
-                windows.append(Window(part, position, tuple(given)))
-                position += positions(tensor) // math.prod(leading)
-        plan = Plan(operation, scalars, windows, bool(leading))
-        if windows and not any(index):
-            request.check_values()
-        plan.run(key[index].contiguous())
+        if tensor.numel():
+            windows.append(Window(tensor, start, operands).in_table(leading))
+            start += positions(tensor) // math.prod(leading)
+    plan = Plan(operation, scalars, windows, bool(leading))
+    if windows:
+        request.check_values()
+    plan.run(key.contiguous())
     if not new:
         torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor.numel()])
-
-
-def _slice(parameter: Tensor, tensor: Tensor, index: tuple[int, ...]) -> Tensor:
-    return parameter.expand(tensor.shape)[index] if index else parameter
 
 
 def _check(dtypes: list[Any], *encoded: Any) -> Tensor:

@@ -1,4 +1,5 @@
-"""The operators that make a table of keys: `take` from a generator, and `window` from a seed.
+"""The operators that make a table of keys: `take` from a generator, `window` from a seed, and
+`for_samples` from a per_sample block.
 
 Their first argument, `like`, has no elements. It lies on the table's device, and under vmap its
 shape is (*batch, 0), which asks for that many draws in turn.
@@ -8,16 +9,16 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ... import _checks
 from ..._keys.generator import by_number
-from ..._keys.source import Key, of_generators, rows_of
+from ..._keys.source import Key, Kind, Source, of_generators, rows_of, take_for_samples
 from ..._keys.tables import from_tensors, key_table
-from ..._keys.threads import check_block_is_recomputed, per_thread
+from ..._keys.threads import Batch, check_block_is_recomputed, per_thread
 from ..._torch.devices import capturing, upload
 from .encoding import joined
 from .library import define, define_ordered, register_vmap
@@ -102,6 +103,25 @@ def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
     return table
 
 
+def _take_for_samples(
+    like: Tensor, shape: list[int], dim: int, flattened: bool, after: Tensor | None = None
+) -> Tensor:
+    return take_for_samples(Batch(dim, flattened), shape, like.device)
+
+
+def _take_for_samples_fake(
+    like: Tensor, shape: list[int], dim: int, flattened: bool, *_: Any
+) -> Tensor:
+    return _table(like, *Source(Kind.SAMPLES, batch=Batch(dim, flattened)).fitted(shape).leading())
+
+
+def _refuse_vmap(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "inside fastnoise.per_sample, vmap hides the batch from this draw; draw outside vmap, and"
+        " pass the noise in"
+    )
+
+
 def _batch_keys(operator: Any) -> Callable[..., tuple[Tensor, int]]:
     def rule(info: Any, dims: tuple[Any, ...], like: Tensor, *rest: Any) -> tuple[Tensor, int]:
         if any(isinstance(dim, int) for dim in dims[1:]):
@@ -129,3 +149,11 @@ window = define(
 )
 register_vmap(take, _batch_keys(take))
 register_vmap(window, _batch_keys(window))
+for_samples = define_ordered(
+    "take_for_samples(Tensor like, SymInt[] shape, int dim, bool flattened, Tensor? after=None)"
+    " -> Tensor",
+    _take_for_samples,
+    _take_for_samples_fake,
+    torch.Tag.nondeterministic_seeded,
+)
+register_vmap(for_samples, _refuse_vmap)

@@ -48,9 +48,9 @@ def _fill_shard(
     request, out = Encoded(*encoded).request(), shard.new_empty(shard.shape)
     if request.operation.reads_output:
         out.copy_(shard)
-    window, by_row = Window(out, start, request.operands), key.dim() > 1
-    windows = dtensor.windows(window, shape, dtensor.Layout.parse(layout), by_row)
-    plan = Plan(request.operation, request.scalars, windows, by_row)
+    window, leading = Window(out, start, request.operands), key.shape[:-1]
+    windows = dtensor.windows(window, shape, dtensor.Layout.parse(layout), leading)
+    plan = Plan(request.operation, request.scalars, windows, bool(leading))
     request.check_values()
     plan.run(key.contiguous())
     return out

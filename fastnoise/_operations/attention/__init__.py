@@ -14,13 +14,14 @@ from torch.nn import functional
 
 from ... import _checks
 from ..._engine import tensors
+from ..._engine.multiply import multiply
 from ..._engine.route import route
 from ..._errors import RefusedTypeError, RefusedValueError
 from ..._keys.source import Generators, Kind, Source, source
 from ..._torch import tracing
 from ..._torch.tensors import has_tangent, is_dtensor, is_tracked, under_context_parallel
 from ..arguments import Seed
-from ..dropout import dropout
+from ..dropout import DROPOUT, dropout
 from . import operator, plain
 from .plain import Drop, Inputs, Options
 
@@ -100,11 +101,16 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
         inputs = _with_equal_groups(inputs)
     batch, groups = _batch_of(inputs, grouped)
     query, _, value, _ = inputs
-    if keys.by_row:
-        tensors.rows(keys.key_count, (*batch, query.shape[-2], value.shape[-2]))
+    scores = (*batch, query.shape[-2], inputs.key.shape[-2])
+    if keys.batch is not None and not batch:
+        raise RuntimeError("inside fastnoise.per_sample, attention needs a batch dimension")
+    keys = keys.with_batch_first().fitted(scores)
+
+    def drop_by_sample(weights: Tensor) -> Tensor:
+        return multiply(weights, DROPOUT, (options.p,), keys)
 
     def plainly(*_: object) -> Tensor:
-        return plain.attend(inputs, options, groups, drop)
+        return plain.attend(inputs, options, groups, drop if keys.batch is None else drop_by_sample)
 
     key_batch = (*batch[:-1], batch[-1] // groups) if batch else ()
     is_sharded = is_dtensor(query) and _suits_shards(inputs, key_batch)
@@ -114,13 +120,13 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
             value.shape[:-2], key_batch
         )  # Several values share each probability.
         or (keys.by_row and not batch)
+        or (keys.batch is not None and len(batch) > 2)  # The kernels would join its heads.
     ):
         return plainly()
     # As torch's kernels lay it out, on which a program's views may depend.
     like_query = query.dtype.itemsize == 2 and inputs.mask is None and query.is_contiguous()
     heads_last = query.is_cuda and len(batch) == 2 and query.dtype.itemsize < 8 and not like_query
     options = options._replace(heads_last=heads_last)
-    scores = (*batch, query.shape[-2], inputs.key.shape[-2])
     if is_sharded:
         return operator.on_shards(inputs, options, keys, scores)
     four = _in_four_dimensions(_safe_to_keep(inputs, keys), batch, key_batch)
@@ -149,7 +155,7 @@ def _safe_to_keep(inputs: Inputs, keys: Source) -> Inputs:
         is_fused and mask.is_floating_point() and mask.shape[-1:].numel() % 8 == 0
     ):
         mask = _compact_copy(mask)
-    if not is_fused and keys.kind == Kind.TORCH_DEFAULT:
+    if not is_fused and keys.kind in (Kind.TORCH_DEFAULT, Kind.SAMPLES):
         query, key, value = _compact_copy(query), _compact_copy(key), _compact_copy(value)
     return Inputs(query, key, value, mask)
 

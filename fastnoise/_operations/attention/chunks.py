@@ -5,6 +5,7 @@ Tensors have four dimensions, and arithmetic is in the working type.
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from ..._backends.job import working_type
 from ..._engine.plan import Plan, Window
 from ..._keys.source import Key, on_device
 from ..dropout import DROPOUT
-from .plain import Inputs, Options, blind_rows, without_autocast
+from .plain import Inputs, Options, blind_rows, numbering_of, without_autocast
 
 # The scores in a chunk. On the CPU they stay in the cache, and on a GPU they hide the launches.
 CPU_SCORES, GPU_SCORES = 2**19, 2**25
@@ -78,13 +79,10 @@ class _Chunk:
 
     def drop(self, weights: Tensor, out: Tensor, key: Key) -> Tensor:
         """Each weight has the position that it has among all the scores."""
-        (_, heads, length, _), key_length = self.inputs.query.shape, self.inputs.key.shape[2]
-        strides = heads * length * key_length, length * key_length, key_length, 1
-        batch, head, row = (part.start for part in self.place)
-        by_row = isinstance(key, Tensor) and key.dim() == 2
-        start = (0 if by_row else batch) * strides[0] + head * strides[1] + row * strides[2]
-        window = Window(self.by_head(out), start, (self.by_head(weights),), strides, batch)
-        Plan(DROPOUT, (self.options.p,), [window], by_row).run(key)
+        whole, corner = numbering_of(self.inputs, key), [part.start for part in self.place]
+        start, row = (sum(map(operator.mul, corner, strides)) for strides in whole)
+        window = Window(self.by_head(out), start, (self.by_head(weights),), whole, row)
+        Plan(DROPOUT, (self.options.p,), [window], by_row=any(whole.keys)).run(key)
         return out
 
 

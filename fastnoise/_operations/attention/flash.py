@@ -14,7 +14,7 @@ from ..._keys.source import Key, on_device
 from ..._torch.tracing import unwatched
 from ..dropout import DROPOUT
 from . import chunks
-from .plain import Inputs, Options
+from .plain import Inputs, Options, numbering_of
 
 WIDEST = 128  # Of a head.
 SUMS = 2  # How many numbers the kernels keep for each query.
@@ -32,7 +32,7 @@ def sums_width(inputs: Inputs, options: Options) -> int:
 
 def kernels_for(inputs: Inputs, options: Options, key: Key) -> Any:
     """None if the chunks must do the work."""
-    query, keys, value, mask = inputs
+    query, _, value, mask = inputs
     if not sums_width(inputs, options):
         return None
     starts_block = key[2] % 4 == 0 if isinstance(key, tuple) else options.starts_block
@@ -42,7 +42,7 @@ def kernels_for(inputs: Inputs, options: Options, key: Key) -> Any:
         _rounded_up(value.shape[3], 8),
         options.causal,
         None if mask is None else mask.dtype,
-        starts_block and keys.shape[2] % 4 == 0,
+        starts_block and numbering_of(inputs, key).positions[2] % 4 == 0,
     )
     return _backends.attention_for(query.device, variant, check)
 
@@ -74,7 +74,7 @@ def backward(
             result.copy_(padded[..., : result.shape[3]])
 
 
-def _arguments(inputs: Inputs, options: Options, key: Key) -> tuple[Any, Any, Key]:
+def _arguments(inputs: Inputs, options: Options, key: Key) -> tuple[Any, Any, Any]:
     query, keys, value, mask = inputs
     if mask is not None:  # What is only repeated is not copied.
         mask = mask[tuple(slice(None if step else 1) for step in mask.stride()[:3])]
@@ -83,7 +83,8 @@ def _arguments(inputs: Inputs, options: Options, key: Key) -> tuple[Any, Any, Ke
     numbers = options.scale_for(query), kept if threshold else 0.0, (threshold - 1) % 2**32
     given = _aligned(query, 8), _aligned(keys, 8), _aligned(value, 8), mask
     key = on_device(key, query.device)
-    return given, numbers, key if isinstance(key, tuple) else key.contiguous()
+    key = key if isinstance(key, tuple) else key.contiguous()
+    return given, numbers, (key, numbering_of(inputs, key).positions[:3])
 
 
 def _rounded_up(count: int, multiple: int) -> int:

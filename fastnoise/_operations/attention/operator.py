@@ -44,7 +44,7 @@ def eager(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...
     # A back end that was forced, and cannot run, must raise before the key is taken.
     real = DTYPE_CODES[working_type(query.dtype)]
     _backends.choose(query.device, Variant(DROPOUT.code, real, True))
-    key = keys.take(_positions(inputs, keys), [query.device])
+    key = _for_four_dimensions(keys.take(_positions(inputs, keys), [query.device]), keys)
     if record.tracers:
         record.draw(DROPOUT.title, scores, (options.p,), key, query.device)
     options = options._replace(starts_block=_starts_block(keys))
@@ -87,7 +87,12 @@ def _traced_key(inputs: Inputs, options: Options, keys: Source, scores: tuple[in
     key = traced_draws.take_key(keys, _positions(inputs, keys), [inputs.query])
     if record.tracers:
         notes.traced(DROPOUT.title, scores, Request(DROPOUT, (options.p,), (None,)), keys, key)
-    return key
+    return cast(Tensor, _for_four_dimensions(key, keys))
+
+
+def _for_four_dimensions(key: Any, keys: Source) -> Key:
+    """Inside per_sample a table has the dimensions of the caller's scores, which may lack heads."""
+    return cast(Key, key if keys.batch is None else key.view(-1, 1, 1, 1, 3))
 
 
 def _positions(inputs: Inputs, keys: Source) -> int:
@@ -208,7 +213,8 @@ def _unpacked(given: Sequence[Any]) -> tuple[Inputs, Options, Tensor]:
 
 def _run(*given: Any) -> tuple[Tensor, Tensor]:
     inputs, options, key = _unpacked(given)
-    if key.dtype != torch.int64 or key.shape not in ((3,), (len(inputs.query), 3)):
+    batch = len(inputs.query)
+    if key.dtype != torch.int64 or key.shape not in ((3,), (batch, 3), (batch, 1, 1, 1, 3)):
         raise RefusedValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
     for each in inputs.tensors():
         tensors.check_memory(each)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._backends.job import working_type
+from ..._backends.job import Key, working_type
+from ..._keys.numbering import Numbering, numbering
 
 Drop = Callable[[Tensor], Tensor]
 
@@ -35,6 +36,12 @@ class Options(NamedTuple):
 
     def scale_for(self, query: Tensor) -> float:
         return 1 / math.sqrt(max(query.shape[-1], 1)) if self.scale is None else self.scale
+
+
+def numbering_of(inputs: Inputs, key: Key) -> Numbering:
+    """That of the scores, for inputs of four dimensions."""
+    shape = (*inputs.query.shape[:3], inputs.key.shape[2])
+    return numbering(shape, key.shape[:-1] if isinstance(key, Tensor) else ())
 
 
 def attend(inputs: Inputs, options: Options, groups: int, drop: Drop) -> Tensor:

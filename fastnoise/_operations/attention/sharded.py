@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from .plain import Inputs
+from .plain import Inputs, numbering_of
 
 
 def suits(inputs: Inputs) -> bool:
@@ -27,7 +27,7 @@ def attend(inputs: Inputs, keys: Tensor, attend_locally: Callable[[Inputs, Tenso
     """`keys` is the draw's one key, or a table with one for each of the batch."""
     query: Any = inputs.query
     mesh, placements = query.device_mesh, _placements(inputs)
-    (batch, heads, length, _), key_length = query.shape, inputs.key.shape[2]
+    (batch, heads), strides = query.shape[:2], numbering_of(inputs, keys).positions
 
     def local(tensor: Any) -> Any:
         if tensor is None:
@@ -37,12 +37,12 @@ def attend(inputs: Inputs, keys: Tensor, attend_locally: Callable[[Inputs, Tenso
         return tensor.redistribute(mesh, own).to_local()
 
     # Each head's key. A rank's heads are neighbours, so it needs only the first one's.
-    each = torch.arange(heads, device=keys.device).expand(batch, heads)
-    if keys.dim() == 1:
-        each = each + torch.arange(batch, device=keys.device)[:, None] * heads
-    steps = torch.nn.functional.pad(each[..., None] * (length * key_length), (2, 0))
+    of_batch, of_head = (torch.arange(n, device=keys.device) for n in (batch, heads))
+    offsets = of_batch[:, None] * strides[0] + of_head * strides[1]
+    steps = torch.nn.functional.pad(offsets[..., None], (2, 0))
     table = DTensor.from_local(keys.view(-1, 1, 3) + steps, mesh, [Replicate()] * mesh.ndim)
     first = table.redistribute(mesh, placements).to_local()[:, 0]
+    first = first.view(-1, *keys.shape[1:-1], 3)
     out = attend_locally(Inputs(*[local(tensor) for tensor in inputs]), first)
     return DTensor.from_local(out, mesh, placements)
 

@@ -1,4 +1,4 @@
-"""Wraps one of torch's Python functions for as long as `install` lasts."""
+"""Wraps one of torch's Python functions for a while."""
 
 import contextlib
 import functools

@@ -12,7 +12,7 @@ import mpmath
 import numpy as np
 import torch
 
-from fastnoise._stream import reference, variates
+from spec import reference, variates
 
 
 def expected(draw, scalars, key, old):

@@ -21,9 +21,9 @@ import fastnoise.triton  # noqa: E402
 from fastnoise._backends import cpu  # noqa: E402
 from fastnoise._backends import triton as backend  # noqa: E402
 from fastnoise._backends.job import CODES, DTYPES, Dim, Job, Variant, view  # noqa: E402
-from fastnoise._stream import reference  # noqa: E402
 from simulated_gpu.ptx import Memory, audit_amdgcn, audit_ptx  # noqa: E402
 from simulated_gpu.ptx.memory import GlobalSpace  # noqa: E402
+from spec import reference  # noqa: E402
 
 from . import simulated_triton  # noqa: E402
 from .oracle import key_with_words  # noqa: E402

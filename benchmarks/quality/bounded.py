@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import fastnoise
-from fastnoise._stream import reference
+from spec import reference
 
 from .result import Result, at_most, chi_square, scaled
 from .shape import Histogram

@@ -15,7 +15,7 @@ import fastnoise
 from fastnoise._checks import REAL
 from fastnoise._install import draws as installed
 from fastnoise._keys.source import source
-from fastnoise._stream.variates import SWITCH
+from spec.variates import SWITCH
 
 from .draws import happens
 from .result import Result, at_most, chi_square, scaled

@@ -18,7 +18,7 @@ from fastnoise._engine.fill import fill
 from fastnoise._keys.source import taken
 from fastnoise._operations.integers import INTEGERS
 from fastnoise._operations.multinomial import CHOICE, RACE
-from fastnoise._stream import reference
+from spec import reference
 from tests.oracle import assert_same_bits, expected, key_with_words
 
 DRAWS = {

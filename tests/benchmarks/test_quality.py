@@ -9,7 +9,7 @@ import torch
 
 import fastnoise
 from fastnoise import Generator
-from fastnoise._stream import reference
+from spec import reference
 
 pytest.importorskip("scipy")
 

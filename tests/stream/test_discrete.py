@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastnoise._stream import reference
+from spec import reference
 from tests.oracle import assert_same_bits, expected, key_with_words
 from tests.stream.test_stream import REAL
 

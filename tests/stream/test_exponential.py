@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastnoise._stream import exponential32, exponential64, fit, reference
+from fastnoise._stream import exponential32, exponential64
+from spec import fit, reference
 from tests.oracle import expected, key_with_words
 from tests.stream.test_stream import PAGE, REAL
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from fastnoise._cli.answers import hex_words
-from fastnoise._stream import FOLDER, reference, variates
+from fastnoise._stream import FOLDER
+from spec import reference, variates
 from tests.oracle import expected, key_with_words, kind_constant, read_question
 from tests.stream.test_stream import PAGE
 

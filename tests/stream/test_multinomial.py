@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastnoise._stream import reference
+from spec import reference
 from tests.oracle import expected, key_with_words
 from tests.stream.test_stream import REAL
 

@@ -15,7 +15,8 @@ import torch
 
 from fastnoise import Generator, trunc_normal_, uniform_
 from fastnoise._cli import answers
-from fastnoise._stream import FOLDER, fit, reference, table32, table64
+from fastnoise._stream import FOLDER, table32, table64
+from spec import fit, reference
 from tests.oracle import assert_same_bits, expected, expected_case
 
 REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

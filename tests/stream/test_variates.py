@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fastnoise._cli import answers
-from fastnoise._stream import variates
+from spec import variates
 from tests.oracle import expected_in_part_3
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

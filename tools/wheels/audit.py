@@ -63,7 +63,8 @@ def main():
     (sdist,) = DIST.glob("*.tar.gz")
     sources = output("git", "ls-files", "fastnoise", "csrc").split()
     with tarfile.open(sdist) as archive:
-        assert not set(sources) - {name.partition("/")[2] for name in archive.getnames()}
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert not {*sources, *output("git", "ls-files", "spec").split()} - packed
     cpu_only = tuple(f"csrc/{name}/" for name in ("cpu", "plan", "python", "replay"))
     needed = {
         name.replace("csrc/", "fastnoise/_csrc/")

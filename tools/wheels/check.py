@@ -119,7 +119,7 @@ def main(work, name, torch, *tests):
             if p.returncode:
                 sys.exit(f"{name}: python {' '.join(arguments)} ended with status {p.returncode}")
 
-        for each in ("tests", "tools", "benchmarks", "csrc", "docs", "examples"):
+        for each in ("tests", "tools", "benchmarks", "csrc", "spec", "docs", "examples"):
             shutil.copytree(ROOT / each, Path(folder, each))
         for path in (wheel, ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "pyproject.toml"):
             shutil.copy(path, folder)

@@ -1,4 +1,4 @@
-"""Fits the tables of the inverse CDFs: `python -m fastnoise._stream.fit FOLDER`.
+"""Fits the tables of the inverse CDFs: `python -m spec.fit FOLDER`.
 
 The committed tables define the stream; this script records how they were made. It computes with
 mpmath's integers alone, so it gives the same bytes on every machine.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import exponential32, exponential64, table32, table64
+from fastnoise._stream import exponential32, exponential64, table32, table64
 
 Array = NDArray[Any]
 NORMAL, UNIFORM, TRUNCATED, PERMUTATION = range(4)  # The kinds of draw.

@@ -159,6 +159,29 @@ def test_a_forked_child_does_not_hang(threads):
     assert_same_bits(got, want)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_torchs_operators_run_in_a_child_that_is_forked_after_a_draw():
+    """torch's randn starts no thread, so this program does not hang in plain torch."""
+    python("""
+import os, signal, torch, fastnoise
+fastnoise.install()
+torch.set_num_threads(2)
+
+def draw_and_fork(generations):
+    x = torch.randn(2**20)
+    if (pid := os.fork()) == 0:
+        signal.alarm(60)
+        assert torch.equal(x * 2, x + x)
+        if generations > 1:
+            draw_and_fork(generations - 1)
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+draw_and_fork(2)
+draw_and_fork(1)
+""")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 def test_in_a_new_process():
     """A child that imports after the fork, peak memory, workers that flush, and import cost."""

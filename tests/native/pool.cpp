@@ -19,7 +19,7 @@ static void require(bool condition, const char* otherwise) {
 
 static std::atomic<int> threads_seen{0};
 
-// With `meet`, no share ends until that many threads have one.
+// With `meet`, no chunk ends until that many threads have one.
 static void job(int threads, int meet = 0) {
   std::vector<int> visits(100);
   std::atomic<int> arrived{0}, inside{0};

@@ -43,7 +43,8 @@ MACHINES = {
     # From 3.12 on, Python calls functions that Wine 8 lacks.
     "windows": Machine("win_amd64", "win-64", "windows", "3.11", ON_WINE),
 }
-PACKAGES = ["expecttest", "mpmath", "numpy", "pip", "psutil", "pytest", "scipy", "tqdm"]
+PACKAGES = ["cuda-pathfinder", "numpy", "tqdm"]  # What the wheel requires besides torch.
+PACKAGES += ["expecttest", "mpmath", "pip", "psutil", "pytest", "scipy"]
 # The simulated GPUs and Inductor need a compiler, and the largest tensor 10 GB.
 CHOSEN = "not (sm90 or inductor or warm_start or 2_to_the_32)"
 NEOVERSE_N1 = """processor : {}

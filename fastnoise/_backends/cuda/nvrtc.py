@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import re
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from . import cache
 from .tuning import Tuning, default_tuning
 
 _PACKAGE = Path(__file__).parents[2]
-# Inside an installed package, beside a checkout's.
+# A wheel has the C++ sources inside the package. A checkout has them beside it.
 SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.parent / "csrc"
 OPTIONS = ["--std=c++17", "--fmad=false", "--ftz=false", "--device-as-default-execution-space"]
 
@@ -30,7 +29,10 @@ class Program(NamedTuple):
 
 
 def headers() -> dict[str, str]:
-    """By the names they are included by. Paths would fail in a folder with an unusual name."""
+    """The text of each header by its file name, with the folders taken out of its #include lines.
+
+    NVRTC gets them as strings, since it cannot open files in a folder with an unusual name.
+    """
     patterns = "*.h", "ops/*.h", "cuda/*.h", "cuda/*.cu*"
     paths = [path for pattern in patterns for path in SOURCES.glob(pattern)]
     return {
@@ -40,7 +42,7 @@ def headers() -> dict[str, str]:
 
 
 def source(variant: Variant, tuning: Tuning | None = None, file: str = "", **more: int) -> str:
-    """The translation unit. The rest is in the headers, and `more` holds macros for `file`."""
+    """Macros that describe the kernel, among them `more`, and then an #include of its .cu file."""
     table = coefficients(TRAITS[variant.op].table, real_type(variant))
     rows = ",".join("{{" + ",".join(map(float.hex, row)) + "}}" for row in table.tolist())
     tuning = tuning or default_tuning(variant, 90)
@@ -115,21 +117,9 @@ def _strings(texts: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
 
 @functools.cache
 def installed() -> Nvrtc:
-    """The NVRTC that matches torch's CUDA version.
-
-    torch's wheels for Windows hold it, and those for Linux depend on NVIDIA's. Any other build of
-    torch has it on the system's path.
-    """
+    """The NVRTC that torch has loaded, or else the first that NVIDIA's own search finds."""
     if torch.version.cuda is None:
         raise RuntimeError("this build of torch has no CUDA")
-    major = torch.version.cuda.split(".")[0]
-    name, builtins = f"libnvrtc.so.{major}", f"libnvrtc-builtins.so.{major}.*"
-    if sys.platform == "win32":
-        name, builtins = f"nvrtc64_{major}0_0.dll", f"nvrtc-builtins64_{major}*.dll"
-    package = Path(torch.__file__).parent
-    for path in [*package.glob(f"lib/{name}"), *package.parent.glob(f"nvidia/*/lib/{name}")]:
-        # NVRTC opens its builtins by name, and would not look in its own folder.
-        for each in path.parent.glob(builtins):
-            ctypes.CDLL(str(each))
-        return Nvrtc(str(path))
-    return Nvrtc(name)
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # Slow to import, and absent on macOS.
+
+    return Nvrtc(load_nvidia_dynamic_lib("nvrtc").abs_path)

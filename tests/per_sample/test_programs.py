@@ -90,7 +90,7 @@ def test_and_on_two_ranks_and_when_those_stop_and_one_goes_on(tmp_path):
 def recipes(tmp_path):
     pytest.importorskip("lightning")
     (page := tmp_path / "page.py").write_text("\n".join(blocks(ROOT / "docs/samples.md", "python")))
-    found = runpy.run_path(page)
+    found = runpy.run_path(str(page))
     fastnoise.install(strict=True)
     return found
 

@@ -34,6 +34,7 @@ from ._operations.rounding import add_stochastic_, copy_stochastic_
 from ._operations.truncated import trunc_normal_
 from ._operations.uniform import rand, rand_like, uniform_
 from ._patch import patch
+from ._perturbed import perturbed
 from .distributions import Normal
 
 __all__ = [
@@ -58,6 +59,7 @@ __all__ = [
     "normal_",
     "patch",
     "per_sample",
+    "perturbed",
     "poisson",
     "rand",
     "rand_like",

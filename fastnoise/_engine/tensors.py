@@ -87,6 +87,8 @@ def is_dense(tensor: Tensor) -> bool:
 
 def writable(tensor: Tensor) -> None:
     """What torch's own in-place operations demand."""
+    if hasattr(tensor, "fastnoise_noise"):  # Its address is that of a noisy copy.
+        raise RuntimeError("inside fastnoise.perturbed a weight cannot be written; do so after it")
     if tensor.requires_grad and torch.is_grad_enabled():
         if tensor.is_leaf or base(tensor).is_leaf:
             raise RefusedValueError(

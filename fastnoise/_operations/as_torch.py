@@ -61,7 +61,7 @@ def uniform_with(fill: Callable[..., Tensor], tensor: Tensor, low: float, high: 
         if max(-low, high, high - low) > torch.finfo(tensor.dtype).max:
             raise
     fill(tensor, UNIFORM, 0.0, 1.0)  # So the later noise does not depend on these bounds.
-    record.uncovered("a uniform draw had no value between its bounds")
+    record.uncovered("a draw's arguments did not suit its dtype, and were applied afterwards")
     return tensor.fill_(complex(low, low) if tensor.is_complex() else low)
 
 

@@ -134,3 +134,8 @@ def randn_like(
     out = allocate_like(input, dtype, device, memory_format)
     out = fill(out, NORMAL, (1.0, 0.0), (generator, seed, offset), new=True)
     return out.requires_grad_() if requires_grad else out
+
+
+def added(input: Tensor, sigma: Any, alpha: Any, keys: Any) -> Tensor:
+    """A new tensor with the bits that `add_normal_` would leave in `input`."""
+    return fill(input.clone(), ADD, (sigma, alpha), keys)

@@ -330,6 +330,6 @@ def test_torchrun_with_workers_and_dtensors(tmp_path):
     for rank in range(2):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["worker"] == found["factory"] == want
-        assert "do not equal the whole tensor" in found["refused"]
+        assert "draws each shard of a DTensor alone" in found["refused"]
     names = sorted(path.stem for path in (tmp_path / "trace").iterdir())
     assert names == ["rank0", "rank0-at0-process1", "rank1", "rank1-at0-process1"]

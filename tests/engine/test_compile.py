@@ -379,7 +379,7 @@ def test_the_generator_of_a_patch():
     check(lambda x: fastnoise.randn_like(x), program, graphs=2)
 
 
-def test_a_dtensor_is_filled_outside_the_graph():
+def test_a_dtensor_is_filled_in_a_graph_and_under_a_mode():
     dist = torch.distributed
     if not dist.is_available():
         pytest.skip("needs torch.distributed")
@@ -392,14 +392,11 @@ def test_a_dtensor_is_filled_outside_the_graph():
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
     try:
         x = distribute_tensor(ramp(), DeviceMesh("cpu", [0, 1]), [Shard(0)], src_data_rank=None)
-        with pytest.raises(Exception, match="draw it outside"):
-            torch.compile(function, backend="aot_eager", fullgraph=True)(x)
         with Watch():
             watched = function(x)
-        for y in (watched, torch.compile(function, backend="aot_eager")(x)):
+        for y in (watched, torch.compile(function, backend="aot_eager", fullgraph=True)(x)):
             same(y.to_local(), function(ramp())[1:])
-        with pytest.raises(RuntimeError, match="draw it outside"):
-            make_fx(function)(x)
+        same(make_fx(function)(x)(x).to_local(), function(ramp())[1:])
     finally:
         dist.destroy_process_group()
 

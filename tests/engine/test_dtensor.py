@@ -1,6 +1,7 @@
 """Sharded draws on four real gloo processes, which are started once."""
 
 import contextlib
+import copy
 import datetime
 import functools
 import itertools
@@ -472,6 +473,37 @@ def test_attention_on_shards_has_the_mask_of_the_whole(world, is_compiled):
             parts = [spread(each, grid(), *placements) for each in inputs[:3]]
             got = results(attend, *parts, spread(inputs[3], grid(), R, R))
             torch.testing.assert_close([each.full_tensor() for each in got], want)
+
+
+@pytest.mark.parametrize("kind", ["FSDP2", "mixed precision", "compiled", "tensor parallel"])
+@on_ranks
+def test_perturbed_shards(world, kind):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    from tests.test_perturbed import KEY, changed
+
+    with seeded_like(0):
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 7))
+    dtype = torch.bfloat16 if kind == "mixed precision" else torch.float32
+    x = ramp(2, 8).to(dtype)
+    wanted = [changed(model, seed=seed).to(dtype) for seed in (1, 2)]
+    real = copy.deepcopy(model).to(dtype)(x)
+    if kind == "tensor parallel":
+        parallelize_module(model[0], line(), ColwiseParallel(output_layouts=R))
+    else:
+        if kind == "compiled":
+            torch.compiler.reset(), model[2].compile(backend="aot_eager")
+        for part in (model[0], model[2], model):
+            fully_shard(part, mesh=line(), mp_policy=MixedPrecisionPolicy(dtype))
+    for seed, want in enumerate(wanted, 1):
+        with torch.no_grad():
+            torch.testing.assert_close(model(x), real)
+        with fastnoise.perturbed(model, 0.1, **KEY | {"seed": seed}):
+            with torch.no_grad():
+                torch.testing.assert_close(model(x), want(x))
+            model.zero_grad(), model(x).sum().backward(), want(x).sum().backward()
+        torch.testing.assert_close(model[0].bias.grad.full_tensor().to(dtype), want[0].bias.grad)
 
 
 @on_ranks

@@ -74,8 +74,8 @@ def test_the_others_are_caught_before_any_devices_kernel_until_uninstall():
             row.is_fused_attention
         ):  # It is watched from Python, so that plain attention stays quick.
             assert during[name] == before[name]
-        elif row.whole or row.kind in (Kind.OURS, Kind.WARNS):
-            for key in ("AutogradCUDA", "CUDA", "CPU") if row.whole else ("BackendSelect",):
+        elif row.composite or row.kind in (Kind.OURS, Kind.WARNS):
+            for key in ("AutogradCUDA", "CUDA", "CPU") if row.composite else ("BackendSelect",):
                 assert re.search(rf"^{key}: registered at \S*_install", during[name], re.M), name
     fastnoise.uninstall()
     assert tables() == before

@@ -1,0 +1,126 @@
+"""The class that a parameter has inside `perturbed`. torch.compile traces this file."""
+
+import contextvars
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from .._torch.modules import as_plain_tensors
+from .._torch.stack import is_called_by_torch
+from .._torch.tracing import in_compiler
+from .noise import Noise, with_noise
+
+# These need no values, or need the parameter itself. A name that is missing here only costs time.
+_NO_VALUES = frozenset(
+    """
+    __len__ _is_view backward dim element_size empty_like get_device grad is_complex is_conj
+    is_contiguous is_floating_point is_inference is_neg is_pinned ndimension nelement new_empty
+    new_full new_ones new_zeros numel ones_like register_hook register_post_accumulate_grad_hook
+    requires_grad_ size storage_offset stride untyped_storage zeros_like
+    """.split()  # noqa: SIM905
+)
+_VIEWS = "T", "mT", "H", "mH", "real", "imag"  # The attributes that have values, besides `data`.
+_WRITES = tuple(
+    f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow")
+)
+_in_state_dict = contextvars.ContextVar("in_state_dict", default=False)
+
+
+class Noisy:
+    fastnoise_noise: Noise
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, f"{func.__name__}"  # Dynamo folds an f-string.
+        if name in ("__get__", "__set__"):
+            attribute = f"{func.__self__.__name__}"
+            is_plain = attribute != "data" and attribute not in _VIEWS
+            name = "detach" if (name, attribute) == ("__get__", "data") else name
+        else:
+            is_plain = name in _NO_VALUES or func is with_noise
+        if not is_dynamo_compiling() and not is_plain:
+            # torch looks at addresses only to tell tensors apart.
+            is_plain = in_compiler() or (name == "data_ptr" and is_called_by_torch())
+            if not is_plain and name in ("detach", "data_ptr"):
+                return _alias(args[0]) if name == "detach" else _address(args[0])
+        if is_plain:
+            with as_plain_tensors():
+                return func(*args, **kwargs)
+        _check_reads_only(name, args, kwargs)
+        return func(*_noisy(args), **{key: _noisy(value) for key, value in kwargs.items()})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise RuntimeError("a weight cannot be saved inside fastnoise.perturbed; save a state_dict")
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        raise RuntimeError("a weight cannot be copied inside fastnoise.perturbed; call clone()")
+
+
+def _noisy(value: Any) -> Any:
+    if isinstance(value, Noisy):
+        return value.fastnoise_noise.added_to(value)  # type: ignore[arg-type]
+    if type(value) in (list, tuple):
+        return type(value)([_noisy(each) for each in value])
+    return value
+
+
+def _check_reads_only(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    operator = name.partition(".")[0]  # An overload's name follows a dot.
+    is_inplace = operator.endswith("_") and not operator.endswith("__")
+    written: list[Any] = [kwargs.get("out")]
+    if is_inplace or name == "__set__" or name in _WRITES or kwargs.get("inplace"):
+        written.append(args[0] if args else kwargs.get("tensor"))
+    for each in written:
+        if any(isinstance(t, Noisy) for t in (each if type(each) in (list, tuple) else [each])):
+            raise RuntimeError(
+                f"inside fastnoise.perturbed a weight cannot be written, as by {name}; update it"
+                " after the block"
+            )
+
+
+def _alias(weight: Any) -> Tensor:
+    """What `detach` gives. It shares the real memory, and so must be noisy and unwritable too."""
+    with as_plain_tensors():
+        alias: Tensor = weight.detach()
+    if not _in_state_dict.get():
+        adopt(alias, weight.fastnoise_noise)
+    return alias
+
+
+def _address(weight: Any) -> int:
+    """For another library's kernel, which may run at any time. So the copy outlasts the call."""
+    kept, name = weight.fastnoise_noise.block.kept, id(weight.fastnoise_noise)
+    if name not in kept:
+        kept[name] = _noisy(weight).detach()
+    return int(kept[name].data_ptr())
+
+
+def adopt(weight: Any, noise: Noise) -> None:
+    """Makes it noisy until the block ends."""
+    kind: Any = type(weight)
+    reference = weakref.ref(weight)
+
+    def restore() -> None:
+        if (alive := reference()) is not None:
+            alive.__class__ = kind
+            del alive.fastnoise_noise
+
+    weight.fastnoise_noise, weight.__class__ = noise, _noisy_class(kind)
+    noise.block.adopted.append(restore)
+
+
+@functools.cache
+def _noisy_class(kind: type) -> type:
+    """One for each, so that compiled code meets the same class in every block."""
+    return type(kind)(kind.__name__, (Noisy, kind), {})
+
+
+def keep_out_of_state_dict(module: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
+    return [
+        module.register_state_dict_pre_hook(lambda *_: _in_state_dict.set(True) and None),
+        module.register_state_dict_post_hook(lambda *_: _in_state_dict.set(False) and None),
+    ]

@@ -1,0 +1,38 @@
+"""A module's own table of parameters, and calls that pass a tensor subclass by."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .names import private
+
+# Inside it, a tensor subclass's __torch_function__ is not called.
+as_plain_tensors = private("torch._C:DisableTorchFunctionSubclass", "perturbed")
+
+
+class _Watched(dict[str, Any]):
+    on_swap: Callable[[str, Any], None]
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        self.on_swap(name, parameter)
+        super().__setitem__(name, parameter)
+
+
+def watch_swaps(
+    undo: contextlib.ExitStack, module: torch.nn.Module, on_swap: Callable[[str, Any], None]
+) -> None:
+    """Until `undo` closes, `on_swap(name, parameter)` hears of each that the module is given.
+
+    FSDP2 swaps in its gathered parameters without any hook of the module's own being called.
+    """
+    original = module._parameters
+    module._parameters = watched = _Watched(original)
+    watched.on_swap = on_swap
+
+    def restore() -> None:
+        original.update(watched)
+        module._parameters = original
+
+    undo.callback(restore)

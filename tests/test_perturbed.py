@@ -1,0 +1,235 @@
+"""Inside perturbed, a module equals a copy that add_normal_ has changed."""
+
+import copy
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import fastnoise
+from fastnoise import perturbed
+from fastnoise._perturbed import noise
+from tests import targets
+from tests.install.calls import assert_same
+
+KEY = {"alpha": -0.5, "seed": 2**64 - 3, "offset": 5}
+
+
+def changed(module, sigma=0.1, **key):
+    module = copy.deepcopy(module)
+    with torch.no_grad():
+        fastnoise.add_normal_(
+            [p for p in module.parameters() if p.requires_grad], sigma, **KEY | key
+        )
+    return module
+
+
+def everything(module):
+    weights = [(n, type(p), id(p), p._version, dict(vars(p))) for n, p in module.named_parameters()]
+    modules = [(type(m), {k: repr(v) for k, v in vars(m).items()}) for m in module.modules()]
+    return weights, modules, {name: each.tolist() for name, each in module.state_dict().items()}
+
+
+class Awkward(nn.Module):
+    """It reads its weights in each way that real models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(9, 4), nn.Linear(4, 9)
+        self.head.weight = self.embed.weight
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+        self.attention, self.lstm = nn.MultiheadAttention(4, 2, batch_first=True), nn.LSTM(4, 4)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        self.gains = nn.ParameterList([torch.ones(4), torch.ones(())])
+
+    def forward(self, tokens):
+        x = self.frozen(self.embed(tokens).to(self.head.weight.dtype))
+        x = self.lstm(self.attention(x, x, x)[0])[0] * self.gains[1].data
+        x = self.normed(x) + torch.stack([self.gains[0], self.gains[0].detach()]).sum(0)
+        return (
+            self.head(x) + x @ self.embed.weight.T + functional.linear(x, weight=self.head.weight)
+        )
+
+
+def tokens(device="cpu"):
+    return fastnoise.randint(9, (2, 5), seed=1, device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_it_computes_with_add_normals_weights_and_changes_nothing(device, dtype, mode):
+    model = Awkward().to(device, dtype)
+    want, before = changed(model), everything(model)
+    with mode(), perturbed(model, 0.1, **KEY):
+        assert_same(model(tokens(device)), want(tokens(device)))
+        assert_same(model.head.bias * 1, want.head.bias * 1)
+        assert {name: each.tolist() for name, each in model.state_dict().items()} == before[2]
+    with pytest.raises(ZeroDivisionError), perturbed(model, seed=1):
+        _ = 1 / 0
+    assert everything(model) == before
+
+
+@pytest.mark.parametrize("wrap", [lambda f, x: f(x), fastnoise.checkpoint])
+def test_gradients_are_those_at_the_noisy_weights(device, wrap):
+    model = Awkward().to(device)
+    (want := changed(model))(tokens(device)).square().sum().backward()
+    with perturbed(model, 0.1, **KEY):
+        wrap(model, tokens(device)).square().sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, want)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_is_recomputed_after_the_block_raises(reentrant):
+    with perturbed(layer := nn.Linear(2, 2), seed=1):
+        y = checkpoint(layer, torch.ones(2, requires_grad=True), use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="backward inside the block"):
+        y.sum().backward()
+
+
+def test_only_the_weights_in_use_are_held(monkeypatch):
+    def added(*args):
+        held.append(sum(each() is not None for each in made))
+        made.append(weakref.ref(result := original(*args)))
+        return result
+
+    held, made, original = [], [], noise.added
+    monkeypatch.setattr(noise, "added", added)
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)))
+    with torch.no_grad(), perturbed(model, seed=1):
+        assert (model[0].weight.shape, model[0].weight.dtype) == ((4, 4), torch.float32)
+        model(torch.ones(4))
+    assert held == [0, 1] * 5
+
+
+def test_another_librarys_kernel_gets_the_address_of_noisy_values():
+    import ctypes
+
+    with perturbed(layer := nn.Linear(1, 1), 0.1, **KEY):
+        got = ctypes.c_float.from_address(layer.bias.data_ptr()).value
+    assert got == changed(layer).bias.item()
+
+
+def test_nothing_can_write_or_save_a_weight():
+    layer = nn.Linear(2, 2)
+    layer(torch.ones(2)).sum().backward()
+    before, w = everything(layer), layer.weight
+    with torch.no_grad(), perturbed(layer, seed=1):
+        for write in (
+            w.zero_,
+            w.data.zero_,
+            w.detach().zero_,
+            layer.reset_parameters,
+            layer.half,
+            lambda: w.__setitem__(0, 1),
+            lambda: w.__iadd__(1),
+            lambda: torch.neg(torch.ones(2, 2), out=w),
+            lambda: fastnoise.add_normal_(w, seed=1),
+            lambda: torch.save(layer, io.BytesIO()),
+            lambda: copy.deepcopy(layer),
+            *(torch.optim.AdamW([w], **{way: True}).step for way in ("foreach", "fused")),
+        ):
+            with pytest.raises(RuntimeError, match="inside fastnoise.perturbed"):
+                write()
+    assert everything(layer) == before
+
+
+def with_alias(kind):
+    layer = nn.Linear(2, 2)
+    layer.row = kind(layer.weight.detach()[1])
+    return layer
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("error", "words", "make", "options"),
+    [
+        (ValueError, "no parameter that requires grad", nn.ReLU, {}),
+        (TypeError, "torch.nn.Module", list, {}),
+        (RuntimeError, "share their memory", lambda: with_alias(nn.Parameter), {}),
+        (RuntimeError, "share their memory", lambda: with_alias(nn.Buffer), {}),
+        (RuntimeError, "share their memory", lambda: with_alias(torch.as_tensor), {}),
+        (RuntimeError, "no values", lambda: nn.Linear(2, 2, device="meta"), {}),
+        (RuntimeError, "no values", lambda: nn.LazyLinear(2), {}),
+        (TypeError, "seed", nn.PReLU, {"seed": None}),
+        (ValueError, "sigma", nn.PReLU, {"sigma": -1}),
+        (ValueError, "alpha", nn.PReLU, {"alpha": torch.tensor(torch.nan)}),
+        (ValueError, "beyond the range", nn.PReLU, {"sigma": 1e300}),
+        (ValueError, "no dimensions", nn.PReLU, {"sigma": torch.ones(2)}),
+        (ValueError, "past 2", nn.PReLU, {"offset": 2**63}),
+    ],
+)
+def test_what_cannot_be_reached_or_drawn_raises(error, words, make, options):
+    with pytest.raises(error, match=words), perturbed(make(), **{"seed": 1} | options):
+        pass
+
+
+def test_a_second_block_on_the_same_weights_raises():
+    with perturbed(layer := nn.Linear(2, 2), 0.1, **KEY):
+        with pytest.raises(RuntimeError, match="perturbed already"), perturbed(layer, seed=2):
+            pass
+        got = layer.bias + 0
+    assert_same(got, changed(layer).bias + 0)
+
+
+@pytest.mark.gpu
+def test_numbers_on_the_gpu_are_not_read_and_may_change_between_replays():
+    model, x = nn.Linear(4, 4).cuda(), torch.ones(4, device="cuda")
+    seed, alpha = torch.tensor(3, device="cuda"), torch.tensor(1.0, device="cuda")
+
+    def forward():
+        with torch.no_grad(), perturbed(model, 0.125, alpha=alpha, seed=seed):
+            return model(x)
+
+    forward()
+    with targets.no_host_sync():
+        forward()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = forward()
+    seed.fill_(9), alpha.fill_(-2), graph.replay()
+    assert_same(got, changed(model, 0.125, alpha=-2, seed=9, offset=0)(x).detach())
+
+
+def language_model(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 9, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if name == "GPT-2":
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=16, **sizes))
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, init_lora_weights=False, modules_to_save=["lm_head"])
+    return peft.get_peft_model(model, config).eval()
+
+
+@pytest.mark.parametrize("name", ["GPT-2", "Llama with PEFT"])
+@torch.no_grad()
+def test_unedited_models_eager_and_compiled_once(device, name):
+    def logits(model):
+        return model(tokens(device), use_cache=False).logits
+
+    torch.compiler.reset()
+    model = language_model(name).to(device, torch.bfloat16)
+    compiled, real = torch.compile(model, backend="aot_eager", fullgraph=True), logits(model)
+    for turn in range(3):
+        key = KEY | {"seed": turn, "alpha": (-1) ** turn, "offset": turn}
+        want = logits(changed(model, 0.01 * (1 + turn), **key))
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            with perturbed(model, 0.01 * (1 + turn), **key):
+                assert_same([logits(model), logits(compiled)], [want, want])
+            assert_same(logits(compiled), real)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_with_gradients(device, mode):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)).to(device)
+    compiled, x = torch.compile(model, fullgraph=True, mode=mode), torch.ones(3, 4, device=device)
+    for seed in range(3):
+        model.zero_grad()
+        (want := changed(model, seed=seed))(x).sum().backward()
+        with perturbed(model, 0.1, **KEY | {"seed": seed}):
+            compiled(x).sum().backward()
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, want)))

@@ -11,6 +11,10 @@ from .._torch import tracing
 from .._torch.tensors import in_memory, is_dtensor
 
 T = TypeVar("T")
+_UNRECORDED = (
+    "make_fx and export cannot record fastnoise's draw on a DTensor; draw it outside the graph, or"
+    " use torch.compile"
+)
 
 
 def route(
@@ -34,6 +38,8 @@ def route(
             raise RuntimeError(
                 "fastnoise cannot draw on a DTensor inside torch.func; draw outside the function"
             )
+        if not is_dynamo_compiling() and tracing.records_wrappers():
+            raise RuntimeError(_UNRECORDED)
         if not tracing.traced():
             return sharded(*arguments)
     if is_dynamo_compiling():

@@ -39,6 +39,10 @@ def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
             compilers.configure_compiler()
         if not any(is_dtensor(each) and not each.is_meta for each in tensors):
             return original()
+        if (
+            tracing.records_wrappers()
+        ):  # The graph keeps torch's operator, and comes here as it runs.
+            return original()
         dtensors.before_draw(operator, first := next(filter(is_dtensor, tensors)))
         if row.kind is Kind.COMPOSITE:
             return dispatcher.decomposed(operator, *args, **kwargs)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _checks
 from .._engine import tensors
@@ -30,10 +31,14 @@ class Noise(NamedTuple):
         with as_plain_tensors():
             if self.shard is not None:
                 shard: Any = self._replace(shard=None).added_to(self.shard)
-                return shard.detach().full_tensor().to(weight) + (weight - weight.detach())  # type: ignore[no-any-return]
+                return _with_gradient(shard.detach().full_tensor().to(weight), weight)
             if is_dtensor(weight):
-                return _on_shards(weight, self)
-            return with_noise(weight, self.key, self.sigma, self.alpha)  # type: ignore[no-any-return]
+                return _with_gradient(_run(weight, self.key, self.sigma, self.alpha), weight)
+            noisy: Tensor = with_noise(weight, self.key, self.sigma, self.alpha)
+            if is_dynamo_compiling() or torch.is_autocast_enabled(weight.device.type):
+                return noisy  # Autocast would keep its cast of a leaf that requires grad.
+            # Even under no_grad, this flag chooses how torch multiplies, and so how it rounds.
+            return noisy.requires_grad_(weight.requires_grad)
 
     def for_gathered(self, shard: Tensor, gathered: Tensor) -> "Noise":
         """For the parameter that FSDP2 has gathered from this one."""
@@ -131,8 +136,7 @@ def _run(weight: Tensor, key: Tensor, sigma: Tensor, alpha: Tensor) -> Tensor:
     return added(weight.detach(), size, sign, taken(words))
 
 
-def _on_shards(weight: Any, noise: Noise) -> Tensor:
-    noisy = _run(weight, noise.key, noise.sigma, noise.alpha)
+def _with_gradient(noisy: Tensor, weight: Tensor) -> Tensor:
     return noisy + (weight - weight.detach()) if torch.is_grad_enabled() else noisy
 
 

@@ -64,6 +64,14 @@ def in_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def records_wrappers() -> bool:
+    """Whether a graph is being made of operations on whole DTensors, as by make_fx or export.
+
+    torch.compile traces their shards instead.
+    """
+    return bool(recording()) and (exporting() or not in_compiler())
+
+
 @needs("telling whether a call is traced", *_MODES)
 def traced() -> bool:
     """Whether operations are being recorded or faked. A mode that only watches does not count."""

@@ -396,7 +396,8 @@ def test_a_dtensor_is_filled_in_a_graph_and_under_a_mode():
             watched = function(x)
         for y in (watched, torch.compile(function, backend="aot_eager", fullgraph=True)(x)):
             same(y.to_local(), function(ramp())[1:])
-        same(make_fx(function)(x)(x).to_local(), function(ramp())[1:])
+        with pytest.raises(RuntimeError, match="draw it outside"):
+            make_fx(function)(x)
     finally:
         dist.destroy_process_group()
 

@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import fastnoise
@@ -441,6 +442,12 @@ def test_compiled_shards_equal_the_whole(world, name):
         compiled = torch.compile(globals()[name], backend="aot_eager", fullgraph=True)
         with seeded_like(0):
             *want, gradient = results(globals()[name], ramp(5, 7))
+        if name == "torchs_draws":
+            graph = make_fx(lambda x: torch.randn_like(x))(
+                x := spread(ramp(5, 7), line(), Shard(0))
+            )
+            with seeded_like(0):
+                same(graph(x), want[0])
         with seeded_like(world):
             *got, part = results(compiled, spread(ramp(5, 7), grid(), Shard(0), Shard(1)))
     finally:

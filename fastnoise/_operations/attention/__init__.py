@@ -139,6 +139,8 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
 def _suits_shards(inputs: Inputs, key_batch: tuple[int, ...]) -> bool:
     from . import sharded  # torch.distributed is slow to import.
 
+    if not torch.compiler.is_dynamo_compiling() and tracing.records_wrappers():
+        return False
     return sharded.suits(inputs) and inputs.key.shape[:2] == key_batch
 
 

@@ -1,7 +1,7 @@
 """The noise of one perturbed block, and the operator that adds it to a copy of a weight."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -34,11 +34,13 @@ class Noise(NamedTuple):
                 return _with_gradient(shard.detach().full_tensor().to(weight), weight)
             if is_dtensor(weight):
                 return _with_gradient(_run(weight, self.key, self.sigma, self.alpha), weight)
-            noisy: Tensor = with_noise(weight, self.key, self.sigma, self.alpha)
-            if is_dynamo_compiling() or torch.is_autocast_enabled(weight.device.type):
-                return noisy  # Autocast would keep its cast of a leaf that requires grad.
-            # Even under no_grad, this flag chooses how torch multiplies, and so how it rounds.
-            return noisy.requires_grad_(weight.requires_grad)
+            if is_dynamo_compiling() or torch.is_grad_enabled():
+                return cast(Tensor, with_noise(weight, self.key, self.sigma, self.alpha))
+            # Even with no gradients, a weight's flag chooses how torch multiplies, and so rounds.
+            # But autocast would keep its cast of a leaf that requires grad.
+            is_flagged = weight.requires_grad and not torch.is_autocast_enabled(weight.device.type)
+            with torch.inference_mode(False):
+                return _run(weight, self.key, self.sigma, self.alpha).requires_grad_(is_flagged)
 
     def for_gathered(self, shard: Tensor, gathered: Tensor) -> "Noise":
         """For the parameter that FSDP2 has gathered from this one."""

@@ -29,9 +29,8 @@ using i64 = long long;
 enum Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kInt64, kInt32, kInt16, kInt8, kDtypeCount };
 constexpr u32 kFloats = 1 << kFloat16 | 1 << kBfloat16 | 1 << kFloat32 | 1 << kFloat64;
 constexpr u32 kInts = 1 << kInt64 | 1 << kInt32 | 1 << kInt16 | 1 << kInt8;
-// An operation's header names any that come after these.
-enum Constant { kScale, kShift, kLowest, kHighest, kConstants = 9 };
-constexpr int kMostIntegers = 2;
+// The most that an operation has of rounded constants, of exact ones, and of operands.
+constexpr int kConstants = 9, kMostIntegers = 2, kMostOperands = 2;
 
 constexpr int kMaxDims = 8;
 constexpr u64 kMaxViewElements = 1 << 29;  // So that a GPU indexes a view in 32 bits.
@@ -52,15 +51,15 @@ struct Span {
 
 // One step along a dimension moves this far in each array (in elements), and in the stream.
 struct Steps {
-  u64 out, position, key, scale, shift;
+  u64 out, position, key, operands[kMostOperands];
 };
 
 FASTNOISE_INLINE void advance(Steps& at, const Steps& step, u64 times) {
   at.out += times * step.out;
   at.position += times * step.position;
   at.key += times * step.key;
-  at.scale += times * step.scale;
-  at.shift += times * step.shift;
+  at.operands[0] += times * step.operands[0];
+  at.operands[1] += times * step.operands[1];
 }
 
 struct Dim {
@@ -72,7 +71,7 @@ struct Dim {
 // positions are consecutive and the key is fixed.
 struct View {
   u64 address, start;
-  u64 scales, shifts;  // Addresses of per-element parameters (see ops/all.h), or 0.
+  u64 operands[kMostOperands];  // Addresses of the tensors that the operation reads, or 0.
   i32 ndim, run;
   Dim dims[kMaxDims];
 };
@@ -80,7 +79,7 @@ struct View {
 struct Draw {
   Key key;
   u64 keys;  // Address of keys in the device's memory that replace `key`, or 0.
-  union {    // In the working type.
+  union {    // The rounded constants, in the working type.
     float f32[kConstants];
     double f64[kConstants];
   };

@@ -83,9 +83,19 @@ template <> struct Types<kInt64> { using Stored = double; using Real = double; }
 template <> struct Types<kInt32> { using Stored = u32; using Real = float; };
 template <> struct Types<kInt8> { using Stored = u8; using Real = float; };
 
-FASTNOISE_INLINE const float* constants(const Draw& draw, float) { return draw.f32; }
-FASTNOISE_INLINE const double* constants(const Draw& draw, double) { return draw.f64; }
-FASTNOISE_INLINE const u64* constants(const Draw& draw, u64) { return draw.integers; }
+// A draw's constants. Each operation has an enum that names its own.
+template <class Real>
+struct Constants {
+  const Real* rounded;
+  const u64* exact;
+  Dtype dtype;  // The output's.
+};
+
+template <class Real>
+FASTNOISE_INLINE Constants<Real> constants_of(const Draw& draw, Dtype dtype) {
+  if constexpr (sizeof(Real) == 4) return {draw.f32, draw.integers, dtype};
+  else return {draw.f64, draw.integers, dtype};
+}
 
 // In what follows `extra` is w[i ^ 1] for float, and v[i] for double.
 

@@ -11,14 +11,9 @@ def extents(job, keys):
 
     counts = [reach("out")] if job.dims else job.spans[2::3]
     found = [(at, n * dtype.itemsize) for at, n in zip(job.spans[::3], counts, strict=True)]
-    traits = TRAITS[job.op]
-    scale, shift = (
-        DTYPES[each[job.dtype]].itemsize for each in (traits.scale_type, traits.shift_type)
-    )
-    optional = [
-        (job.scales, reach("scale") * scale),
-        (job.shifts, (reach("shift") if job.dims else counts[0]) * shift),
-        (keys and keys + 24 * job.row, reach("key") * 24),
-    ]
+    reaches = [reach("first_operand"), reach("second_operand")] if job.dims else [counts[0]] * 2
+    types = TRAITS[job.op].operand_types(job.dtype)
+    optional = [(job.operands[k], reaches[k] * each.itemsize) for k, each in enumerate(types)]
+    optional.append((keys and keys + 24 * job.row, reach("key") * 24))
     # An input may be the output itself.
     return found + [extent for extent in optional if extent[0] and extent not in found[:1]]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from fastnoise import _backends
-from fastnoise._backends import cpu, guard, sampler, selfcheck
+from fastnoise._backends import cpu, guard, probes, sampler
 from fastnoise._backends.job import (
     DTYPES,
     TRAITS,
@@ -16,6 +16,7 @@ from fastnoise._backends.job import (
     Job,
     Kernel,
     Variant,
+    view,
 )
 from fastnoise._operations.attention import flash
 
@@ -34,16 +35,12 @@ def fill_to_the_end(kernel: Kernel, variant: Variant, device: torch.device) -> t
     """The output and the input are whole allocations, so an access past either end shows."""
     traits = TRAITS[variant.op]
     out = torch.ones(COUNT, dtype=DTYPES[variant.dtype], device=device)
-    scales, shifts = (
-        torch.ones(COUNT, dtype=DTYPES[types[variant.dtype]], device=device)
-        for types in (traits.scale_type, traits.shift_type)
-    )
-    constants = *selfcheck.exact_constants(*variant[:2])[0], *selfcheck.CONSTANTS
-    constants = selfcheck.VARIATE_CONSTANTS if traits.attempts else constants
-    steps = traits.input * traits.scales, int(traits.input)
-    dims = (Dim(COUNT, 1, 1, 0, *steps),) * variant.strided
-    inputs = scales.data_ptr() * steps[0], shifts.data_ptr() * steps[1]
-    kernel(Job(*variant[:2], constants, (out.data_ptr(), 0, COUNT), dims, 0, *inputs), 1, 2, 3, 0)
+    types = traits.operand_types(variant.dtype)[: traits.inputs]
+    inputs = [torch.ones(COUNT, dtype=dtype, device=device) for dtype in types]
+    constants = probes.probe_of(variant.op, variant.dtype).constants[0]
+    job = Job(variant.op, variant.dtype, constants, (out.data_ptr(), 0, COUNT))
+    job = job._replace(operands=probes.addresses(*(each.data_ptr() for each in inputs)))
+    kernel(view(job, [Dim(COUNT, 1, 1, 0, 1, 1)]) if variant.strided else job, 1, 2, 3, 0)
     return out.cpu().view(torch.uint8)
 
 

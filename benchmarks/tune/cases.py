@@ -12,9 +12,9 @@ OWN_CONSTANTS = {
     "dropout": (0xE6666666, 1 / 0.9),
     "bernoulli": (1, 0xE6666666),
     "exponential": (1.0, 0.0, 2.0**-149, 3e38),
-    "gamma": (1.0, 0.0, 2.0**-126, 3e38),
-    "poisson": (1.0, 0.0, 0.0, 3e38),
-    "add_round16": (0, -0.5),
+    "gamma": (2.0**-126, 3e38),
+    "poisson": (3e38,),
+    "add_round16": (-0.5,),
 }
 
 
@@ -39,7 +39,7 @@ class Case(NamedTuple):
         count, address = len(out), out.data_ptr()
         constants = OWN_CONSTANTS.get(self.operation, CONSTANTS)
         job = Job(*self.variant[:2], constants, (address, self.layout == "odd offset", count))
-        job = job._replace(shifts=address * TRAITS[job.op].input)
+        job = job._replace(operands=(address * TRAITS[job.op].inputs, 0))
         if self.layout == "list":
             size = count // 64
             parts = [(address + at * out.itemsize, at, size) for at in range(0, count, size)]
@@ -47,7 +47,7 @@ class Case(NamedTuple):
         if not self.variant.strided:
             return job
         if self.layout == "contiguous":
-            return view(job, (Dim(count, 1, 1, shift=1),))
+            return view(job, (Dim(count, 1, 1, first_operand=1),))
         inner = 64 if self.layout == "channels_last" else 2 ** (count.bit_length() // 2)
         run = min(4096, count // inner)
         dims = (

@@ -7,7 +7,8 @@
 namespace fastnoise {
 namespace {
 
-// The table's rows for lanes 0 and 4. Masked, the upper half of t counts bytes from `table`.
+// Loads the table's rows for two values of t that are four lanes apart. `halves` comes from
+// store_rows. A row has 16 bytes, so the upper half of a masked t is its row's offset from `table`.
 template <Table which>
 FASTNOISE_INLINE __m256 rows(const u16* halves) {
   const u64 table = reinterpret_cast<u64>(by_sign<which>()) - 16 * kFirstRow32;
@@ -16,6 +17,7 @@ FASTNOISE_INLINE __m256 rows(const u16* halves) {
   return _mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
 }
 
+// Looks eight values up: loads their rows, transposes them, and evaluates the cubics.
 template <Table table>
 FASTNOISE_INLINE __m256 cubics(const float* t, const u16* halves) {
   const __m256 r0 = rows<table>(halves), r1 = rows<table>(halves + 2);
@@ -29,7 +31,7 @@ FASTNOISE_INLINE __m256 cubics(const float* t, const u16* halves) {
   return _mm256_fmadd_ps(sum, x, _mm256_shuffle_ps(low01, low23, 0x44));
 }
 
-// Neither of these needs an aligned address.
+// These two convert between floats and a tensor's memory, which need not be aligned.
 template <Dtype dtype>
 FASTNOISE_INLINE __m256 read_eight(const __m256i* in, int j) {
   if constexpr (dtype == kFloat32) return _mm256_castsi256_ps(_mm256_loadu_si256(in + j));
@@ -48,7 +50,7 @@ FASTNOISE_INLINE void write_sixteen(const __m256 (&y)[2], __m256i* out) {
     } else if constexpr (dtype == kFloat16) {
       const __m128i half = _mm256_cvtps_ph(y[j], _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(out) + j, half);
-    } else {  // As to_bfloat16. Only an add can give a NaN.
+    } else {  // As to_bfloat16. A result can be NaN only if it depends on the old value.
       if constexpr (Op::kReadsOutput) {
         const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(y[j], y[j], _CMP_UNORD_Q));
         bits[j] = _mm256_blendv_epi8(bits[j], Lanes::splat(0x7FC00000), is_nan);
@@ -66,7 +68,7 @@ FASTNOISE_INLINE void write_sixteen(const __m256 (&y)[2], __m256i* out) {
 struct Avx2 : Lanes, X86 {
   static constexpr int kLanes = 8, kGroup = 4;
 
-  // In the order that store() undoes.
+  // Eight consecutive counters, in the lanes from which store() writes their blocks in order.
   static Word count(u32 first) {
     return _mm256_add_epi32(splat(first), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
   }
@@ -101,14 +103,14 @@ struct Avx2 : Lanes, X86 {
     for (int i = 0; i < n; i += 8) _mm256_store_ps(z + i, cubics<table>(t + i, halves + 2 * i));
   }
 
-  // For eight values of t, what `cubics` takes as `halves`.
+  // Stores eight values of t with only their top 12 bits, which select the table's row.
   FASTNOISE_INLINE void store_rows(const float* t, u16* halves) {
     const Word bits = _mm256_castps_si256(_mm256_load_ps(t));
     _mm256_store_si256(reinterpret_cast<Word*>(halves), _mm256_and_si256(bits, splat(0xFFF00000)));
   }
 
-  // From n words to z, or if `finished` to the results of a Normal. Writing each as it comes lets
-  // the wait for memory overlap the arithmetic.
+  // Turns n words into values at `address`, or with `finished` into the results of a normal draw.
+  // Storing each vector as soon as it is ready lets the wait for memory overlap the arithmetic.
   static constexpr bool kWholeBatch = true;
   template <class Op, Dtype dtype, bool finished>
   static void batch(const u32* w, int n, const float* constants, u64 address) {
@@ -118,8 +120,8 @@ struct Avx2 : Lanes, X86 {
       from_sixteen<Avx2, Op>(w + i, constants, t + i);
       for (int j = i; j < i + 16; j += 8) store_rows(t + j, halves + 2 * j);
     }
-    const __m256 scale = _mm256_set1_ps(constants[kScale]);
-    const __m256 shift = _mm256_set1_ps(constants[kShift]);
+    const __m256 scale = _mm256_set1_ps(constants[Normal::kScale]);
+    const __m256 shift = _mm256_set1_ps(constants[Normal::kShift]);
     for (i64 i = 0; i < n; i += 16) {
       __m256 z[] = {cubics<Op::kTable>(t + i, halves + 2 * i),
                     cubics<Op::kTable>(t + i + 8, halves + 2 * i + 16)};

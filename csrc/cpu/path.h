@@ -1,8 +1,12 @@
-// Makes the table of an instruction set's kernels, each of which walks a job with a Writer.
+// Makes an instruction set's table of kernels, by operation and dtype. Each walks a job with a
+// Writer or a VariateWriter.
 #pragma once
 
-#include "kernels.h"
+#include <utility>
+
+#include "tables.h"
 #include "variates.h"
+#include "writer.h"
 
 namespace fastnoise {
 namespace {
@@ -12,11 +16,12 @@ void fill_span(const Draw& draw, const Span& span) {
   View view;
   view.address = span.address;
   view.start = span.start;
-  view.scales = 0;
-  view.shifts = Op::kInput ? span.address + draw.to_input : 0;
-  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, 0, Op::kInput}, span.count, 0);
+  view.operands[0] = Op::kInputs ? span.address + draw.to_input : 0;
+  view.operands[1] = 0;
+  Writer<Isa, Op, dtype>(draw).run(view, {}, {1, 1, 0, {Op::kInputs}}, span.count, 0);
 }
 
+// Writes the pieces from `begin` to `end`. `index` counts through the view like an odometer.
 template <class Writer>
 void fill_pieces(const Draw& draw, const Pieces& pieces, u64 begin, u64 end) {
   const View& view = pieces.view;

@@ -2,47 +2,52 @@
 // few plain loops, which the compiler vectorises, over the elements that are still rejected.
 #pragma once
 
-#include "kernels.h"
+#include "../ops/all.h"
+#include "isa.h"
 
 namespace fastnoise {
 namespace {
 
-// Loops take kTogether elements at a time. Their arithmetic is one long chain, and a CPU is kept
-// busy only if the steps of several vectors alternate. This goes before such a loop. GCC does the
-// same for a loop that also stores a Flag for each element.
+// A variate's arithmetic is one long chain of dependent steps, so a CPU stays busy only if the
+// steps of several vectors alternate. Put before a loop, this makes clang take kTogether elements
+// at a time. GCC has no such pragma, but it fills a vector of the narrowest type in the loop, so
+// there it is enough that the loop also stores a Flag for each element.
 #if defined(__clang__)
 #define FASTNOISE_TOGETHER _Pragma("clang loop vectorize_width(kTogether) interleave_count(1)")
 #else
 #define FASTNOISE_TOGETHER
 #endif
 
+// The elements that still need a result.
 template <class Real>
 struct Batch {
   int size = 0;
-  alignas(64) u32 position[kBatch];  // Its low word. All of a batch have the same high one.
-  alignas(64) Real a[kBatch], b[kBatch];
-  alignas(64) int index[kBatch];  // Of its result.
+  alignas(64) u32 position[kBatch];  // The low word. The high one is the same for the whole batch.
+  alignas(64) Real first[kBatch], second[kBatch];  // The inputs.
+  alignas(64) int index[kBatch];                   // Where the result goes in Sampler::results.
 
-  // Becomes the elements at some ascending places of a batch, which may be this one.
+  // Keeps only the elements of `from` at `places`. Those ascend, so `from` may be this batch.
   void take(const Batch& from, const int* places, int count) {
     for (int i = 0; i < count; ++i) {
       const int j = places[i];
-      position[i] = from.position[j], index[i] = from.index[j], a[i] = from.a[j], b[i] = from.b[j];
+      position[i] = from.position[j], index[i] = from.index[j];
+      first[i] = from.first[j], second[i] = from.second[j];
     }
     size = count;
   }
 
-  // Adds harmless elements, up to a multiple of a power of two, and returns that.
+  // Appends valid dummy elements up to a `multiple`, a power of two. Returns the padded size.
   FASTNOISE_METHOD int pad(int multiple) {
-    const int whole = (size + multiple - 1) & -multiple;
-    for (int i = size; i < whole; ++i) position[i] = 0, a[i] = b[i] = 1;
-    return whole;
+    const int padded = (size + multiple - 1) & -multiple;
+    for (int i = size; i < padded; ++i) position[i] = 0, first[i] = second[i] = 1;
+    return padded;
   }
 };
 
 using BatchWords = u32[4][kBatch];
 
-// The counters differ only in word 0. It works in whole vectors, so it may run past `size`.
+// A Philox block for each of `lows`, which take the place of word 0 in `counter`. It works in whole
+// vectors, so it may run past `size`.
 template <class Isa>
 FASTNOISE_ONCE void block_of_each(const RoundKeys& keys, const u32 (&counter)[4], const u32* lows,
                                   int size, BatchWords& words) {
@@ -62,7 +67,7 @@ FASTNOISE_ONCE void block_of_each(const RoundKeys& keys, const u32 (&counter)[4]
   }
 }
 
-// All of the work that does not depend on the dtypes in memory.
+// Turns a batch into results in the working type. Dtypes with one working type share this code.
 template <class Isa, class Op, class Real>
 class Sampler {
  public:
@@ -75,9 +80,9 @@ class Sampler {
     if constexpr (Op::kSearches) {
       Batch<Real> searched;
       int small[kBatch], large[kBatch], found = 0;
-      for (int i = 0; i < batch.size; ++i) {  // A branch could not be predicted.
+      for (int i = 0; i < batch.size; ++i) {  // Splits the batch, with no branch to mispredict.
         small[found] = large[i - found] = i;
-        found += Op::is_searched(batch.a[i], batch.b[i]);
+        found += Op::law(batch.first[i], batch.second[i]).is_searched();
       }
       searched.take(batch, small, found);
       batch.take(batch, large, batch.size - found);
@@ -91,7 +96,7 @@ class Sampler {
  private:
 #if defined(__AVX512F__)
   using Flag = u8;
-#else  // In narrower registers, 32 float64s at a time would spill.
+#else  // 32 float64s at a time would not fit narrower registers, so a wider Flag makes it 16.
   using Flag = typename Either<sizeof(Real) == 8, u16, u8>::Type;
 #endif
   static constexpr int kTogether = 32 / sizeof(Flag);
@@ -122,16 +127,17 @@ class Sampler {
     return noise;
   }
 
-  // Leaves the rejected elements in the batch.
+  // Makes one attempt for each element, and leaves only the rejected ones in the batch.
   void attempt(Batch<Real>& batch, u32 number, const Real* constants) {
-    const int size = batch.size, whole = batch.pad(kTogether);
-    make_noise(batch, whole, number);
-    const Real c[] = {constants[0], constants[1], constants[2], constants[3]};
+    const int size = batch.size, padded = batch.pad(kTogether);
+    make_noise(batch, padded, number);
+    Real c[kConstants];  // No store can alias this copy, so it stays in registers.
+    memcpy(c, constants, sizeof c);
     alignas(64) Result values[kBatch];
     alignas(64) Flag rejected[kBatch];
     FASTNOISE_TOGETHER
-    for (int i = 0; i < whole; ++i) {
-      values[i] = Op::attempt(noise(i), batch.a[i], batch.b[i], c);
+    for (int i = 0; i < padded; ++i) {
+      values[i] = Op::attempt(noise(i), batch.first[i], batch.second[i], c);
       rejected[i] = values[i] != values[i];
     }
     int places[kBatch], count = 0;
@@ -142,18 +148,19 @@ class Sampler {
     batch.take(batch, places, count);
   }
 
+  // The search of ops/counts.h. A group of elements takes four steps at a time until all are done.
   void search(Batch<Real>& batch, const Real* c) {
-    const int whole = batch.pad(kTogether);
-    make_noise(batch, whole, 0);
+    const int padded = batch.pad(kTogether);
+    make_noise(batch, padded, 0);
     alignas(64) Real rest[kBatch], term[kBatch], count[kBatch], factor[kBatch], slope[kBatch];
     alignas(64) Flag goes_on[kBatch];
     FASTNOISE_TOGETHER
-    for (int i = 0; i < whole; ++i) {
-      const auto s = Op::start(noise(i).words[0], batch.a[i], batch.b[i]);
+    for (int i = 0; i < padded; ++i) {
+      const auto s = Op::start(noise(i).words[0], Op::law(batch.first[i], batch.second[i]));
       rest[i] = s.rest, term[i] = s.term, count[i] = 0, factor[i] = s.factor, slope[i] = s.slope;
       goes_on[i] = s.rest > 0;
     }
-    for (int first = 0; first < whole; first += kTogether) {
+    for (int first = 0; first < padded; first += kTogether) {
       Flag any = 0;
       for (int i = first; i < first + kTogether; ++i) any |= goes_on[i];
       for (u32 k = 1; any && k <= Op::kSteps; k += 4) {
@@ -166,8 +173,8 @@ class Sampler {
         }
       }
     }
-    for (int i = 0; i < whole; ++i) {
-      count[i] = typename Op::Law(batch.a[i], batch.b[i]).result(count[i], c);
+    for (int i = 0; i < padded; ++i) {
+      count[i] = Op::law(batch.first[i], batch.second[i]).result(count[i], c);
     }
     for (int i = 0; i < batch.size; ++i) results[batch.index[i]] = count[i];
   }
@@ -178,12 +185,12 @@ class Sampler {
   alignas(64) Real z_[2][kBatch];
 };
 
-// It has the methods of a Writer, and holds elements back until it has a batch of them.
+// Stands in for a Writer (writer.h). It collects elements from any runs until it has a full batch.
 template <class Isa, class Op, Dtype dtype>
 class VariateWriter {
   using Real = typename TypesOf<Op, dtype>::Real;
   using Stored = Held<dtype>;
-  static constexpr Dtype kScaleType = Op::scale_type(dtype), kShiftType = Op::shift_type(dtype);
+  static constexpr Dtype kFirst = Op::operand_type(dtype, 0), kSecond = Op::operand_type(dtype, 1);
 
  public:
   explicit VariateWriter(const Draw& draw) : draw_(draw) {}
@@ -204,14 +211,15 @@ class VariateWriter {
     for (const u64 offset = key().offset + view.start; count;) {
       const u64 position = offset + at.position, before_carry = (1ull << 32) - u32(position);
       if (position >> 32 != high_) flush(), high_ = position >> 32;
-      const int first = batch_.size, n = int(least(least(count, before_carry), u64(kBatch - first)));
+      const int first = batch_.size;
+      const int n = int(least(least(count, before_carry), u64(kBatch - first)));
       const u64 out = view.address + at.out * sizeof(Stored), pitch = step.out * sizeof(Stored);
       for (int i = 0; i < n; ++i) {
         batch_.position[first + i] = u32(position) + u32(i);
         out_[first + i] = out + u64(i) * pitch;
       }
-      if (Op::kScales) read(scales_ + first, view.scales, at.scale, step.scale, n);
-      if (Op::kShifts) read(shifts_ + first, view.shifts, at.shift, step.shift, n);
+      if (Op::kInputs > 0) read(first_inputs_ + first, 0, view, at, step, n);
+      if (Op::kInputs > 1) read(second_inputs_ + first, 1, view, at, step, n);
       advance(at, step, u64(n));
       count -= u64(n);
       if ((batch_.size += n) == kBatch) flush();
@@ -221,18 +229,19 @@ class VariateWriter {
  private:
   Key key() const { return draw_.keys ? load<Key>(draw_.keys, key_index_) : draw_.key; }
 
+  // Copies n elements of input k.
   template <class T>
-  static void read(T* to, u64 address, u64 first, u64 stride, int n) {
-    address += first * sizeof(T);
+  static void read(T* to, int k, const View& view, const Steps& at, const Steps& step, int n) {
+    const u64 address = view.operands[k] + at.operands[k] * sizeof(T), stride = step.operands[k];
     if (stride == 1) memcpy(to, reinterpret_cast<const void*>(address), size_t(n) * sizeof(T));
     else gather(to, address, stride, n);
   }
 
-  // An operand that is not given is a constant.
-  template <bool given, Dtype type>
-  static void widen(Held<type>* held, Real constant, Real* to, int n) {
-    if constexpr (!given) {
-      for (int i = 0; i < n; ++i) to[i] = constant;
+  // Converts input k to the working type. One that the operation does not have is 0.
+  template <int k, Dtype type = Op::operand_type(dtype, k)>
+  static void widen(Held<type>* held, Real* to, int n) {
+    if constexpr (k >= Op::kInputs) {
+      for (int i = 0; i < n; ++i) to[i] = 0;
     } else if constexpr (type == kFloat16) {
       alignas(64) float wide[kBatch];
       for (int i = n; i % 16; ++i) held[i] = 0;
@@ -245,14 +254,14 @@ class VariateWriter {
     }
   }
 
+  // Draws the collected elements and stores them.
   void flush() {
     const int n = batch_.size;
     if (!n) return;
-    const Real* const c = constants(draw_, Real());
-    widen<Op::kScales, kScaleType>(scales_, c[kScale], batch_.a, n);
-    widen<Op::kShifts, kShiftType>(shifts_, c[kShift], batch_.b, n);
+    widen<0>(first_inputs_, batch_.first, n);
+    widen<1>(second_inputs_, batch_.second, n);
     for (int i = 0; i < n; ++i) batch_.index[i] = i;
-    sampler_.run(batch_, key(), high_, c);
+    sampler_.run(batch_, key(), high_, constants_of<Real>(draw_, dtype).rounded);
     batch_.size = 0;
     alignas(64) Stored results[kBatch];
     if constexpr (dtype == kFloat16) {
@@ -272,9 +281,9 @@ class VariateWriter {
   u64 key_index_ = 0, high_ = 0;
   Batch<Real> batch_;
   Sampler<Isa, Op, Real> sampler_;
-  alignas(64) u64 out_[kBatch];
-  alignas(64) Held<kScaleType> scales_[kBatch];
-  alignas(64) Held<kShiftType> shifts_[kBatch];
+  alignas(64) u64 out_[kBatch];  // Each element's address.
+  alignas(64) Held<kFirst> first_inputs_[kBatch];
+  alignas(64) Held<kSecond> second_inputs_[kBatch];
 };
 
 }  // namespace

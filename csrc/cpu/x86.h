@@ -22,9 +22,10 @@ struct X86 {
     }
   }
 
-  // From the counters of n positions to z, or if `finished` to the results of a Normal. n is a
-  // multiple of 4. Philox waits for the multipliers and the table for loads, so the rounds of each
-  // 32 positions alternate with the look-ups of earlier ones, whose t waits in a ring.
+  // Writes the float64 values of n positions to `address`, or with `finished` the results of a
+  // normal draw. n is a multiple of 4. Philox is limited by the multipliers and the table by loads,
+  // so the two are interleaved: between the rounds for 32 positions come the look-ups for those
+  // kLag positions earlier, whose values of t wait in a ring buffer.
   static constexpr bool kWholeWideBatch = true;
   template <class Isa, class Op, bool finished>
   static void wide_batch(const RoundKeys& keys, u64 block, u64 stream, u64 n,
@@ -32,8 +33,8 @@ struct X86 {
     static_assert(Isa::kLanes == 8);
     constexpr u64 kLag = 64, kRing = 128;
     alignas(64) double t[kRing];
-    const __m256d scale = _mm256_set1_pd(constants[kScale]);
-    const __m256d shift = _mm256_set1_pd(constants[kShift]);
+    const __m256d scale = _mm256_set1_pd(constants[Normal::kScale]);
+    const __m256d shift = _mm256_set1_pd(constants[Normal::kShift]);
     const auto four = [&](u64 place, u64 i) {
       double* const out = reinterpret_cast<double*>(address + i * sizeof(double));
       __m256d z = four_quantiles<Op::kTable>(t + place);
@@ -74,7 +75,8 @@ struct X86 {
     for (int i = 0; i < n; i += 4) _mm256_store_pd(z + i, four_quantiles<table>(t + i));
   }
 
-  // Row loads and transposes: gather instructions are slower on most chips.
+  // Looks four values up. It loads their rows and transposes them, since gather instructions are
+  // slower on most chips.
   template <Table table>
   FASTNOISE_INLINE __m256d four_quantiles(const double* t) {
     static_assert(table == kNormalTable || table == kExponentialTable);
@@ -82,11 +84,13 @@ struct X86 {
     const __m256d mantissa = _mm256_castsi256_pd(_mm256_set1_epi64x((1ll << 49) - 1));
     const double* row[4];
     for (int j = 0; j < 4; ++j) {
-      // In scalar registers, which are idle. Twice the row is in t's top 16 bits.
+      // The row's address is worked out in scalar registers, which are otherwise idle. Masked, t's
+      // top 16 bits are twice (kFirstRow64 + the row's index).
       const u64 top = load<u16>(reinterpret_cast<u64>(t + j), 3);
       const u64 skipped = table == kExponentialTable ? (top >> 15) * 2 * kRows64 : 0;
       const u64 origin = reinterpret_cast<u64>(first) - kFirstRow64 * sizeof *first;
-      row[j] = reinterpret_cast<const double*>(origin + ((top & 0x7FFE) + skipped) * (sizeof *first / 2));
+      const u64 half_rows = (top & 0x7FFE) + skipped;
+      row[j] = reinterpret_cast<const double*>(origin + half_rows * (sizeof *first / 2));
     }
     const auto pair = [&](int j, int k) {
       const __m256d low = _mm256_castpd128_pd256(_mm_loadu_pd(row[j] + k));

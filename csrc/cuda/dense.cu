@@ -14,15 +14,15 @@ constexpr u64 kCarry = 1ull << 34;  // Counter word 1 is constant for this many 
 struct Writer {
   const RoundKeys& keys;
   const SharedTable& rows;
-  Constants c;
+  Constants<Real> c;
   u64 stream, origin, to_input;
   Stored* out;
   u32 member, lane;  // Its place in the team, and the thread's in the warp.
 
-  // Where the shifts of these elements lie.
+  // Where the inputs of these elements lie, or else their old values.
   template <class T>
   __device__ __forceinline__ const T* source(const T* elements) const {
-    const char* bytes = reinterpret_cast<const char*>(elements) + (Op::kInput ? to_input : 0);
+    const char* bytes = reinterpret_cast<const char*>(elements) + (Op::kInputs ? to_input : 0);
     return reinterpret_cast<const T*>(bytes);
   }
 
@@ -37,8 +37,8 @@ struct Writer {
       for (int k = 0; k < 4; ++k) {
         const u64 j = block * 4 + k - origin;
         if (j - begin >= end - begin) continue;
-        const Wide shift = kReads ? widen(*source(out + j)) : c.shift();
-        out[j] = narrow(Op::finish(z[k], c.scale(), shift, c.all));
+        const Wide loaded = kLoads ? widen(*source(out + j)) : 0;
+        out[j] = narrow(finish(z[k], c, arguments_with(c, loaded)));
       }
     }
   }
@@ -59,10 +59,10 @@ struct Writer {
     __builtin_assume(__isGlobal(vectors));
 #pragma unroll 1
     do {
-      Elements<kPerVector> old[kVectors];
+      Elements<kPerVector> loaded[kVectors];
       FASTNOISE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (kReads) old[v] = source(vectors)[32 * v];
+        if (kLoads) loaded[v] = source(vectors)[32 * v];
       }
       Value owed[4];  // What lane 31 passes to lane 0.
       FASTNOISE_UNROLL
@@ -72,14 +72,14 @@ struct Writer {
         Value z[lag + kPerVector];
         FASTNOISE_UNROLL
         for (int b = 0; b < kPerVector / 4; ++b) {
-          blocks.values(low + 32 * v * (kPerVector / 4) + b, c.all, rows, z + lag + 4 * b);
+          blocks.values(low + 32 * v * (kPerVector / 4) + b, c, rows, z + lag + 4 * b);
         }
         FASTNOISE_UNROLL
         for (int k = 0; k < lag; ++k) {
           z[k] = __shfl_sync(~0u, lane == 31 ? owed[k] : z[kPerVector + k], (lane + 31) % 32);
           owed[k] = z[kPerVector + k];
         }
-        vectors[32 * v] = finished(z, old[v], c);
+        vectors[32 * v] = finished_with(z, c, loaded[v]);
       }
       vectors += 32 * kVectors * kTeam;
       ++turn;
@@ -131,8 +131,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     Stored* out = reinterpret_cast<Stored*>(span.address / kLine * kLine);
     __builtin_assume(__isGlobal(out));
     const u32 member = (warp + kTeam - tile % kTeam) % kTeam;  // So that short spans go round.
-    const Writer writer{keys, rows, Constants(p.draw), key.stream, key.offset + span.start - lead,
-                        p.draw.to_input, out, member, threadIdx.x % 32};
+    const Writer writer{keys, rows, constants_of<Real>(p.draw, dtype), key.stream,
+                        key.offset + span.start - lead, p.draw.to_input, out, member,
+                        threadIdx.x % 32};
     writer.write(max((tile - first) * kTile, lead), min((end - first) * kTile, lead + span.count));
   }
 }

@@ -12,8 +12,8 @@ using Op = decltype(operation_at<FASTNOISE_OP>(Operations()));
 constexpr Dtype dtype = Dtype(FASTNOISE_DTYPE);
 using Real = TypesOf<Op, dtype>::Real;
 using Stored = TypesOf<Op, dtype>::Stored;
-using Shift = TypesOf<Op, dtype>::Shift;
-using Wide = Either<sizeof(Shift) == 2, float, Shift>::Type;  // A shift, once it is loaded.
+using Input = TypesOf<Op, dtype>::Input;
+using Wide = Either<sizeof(Input) == 2, float, Input>::Type;  // An input or an old value, loaded.
 // What from_words gives. A narrower output needs only the low word of an integer.
 using Integer = Either<(Op::kWords > 1 && sizeof(Stored) == 8), u64, u32>::Type;
 using Value = Either<Op::kWords == 0, Real, Integer>::Type;
@@ -33,17 +33,6 @@ struct GlobalTable {
   __device__ Row operator()(Real t) const {
     return table[Op::kTable == kExponentialTable ? exponential_row(t) : table_row(t)];
   }
-};
-
-// A draw's constants, as the operation takes them.
-struct Constants {
-  __device__ explicit Constants(const Draw& draw)
-      : all(constants(draw, TypesOf<Op, dtype>::Constant())), rounded(constants(draw, Real())) {}
-  __device__ Real scale() const { return rounded[kScale]; }
-  __device__ Wide shift() const { return Wide(rounded[kShift]); }
-
-  const TypesOf<Op, dtype>::Constant* all;
-  const Real* rounded;
 };
 
 struct Thread {
@@ -87,20 +76,20 @@ class Blocks {
   }
 
   // The four unscaled values of the block whose word 0 is `low`.
-  template <class O = Op, class Constant, class Table>
-  __device__ __forceinline__ void values(u32 low, const Constant* c, const Table& rows,
+  template <class O = Op, class Table>
+  __device__ __forceinline__ void values(u32 low, Constants<Real> c, const Table& rows,
                                          Value* z) const {
     if constexpr (O::kWords == 3) {
-      sparing_values<O>(low, c, z);
+      sparing_values<O>(low, c.exact, z);
     } else {
       u32 x[kCount][4];
       words<0>(low, x);
       FASTNOISE_UNROLL
       for (int j = 0; j < 4; ++j) {
         if constexpr (O::kWords) {
-          z[j] = O::from_words(x[0][j], x[kCount - 1][j], 0, c);
+          z[j] = O::from_words(x[0][j], x[kCount - 1][j], 0, c.exact);
         } else {
-          z[j] = O::from_words(x[0][j], x[kCount - 1][kCount == 1 ? j ^ 1 : j], c);
+          z[j] = O::from_words(x[0][j], x[kCount - 1][kCount == 1 ? j ^ 1 : j], c.rounded);
           if constexpr (O::kTable == kNormalTable) z[j] = quantile(z[j], rows(z[j]).at);
           if constexpr (O::kTable == kExponentialTable) z[j] = polynomial(z[j], rows(z[j]).at);
         }
@@ -160,9 +149,9 @@ class Blocks {
 };
 
 template <class Table>
-FASTNOISE_INLINE void block_values(const RoundKeys& keys, u64 stream, u64 block, Constants c,
+FASTNOISE_INLINE void block_values(const RoundKeys& keys, u64 stream, u64 block, Constants<Real> c,
                                    const Table& rows, Value* z) {
-  Blocks(keys, stream, block).values(u32(block), c.all, rows, z);
+  Blocks(keys, stream, block).values(u32(block), c, rows, z);
 }
 
 template <class T>
@@ -243,24 +232,43 @@ struct Elements {
   }
 };
 
-// `shift_of(k)` gives element k's shift.
-template <int N, class Shifts, class O = Op>
-FASTNOISE_INLINE Elements<N> finished(const Value* z, Real scale, Shifts shift_of, Constants c) {
-  decltype(O::finish(*z, scale, Wide(), c.all)) y[N];
+// What an element's result may depend on besides its value. Each operation uses only some of them.
+struct Arguments {
+  Real scale, shift;  // Of a normal draw.
+  Wide input, old;
+};
+
+template <class O = Op>
+FASTNOISE_INLINE auto finish(Value z, Constants<Real> c, const Arguments& a) {
+  if constexpr (O::kIsNormal) return O::finish(z, c, a.scale, O::kReadsOutput ? a.old : a.shift);
+  else if constexpr (O::kReadsOutput) return O::finish(z, c, O::combine(c, a.input, a.old));
+  else if constexpr (O::kInputs) return O::finish(z, c, a.input);
+  else return O::finish(z, c);
+}
+
+// `arguments_of(k)` gives those of element k.
+template <int N, class ArgumentsOf>
+FASTNOISE_INLINE Elements<N> finished(const Value* z, Constants<Real> c, ArgumentsOf arguments_of) {
+  decltype(finish(*z, c, arguments_of(0))) y[N];
   FASTNOISE_UNROLL
-  for (int k = 0; k < N; ++k) y[k] = O::finish(z[k], scale, shift_of(k), c.all);
+  for (int k = 0; k < N; ++k) y[k] = finish(z[k], c, arguments_of(k));
   Elements<N> result;
   result.set(y);
   return result;
 }
 
-// Whether a shift is read from elements like the output's: its own, or those of a span's input.
-constexpr bool kReads = Op::kReadsOutput || Op::kInput;
+// The dense and the transposing kernel load at most one thing for each element, in the output's
+// dtype: its input or its old value. This says whether they do.
+constexpr bool kLoads = Op::kReadsOutput || Op::kInputs;
 
-// `old` matters only then.
+FASTNOISE_INLINE Arguments arguments_with(Constants<Real> c, Wide loaded) {
+  return {c.rounded[Normal::kScale], c.rounded[Normal::kShift], loaded, loaded};
+}
+
 template <int N>
-FASTNOISE_INLINE Elements<N> finished(const Value* z, const Elements<N>& old, Constants c) {
-  return finished<N>(z, c.scale(), [&](int k) { return kReads ? old.get(k) : c.shift(); }, c);
+FASTNOISE_INLINE Elements<N> finished_with(const Value* z, Constants<Real> c,
+                                           const Elements<N>& loaded) {
+  return finished<N>(z, c, [&](int k) { return arguments_with(c, kLoads ? loaded.get(k) : 0); });
 }
 
 }  // namespace fastnoise

@@ -55,7 +55,7 @@ bool transposes(const View& view, u64 bytes) {
     keys |= view.dims[d].steps.key;
     elements *= view.dims[d].size;
   }
-  return bits % columns(bytes) == 0 && !(keys | view.scales | view.shifts) &&
+  return bits % columns(bytes) == 0 && !(keys | view.operands[0] | view.operands[1]) &&
          elements >= kLeastTransposed;
 }
 

@@ -137,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) fastnoise_race(const Samp
     const u64 first = (key.offset + team.begin) / 4 + team.member;
 #pragma unroll 1
     for (u64 block = first; block * 4 < key.offset + team.end; block += team.size) {
-      const Real* const no_constants = nullptr;
+      const Constants<Real> no_constants{};
       Real e[4];
       Blocks(keys, key.stream, block).values(u32(block), no_constants, GlobalTable(), e);
       FASTNOISE_UNROLL
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) fastnoise_race(const Samp
         const u64 k = block * 4 + j - key.offset;
         if (k - team.begin >= team.end - team.begin) continue;
         const Real weight = read_weight(p, team.row * p.n + k);
-        const i64 score = bit_cast<i64>(Race::finish(e[j], Real(), weight, no_constants));
+        const i64 score = bit_cast<i64>(Race::finish(e[j], no_constants, weight));
         valid &= is_valid(weight);
         if (weight > 0 && score > best.score) best = {score, k};
       }
@@ -264,7 +264,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) fastnoise_search(const Sa
   const Sums sums(p, row);
   u64 total = 0, part = 0;
   for (u64 each = 0; each < p.parts; ++each) total += sums.parts[each].total;
-  u64 point = Choice::finish(fraction, 0, total, nullptr);
+  u64 point = Choice::finish(fraction, {}, total);
   for (; part + 1 < p.parts && point >= sums.parts[part].total; ++part) {
     point -= sums.parts[part].total;
   }

@@ -7,23 +7,15 @@ namespace fastnoise {
 FASTNOISE_INLINE float product(float a, float b) { return __fmul_rn(a, b); }
 FASTNOISE_INLINE double product(double a, double b) { return __dmul_rn(a, b); }
 
-// An input may be the output, so it cannot go through the read-only cache.
-FASTNOISE_INLINE Wide read(const Shift* shift) { return widen(Op::kInput ? *shift : __ldg(shift)); }
-
-// Four elements of an input, which need not be aligned as the output is.
-FASTNOISE_INLINE Vector<Shift, 4> gather(const Shift* first, u64 step) {
-  using Four = Vector<Shift, 4>;
+// Four elements of an input, which need not be aligned as the output is. An input may be the
+// output, so it cannot go through the read-only cache as a normal draw's operands do.
+FASTNOISE_INLINE Vector<Input, 4> gather(const Input* first, u64 step) {
+  using Four = Vector<Input, 4>;
   if (step == 1 && u64(first) % alignof(Four) == 0) return *reinterpret_cast<const Four*>(first);
   return {{first[0], first[step], first[2 * step], first[3 * step]}};
 }
 
-// An element's shift, from its old value and what the job gives it.
-FASTNOISE_INLINE Wide shift_from(Wide old, Wide given, Real scale) {
-  if constexpr (Op::kReadsOutput && Op::kInput) return fused(scale, Real(given), Real(old));
-  return Op::kReadsOutput ? old : given;
-}
-
-// Any view, per-element parameters and a key for each row. Small tensors too: it starts at once,
+// Any view, with operands and a key for each row. Small tensors too: it starts at once,
 // with no table to copy.
 extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   const u32 item = blockIdx.x * blockDim.x + threadIdx.x;
@@ -32,20 +24,24 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   const u32 along = locate(p, item, 1, at);
   const Key key = read_key(p.draw, at.key);
   const RoundKeys keys = round_keys(key.seed);
-  const Constants c(p.draw);
+  const Constants<Real> c = constants_of<Real>(p.draw, dtype);
   const u64 start = key.offset + p.view.start + at.position;
   const Steps& step = p.run.steps;
   const i32 size = i32(p.run.size);
   Stored* const run = reinterpret_cast<Stored*>(p.view.address) + at.out;
   __builtin_assume(__isGlobal(run));
-  const Real* const scales = reinterpret_cast<const Real*>(p.view.scales) + at.scale;
-  const Shift* const shifts = reinterpret_cast<const Shift*>(p.view.shifts) + at.shift;
-  if (Op::kInput) __builtin_assume(__isGlobal(shifts));
-  const bool has_scales = Op::kScales && p.view.scales;
-  const bool has_shifts = Op::kInput || (Op::kShifts && p.view.shifts);
-  // Parameters that are constant along the run are read once.
-  const Real scale = has_scales ? product(c.scale(), __ldg(scales)) : c.scale();
-  const Wide shift = has_shifts && !Op::kInput ? read(shifts) : c.shift();
+  const Input* const inputs = reinterpret_cast<const Input*>(p.view.operands[0]) + at.operands[0];
+  if (Op::kInputs) __builtin_assume(__isGlobal(inputs));
+
+  // A normal draw's operands. If they are constant along the run, they are read once.
+  const Real* const scales = reinterpret_cast<const Real*>(p.view.operands[0]) + at.operands[0];
+  const Real* const shifts = reinterpret_cast<const Real*>(p.view.operands[1]) + at.operands[1];
+  const bool has_scales = Op::kIsNormal && p.view.operands[0];
+  const bool has_shifts = Op::kIsNormal && !Op::kReadsOutput && p.view.operands[1];
+  const bool varies_along_run = Op::kIsNormal && (step.operands[0] | step.operands[1]);
+  const Real common_scale = c.rounded[Normal::kScale];
+  const Real scale = has_scales ? product(common_scale, __ldg(scales)) : common_scale;
+  const Real shift = has_shifts ? __ldg(shifts) : c.rounded[Normal::kShift];
 
   // `first` is the block's first element along the run, and may be below 0.
 #pragma unroll 1
@@ -54,25 +50,24 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
     Value z[4];
     block_values(keys, key.stream, block, c, GlobalTable(), z);
     Stored* const out = run + first * step.out;
-    const bool whole = first >= 0 && first + 4 <= size;
-    if (whole && !(step.scale | (Op::kInput ? 0 : step.shift))) {
-      Vector<Shift, 4> input;
-      if (Op::kInput) input = gather(shifts + first * step.shift, step.shift);
-      const auto given = [&](int k) { return Op::kInput ? widen(input.at[k]) : shift; };
+    const bool is_inside = first >= 0 && first + 4 <= size;
+    if (is_inside && !varies_along_run) {
+      Vector<Input, 4> input;
+      if (Op::kInputs) input = gather(inputs + first * step.operands[0], step.operands[0]);
+      const auto arguments = [&](int k, Wide old) {
+        return Arguments{scale, shift, Op::kInputs ? widen(input.at[k]) : 0, old};
+      };
       if (step.out == 1 && u64(out) % alignof(Elements<4>) == 0) {
         Elements<4>& vector = *reinterpret_cast<Elements<4>*>(out);
         const Elements<4> old = Op::kReadsOutput ? vector : Elements<4>();
-        const auto shift_of = [&](int k) { return shift_from(old.get(k), given(k), scale); };
-        vector = finished<4>(z, scale, shift_of, c);
+        vector = finished<4>(z, c, [&](int k) { return arguments(k, old.get(k)); });
       } else {
         Wide old[4];
         FASTNOISE_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          old[k] = shift_from(Op::kReadsOutput ? widen(out[k * step.out]) : 0, given(k), scale);
-        }
+        for (int k = 0; k < 4; ++k) old[k] = Op::kReadsOutput ? widen(out[k * step.out]) : 0;
         FASTNOISE_UNROLL
         for (int k = 0; k < 4; ++k) {
-          out[k * step.out] = narrow(Op::finish(z[k], scale, old[k], c.all));
+          out[k * step.out] = narrow(finish(z[k], c, arguments(k, old[k])));
         }
       }
       continue;
@@ -81,11 +76,13 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
     for (int k = 0; k < 4; ++k) {
       const u32 j = first + k;
       if (j >= u32(size)) continue;
-      const Real a = has_scales ? product(c.scale(), __ldg(scales + j * step.scale)) : scale;
-      const Wide b = has_shifts ? read(shifts + j * step.shift) : shift;
       Stored& element = out[k * step.out];
-      const Wide old = Op::kReadsOutput ? widen(element) : 0;
-      element = narrow(Op::finish(z[k], a, shift_from(old, b, a), c.all));
+      Arguments own{scale, shift, 0, 0};
+      if (has_scales) own.scale = product(common_scale, __ldg(scales + j * step.operands[0]));
+      if (has_shifts) own.shift = __ldg(shifts + j * step.operands[1]);
+      if (Op::kInputs) own.input = widen(inputs[j * step.operands[0]]);
+      if (Op::kReadsOutput) own.old = widen(element);
+      element = narrow(finish(z[k], c, own));
     }
   }
 }
@@ -108,13 +105,13 @@ FASTNOISE_INLINE void each_inside(i32 first, i32 size, Body body) {
 // a block of each of a few runs, and stores them crosswise.
 extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     fastnoise_transposing(const StridedParams p) {
-  if (Op::kInput) return;  // It takes no shifts.
+  if (Op::kInputs) return;  // It reads no operands.
   constexpr int kColumns = columns(sizeof(Stored));
   using Across = Elements<kColumns>;
   const SharedTable rows;
   const Key key = read_key(p.draw, 0);
   const RoundKeys keys = lasting_keys(key.seed);
-  const Constants c(p.draw);
+  const Constants<Real> c = constants_of<Real>(p.draw, dtype);
   const i32 size = i32(p.run.size);
   const u64 pitch = p.run.steps.out / kColumns, apart = p.view.dims[0].steps.position / 4;
   const u32 threads = gridDim.x * kThreads;
@@ -140,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
       }
       Across result[4];
       FASTNOISE_UNROLL
-      for (int k = 0; k < 4; ++k) result[k] = finished(z[k], old[k], c);
+      for (int k = 0; k < 4; ++k) result[k] = finished_with(z[k], c, old[k]);
       each_inside(first, size, [&](int k) { out[k * pitch] = result[k]; });
     }
   }

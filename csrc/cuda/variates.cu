@@ -3,14 +3,19 @@
 
 namespace fastnoise {
 
-template <Dtype type>
-FASTNOISE_INLINE Real operand(u64 address, u64 index) {
-  const Held<type> held = reinterpret_cast<const Held<type>*>(address)[index];
+// Input k of element j of a run, or 0 if the operation has no such input.
+template <int k>
+FASTNOISE_INLINE Real input(const StridedParams& p, const Steps& run, u32 j) {
+  if (k >= Op::kInputs) return 0;
+  constexpr Dtype type = Op::operand_type(dtype, k);
+  const Held<type>* const all = reinterpret_cast<const Held<type>*>(p.view.operands[k]);
+  const Held<type> held = all[run.operands[k] + j * p.run.steps.operands[k]];
   if constexpr (type < kFloat32) return widen(held);
   else return Real(held);
 }
 
-FASTNOISE_INLINE Noise<Real> noise_at(const RoundKeys& keys, u64 stream, u64 position, u32 attempt) {
+FASTNOISE_INLINE Noise<Real> noise_at(const RoundKeys& keys, u64 stream, u64 position,
+                                      u32 attempt) {
   Noise<Real> noise{};
   FASTNOISE_UNROLL
   for (u32 n = 0; n != Op::kBlocks; ++n) {
@@ -28,20 +33,21 @@ FASTNOISE_INLINE Noise<Real> noise_at(const RoundKeys& keys, u64 stream, u64 pos
 }
 
 template <class O = Op>
-FASTNOISE_INLINE auto sample(const RoundKeys& keys, u64 stream, u64 position, Real a, Real b,
-                             const Real* c) {
-  O::check(a, b, c);
+FASTNOISE_INLINE auto sample(const RoundKeys& keys, u64 stream, u64 position, Real first,
+                             Real second, const Real* c) {
+  O::check(first, second, c);
   if constexpr (O::kSearches) {
-    if (O::is_searched(a, b)) {
-      auto search = O::start(noise_at(keys, stream, position, 0).words[0], a, b);
+    const auto law = O::law(first, second);
+    if (law.is_searched()) {
+      auto search = O::start(noise_at(keys, stream, position, 0).words[0], law);
 #pragma unroll 1
       for (Real k = 1; search.rest > 0 && k <= O::kSteps; ++k) O::step(search, k);
-      return typename O::Law(a, b).result(search.count, c);
+      return law.result(search.count, c);
     }
   }
 #pragma unroll 1
   for (u32 attempt = 0;; ++attempt) {
-    const auto x = O::attempt(noise_at(keys, stream, position, attempt), a, b, c);
+    const auto x = O::attempt(noise_at(keys, stream, position, attempt), first, second, c);
     if (x == x || attempt + 1 == O::kAttempts) return x;
   }
 }
@@ -53,17 +59,14 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   const u32 along = locate(p, item, 1, at);
   const Key key = read_key(p.draw, at.key);
   const RoundKeys keys = round_keys(key.seed);
-  const Real* const c = constants(p.draw, Real());
+  const Real* const c = constants_of<Real>(p.draw, dtype).rounded;
   const u64 start = key.offset + p.view.start + at.position;
-  const Steps& step = p.run.steps;
   // No block is shared between neighbours, so neighbouring threads take neighbouring elements.
 #pragma unroll 1
   for (u32 j = along; j < p.run.size; j += p.run_step / 4) {
-    Real a = c[kScale], b = c[kShift];
-    if (Op::kScales) a = operand<Op::scale_type(dtype)>(p.view.scales, at.scale + j * step.scale);
-    if (Op::kShifts) b = operand<Op::shift_type(dtype)>(p.view.shifts, at.shift + j * step.shift);
-    reinterpret_cast<Stored*>(p.view.address)[at.out + j * step.out] =
-        narrow(sample(keys, key.stream, start + j, a, b, c));
+    const Real first = input<0>(p, at, j), second = input<1>(p, at, j);
+    reinterpret_cast<Stored*>(p.view.address)[at.out + j * p.run.steps.out] =
+        narrow(sample(keys, key.stream, start + j, first, second, c));
   }
 }
 

@@ -8,22 +8,24 @@
 //   kIntegers      how many exact constants it has
 //   kAttempts      0, except for the operations of variate.h, which explains their steps
 //
-// An element takes two steps, from words to a value and from that to the result.
+// Operands are the tensors that it reads, with a value for each element. There are two sorts.
+//   kInputs        how many it always reads, such as dropout's `input` or binomial's `count` and
+//                  `prob`. Each is either apart from the output, or the very same elements.
+//   kIsNormal      whether it is a normal draw, whose operands may be absent. The first multiplies
+//                  the constant scale, and the second (not for Add) replaces the constant shift.
+//   operand_type   the dtype of an operand, given the output's and the operand's index
+//   kReadsOutput   whether it also reads each element's old value. That replaces a normal draw's
+//                  shift. Otherwise combine(constants, input, old value) replaces the input.
+//
+// An element takes two steps, from Philox words to a value and from that to the result.
 //   kWords         0: from_words(w, extra, c) gives a value in the working type. `extra` is
 //                  w[i ^ 1] for float and v[i] for double, and `c` holds the rounded constants.
 //                  1 to 3: from_words(w, v, h, c) gives an integer, and reads only that many of the
-//                  words. In both steps `c` holds the exact constants.
+//                  words. `c` holds the exact constants.
 //   kTable         the table that turns from_words' result, t, into the value
-//   finish         (value, scale, shift, c) gives the result. An integer keeps its low bytes, and a
-//                  float is rounded to a 16-bit dtype. Unless the members below say otherwise,
-//                  `scale` and `shift` are the rounded constants kScale and kShift.
-//   kScales        whether a view may have a factor of the scale for each element
-//   kShifts        whether a view may have a shift for each element
-//   scale_type, shift_type    their dtypes, given the output's. 16-bit ones are widened to float.
-//   kInput         whether every job has such shifts, which are then the operation's input. It is
-//                  either apart from the output, or the very same elements. For a span, see Draw.
-//   kReadsOutput   whether the shift is the element's old value. With kInput too, it is
-//                  fma(scale, input, old value).
+//   finish         (value, constants) gives the result. It also takes the element's input if it has
+//                  one, or a normal draw's scale and shift. 16-bit floats arrive widened to float.
+//                  The kernel keeps an integer's low bytes, and rounds a float to a 16-bit dtype.
 #pragma once
 
 #include "bernoulli.h"

@@ -25,17 +25,18 @@ struct Bernoulli : Operation {
   }
 
   FASTNOISE_INLINE u32 from_words(u32 w, u32, u32, const u64*) { return w; }
-  template <class Real, class Shift>
-  FASTNOISE_INLINE u64 finish(u32 w, Real, Shift, const u64* c) {
-    return if_below(w, c[kThreshold], c[kOne]);
+  template <class Real>
+  FASTNOISE_INLINE u64 finish(u32 w, Constants<Real> c) {
+    return if_below(w, c.exact[kThreshold], c.exact[kOne]);
   }
 };
 
-// The input holds a probability for each element.
+// These two read a probability `p` for each element.
 struct Bernoulli32 : Bernoulli {
   static constexpr char kName[] = "bernoulli32";
-  static constexpr bool kShifts = true, kInput = true, kDense = false;
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kFloat32; }
+  static constexpr int kInputs = 1;
+  static constexpr bool kDense = false;
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype, int) { return kFloat32; }
   enum { kOne, kChecks };  // Whether a GPU stops at a p outside [0, 1], as torch's kernel does.
 
   template <class Real>
@@ -49,21 +50,21 @@ struct Bernoulli32 : Bernoulli {
   // Without float64, which many GPUs are slow at. w's top 24 bits are a float, and their distance
   // from p * 2^32 is exact wherever it is small enough for the low 8 bits to matter.
   template <class Real>
-  FASTNOISE_INLINE u64 finish(u32 w, Real, float p, const u64* c) {
-    check(p, c);
+  FASTNOISE_INLINE u64 finish(u32 w, Constants<Real> c, float p) {
+    check(p, c.exact);
     const float rest = scaled_sum(p, 0x1p24f, -float(i32(w >> 8)));
-    return one_if(scaled_sum(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c);
+    return one_if(scaled_sum(float(i32(w & 255)), 0x1p-8f, 0x1p-9f) < rest, c.exact);
   }
 };
 
 struct Bernoulli64 : Bernoulli32 {
   static constexpr char kName[] = "bernoulli64";
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kFloat64; }
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype, int) { return kFloat64; }
 
   template <class Real>
-  FASTNOISE_INLINE u64 finish(u32 w, Real, double p, const u64* c) {
-    check(p, c);
-    return one_if(scaled_sum(double(w), 0x1p-32, 0x1p-33) < p, c);
+  FASTNOISE_INLINE u64 finish(u32 w, Constants<Real> c, double p) {
+    check(p, c.exact);
+    return one_if(scaled_sum(double(w), 0x1p-32, 0x1p-33) < p, c.exact);
   }
 };
 

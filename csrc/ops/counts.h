@@ -7,28 +7,32 @@
 namespace fastnoise {
 namespace {
 
-// Without `has_trials` it is Poisson's law, and `a` is not used.
+// With `has_trials` the counts are binomial, and otherwise Poisson's.
 template <bool has_trials>
 struct Counts : Variate {
-  static constexpr u32 kAttempts = 32, kSteps = 64;
-  static constexpr bool kScales = has_trials, kShifts = true, kInput = true, kSearches = true;
+  static constexpr u32 kAttempts = 32, kSteps = 64;  // kSteps is the most that a search takes.
+  static constexpr bool kSearches = true;
   FASTNOISE_INLINE constexpr Dtype working(Dtype) { return kFloat64; }
+  enum { kHighest };
 
-  // A binomial counts the rarer outcome. Its uniform is then mirrored, so p = 0.5 is no switch.
+  // docs/stream.md fixes these numbers.
+  static constexpr double kSearchedBelow = 12.566;  // A smaller mean takes the search.
+  // More than all of a search's rounding errors, so that it ends before its terms vanish.
+  static constexpr double kSearchMargin = 0x1p-43;
+  // The logistic proposal's scale is about the standard deviation over 4 * kSharpness.
+  static constexpr double kSharpness = 0.39;
+  // A count's chance is at most (kHat + kHatSlope * tau) times its proposal's, as `attempt` scales
+  // them. This is the constant of the rejection method.
+  static constexpr double kHat = 4.24, kHatSlope = 1.2;
+  static constexpr double kStirlingAtZero = 0.07236494292470008;  // ln(pi) / 2 - 1 / 2.
+
+  // One element's distribution. A binomial counts the rarer outcome, whose chance is p. If that is
+  // failure, its uniform is mirrored too, so that the count does not jump at a chance of 0.5.
   struct Law {
     double n, p, mean;
     bool mirrored;
 
-    // As in torch, a count is rounded down, and a count or a chance of 0 or less gives 0 whatever
-    // the other is. A chance over 1 counts as 1, and any other NaN gives NaN.
-    FASTNOISE_METHOD Law(double a, double b) {
-      const bool is_none = (a <= 0) | (b <= 0);
-      const double chance = is_none ? 0 : b > 1 ? 1 : b;
-      n = is_none ? 0 : floor(a);
-      mirrored = has_trials && chance > 0.5;
-      p = !has_trials ? 0 : mirrored ? 1 - chance : chance;
-      mean = has_trials ? n * p : b;
-    }
+    FASTNOISE_METHOD bool is_searched() const { return mean < kSearchedBelow; }
 
     FASTNOISE_METHOD double first_uniform(const u32 (&words)[4]) const {
       const double u = uniform(words[0], words[1]);
@@ -45,20 +49,17 @@ struct Counts : Variate {
     return bit_cast<double>(Format<double>::kOne | u64(high) << 20 | low >> 12) - (1 - 0x1p-53);
   }
 
-  FASTNOISE_INLINE bool is_searched(double a, double b) { return Law(a, b).mean < 12.566; }
-
   // `rest` is what the uniform has left and `term` is the last chance, both times count!.
   struct Search {
     double rest, term, count, factor, slope;
   };
 
-  FASTNOISE_INLINE Search start(const u32 (&words)[4], double a, double b) {
-    const Law law(a, b);
+  FASTNOISE_INLINE Search start(const u32 (&words)[4], const Law& law) {
     const double odds = has_trials ? quotient(law.p, 1 - law.p) : 0;
-    const double term = exponential(has_trials ? law.n * logarithm(1 - law.p, -law.p).value : -b);
-    // The margin is more than all the rounding errors, so the search ends before the terms do.
-    const double rest = law.first_uniform(words) * (1 - 0x1p-43) - term;
-    return {rest, term, 0, has_trials ? law.n * odds : b, odds};
+    const double term =
+        exponential(has_trials ? law.n * logarithm(1 - law.p, -law.p).value : -law.mean);
+    const double rest = law.first_uniform(words) * (1 - kSearchMargin) - term;
+    return {rest, term, 0, has_trials ? law.n * odds : law.mean, odds};
   }
 
   // Step k, from 1. It changes nothing that matters once `rest` is not positive.
@@ -76,14 +77,14 @@ struct Counts : Variate {
     const double deviance =
         log.is_near_one() ? excess * log.s + x * log.rest : x * log.value - excess;
     const double r = quotient(1.0, x), q = r * r;
+    // Stirling's series for the factorial, in powers of 1 / x. It is of no use at k = 0.
     const double series = 1.0 / 24 + q * (-7.0 / 2880 + q * (31.0 / 40320 - q * (127.0 / 215040)));
-    return (k == 0 ? 0.07236494292470008 : r * series) - deviance;
+    return (k == 0 ? kStirlingAtZero : r * series) - deviance;
   }
 
-  FASTNOISE_INLINE double attempt(const Noise<double>& noise, double a, double b, const double* c) {
-    const Law law(a, b);
+  FASTNOISE_INLINE double attempt(const Noise<double>& noise, const Law& law, const double* c) {
     const double variance = has_trials ? law.mean * (1 - law.p) : law.mean;
-    const double tau = 0.39 * reciprocal_root<double, 2>(variance);
+    const double tau = kSharpness * reciprocal_root<double, 2>(variance);
     const double width = 4 * (tau + tau * atanh_rest(tau));  // Of a count, in logits.
     const double u = law.first_uniform(noise.words[0]), odds = quotient(u, 1 - u);
     const double base = floor(law.mean), fraction = law.mean - base;
@@ -94,7 +95,7 @@ struct Counts : Variate {
     if (has_trials) log += log_chance(law.n - k, fraction - j, law.n - law.mean);
     const double v = uniform(noise.words[0][2], noise.words[0][3]), lean = tau * (1 - w);
     const bool is_under =
-        v * (4.24 + 1.2 * tau) * w < exponential(log) * ((1 + w) * (1 + w) - lean * lean);
+        v * (kHat + kHatSlope * tau) * w < exponential(log) * ((1 + w) * (1 + w) - lean * lean);
     return unless_rejected((k >= 0) & (!has_trials | (k <= law.n)) & is_under, law.result(k, c));
   }
 };
@@ -102,8 +103,16 @@ struct Counts : Variate {
 struct Poisson : Counts<false> {
   static constexpr char kName[] = "poisson";
   static constexpr u64 kSalt = 0x23F1449DD2F766FC;
+  static constexpr int kInputs = 1;
 
-  FASTNOISE_INLINE void check(double, double rate, const double*) {
+  FASTNOISE_INLINE Law law(double rate, double) { return {0, 0, rate, false}; }
+
+  FASTNOISE_INLINE double attempt(const Noise<double>& noise, double rate, double,
+                                  const double* c) {
+    return Counts::attempt(noise, law(rate, 0), c);
+  }
+
+  FASTNOISE_INLINE void check(double rate, double, const double*) {
     assert_on_gpu(is_parameter(rate), "fastnoise: a rate is negative, infinite or NaN");
   }
 };
@@ -111,11 +120,27 @@ struct Poisson : Counts<false> {
 struct Binomial : Counts<true> {
   static constexpr char kName[] = "binomial";
   static constexpr u64 kSalt = 0x977A70E7C53A7250;
+  static constexpr int kInputs = 2;
+  enum { kIsLenient = kHighest + 1 };  // 1 for torch's own operator, which checks nothing.
 
-  static constexpr int kIsLenient = kShift;  // This constant is 1 for torch's own operator.
+  // As in torch, a count is rounded down, and a count or a prob of 0 or less gives 0 whatever the
+  // other is. A prob over 1 counts as 1, and any other NaN gives NaN.
+  FASTNOISE_INLINE Law law(double count, double prob) {
+    const bool is_none = (count <= 0) | (prob <= 0);
+    const double chance = is_none ? 0 : prob > 1 ? 1 : prob, n = is_none ? 0 : floor(count);
+    const bool mirrored = chance > 0.5;
+    const double p = mirrored ? 1 - chance : chance;
+    return {n, p, n * p, mirrored};
+  }
 
-  FASTNOISE_INLINE void check(double n, double p, const double* c) {
-    assert_on_gpu(c[kIsLenient] || (is_parameter(n) && n == floor(n) && p >= 0 && p <= 1),
+  FASTNOISE_INLINE double attempt(const Noise<double>& noise, double count, double prob,
+                                  const double* c) {
+    return Counts::attempt(noise, law(count, prob), c);
+  }
+
+  FASTNOISE_INLINE void check(double count, double prob, const double* c) {
+    assert_on_gpu(c[kIsLenient] ||
+                      (is_parameter(count) && count == floor(count) && prob >= 0 && prob <= 1),
                   "fastnoise: binomial needs a whole count that is not negative,"
                   " and 0 <= prob <= 1");
   }

@@ -13,7 +13,8 @@ struct Gamma : Variate {
   static constexpr u64 kSalt = 0xBA61A62B6F0EE9EF;
   static constexpr u32 kAttempts = 32;
   static constexpr Table kTable = kNormalTable;
-  static constexpr bool kShifts = true, kInput = true;
+  static constexpr int kInputs = 1;
+  enum { kLowest, kHighest };
 
   template <class Real>
   struct Factors {
@@ -42,12 +43,12 @@ struct Gamma : Variate {
   }
 
   template <class Real>
-  FASTNOISE_INLINE void check(Real, Real alpha, const Real*) {
+  FASTNOISE_INLINE void check(Real alpha, Real, const Real*) {
     assert_on_gpu(is_parameter(alpha), "fastnoise: a concentration is negative, infinite or NaN");
   }
 
   template <class Real>
-  FASTNOISE_INLINE Real attempt(const Noise<Real>& noise, Real, Real alpha, const Real* c) {
+  FASTNOISE_INLINE Real attempt(const Noise<Real>& noise, Real alpha, Real, const Real* c) {
     const Factors<Real> f = factors(noise.words[0], noise.z[0], alpha);
     const Real x = times_exponential(f.g, -decay(f.e, alpha));
     return unless_rejected(f.g > 0, clamp(x, c[kLowest], c[kHighest]));
@@ -58,25 +59,27 @@ struct Beta : Gamma {
   static constexpr char kName[] = "beta";
   static constexpr u64 kSalt = 0xCCB9F68CD3B76A0A;
   static constexpr u32 kBlocks = 2;
-  static constexpr bool kScales = true;
+  static constexpr int kInputs = 2;
+  // A value above 1/2 is kTop less its distance from 1. So kTop is 1, except that a draw with
+  // gradients sets it to -0, which gives it that distance unrounded.
+  enum { kTop = kHighest + 1 };
 
   template <class Real>
-  FASTNOISE_INLINE void check(Real a, Real b, const Real* c) {
-    Gamma::check(a, a, c), Gamma::check(b, b, c);
+  FASTNOISE_INLINE void check(Real alpha, Real beta, const Real* c) {
+    Gamma::check(alpha, Real(), c), Gamma::check(beta, Real(), c);
   }
 
   template <class Real>
-  FASTNOISE_INLINE Real attempt(const Noise<Real>& noise, Real a, Real b, const Real* c) {
-    const Factors<Real> first = factors(noise.words[0], noise.z[0], a);
-    const Factors<Real> second = factors(noise.words[1], noise.z[1], b);
-    const Real gap = decay(first.e, a) - decay(second.e, b);
+  FASTNOISE_INLINE Real attempt(const Noise<Real>& noise, Real alpha, Real beta, const Real* c) {
+    const Factors<Real> first = factors(noise.words[0], noise.z[0], alpha);
+    const Factors<Real> second = factors(noise.words[1], noise.z[1], beta);
+    const Real gap = decay(first.e, alpha) - decay(second.e, beta);
     // Only the one that decays more is scaled, so they cannot both underflow.
     const Real kept = (gap > 0 ? second.g : first.g) * Real(0.5);
     const Real scaled =
         times_exponential((gap > 0 ? first.g : second.g) * Real(0.5), gap > 0 ? -gap : gap);
     const Real part = quotient(scaled < kept ? scaled : kept, scaled + kept);
-    // The scale is 1. A draw with gradients sets it to -0, to get the distance from 1 unrounded.
-    const Real rest = c[kScale] - part;
+    const Real rest = c[kTop] - part;
     const Real x = (gap > 0 ? scaled : kept) < (gap > 0 ? kept : scaled) ? part : rest;
     return unless_rejected((first.g > 0) & (second.g > 0), clamp(x, c[kLowest], c[kHighest]));
   }
@@ -89,7 +92,7 @@ struct LogGamma64 : Gamma {
   static constexpr u32 kDtypes = 1 << kFloat64;
 
   template <class Real>
-  FASTNOISE_INLINE double attempt(const Noise<Real>& noise, Real, Real alpha, const Real*) {
+  FASTNOISE_INLINE double attempt(const Noise<Real>& noise, Real alpha, Real, const Real*) {
     const Factors<Real> f = factors(noise.words[0], noise.z[0], alpha);
     const double log = logarithm<double>(f.g, double(f.g) - 1).value;
     return unless_rejected(f.g > 0, log - decay<double>(f.e, alpha));
@@ -99,17 +102,18 @@ struct LogGamma64 : Gamma {
 struct LogGamma32 : LogGamma64 {
   static constexpr char kName[] = "log_gamma32";
   FASTNOISE_INLINE constexpr Dtype working(Dtype) { return kFloat32; }
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kFloat32; }
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype, int) { return kFloat32; }
 };
 
 // The second, like the third, needs no noise. It turns them into weights, given the row's greatest.
 struct Weights : Variate {
   static constexpr char kName[] = "weights";
   static constexpr u32 kDtypes = 1 << kFloat64, kBlocks = 0;
-  static constexpr bool kScales = true, kShifts = true, kInput = true;
+  static constexpr int kInputs = 2;
+  enum { kGreatestWeight };
 
   FASTNOISE_INLINE double attempt(const Noise<double>&, double log, double top, const double* c) {
-    return times_exponential(c[kScale], log - top);
+    return times_exponential(c[kGreatestWeight], log - top);
   }
 };
 
@@ -118,11 +122,12 @@ struct Normalise : Weights {
   static constexpr char kName[] = "normalise";
   static constexpr u32 kDtypes = kFloats;
   FASTNOISE_INLINE constexpr Dtype working(Dtype) { return kFloat64; }
-  FASTNOISE_INLINE constexpr Dtype scale_type(Dtype) { return kFloat64; }
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kInt64; }
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype, int k) { return k ? kInt64 : kFloat64; }
+  enum { kLowest, kHighest };
 
-  FASTNOISE_INLINE double attempt(const Noise<double>&, double x, double sum, const double* c) {
-    return clamp(quotient(x, sum), c[kLowest], c[kHighest]);
+  FASTNOISE_INLINE double attempt(const Noise<double>&, double weight, double sum,
+                                  const double* c) {
+    return clamp(quotient(weight, sum), c[kLowest], c[kHighest]);
   }
 };
 

@@ -40,8 +40,8 @@ struct Integers : Operation {
   FASTNOISE_INLINE u64 from_words(u32 w, u32 v, u32 h, const u64* c) {
     return is_wide(c) ? wide(w, v, h, c) : narrow(w, v, c);
   }
-  template <class Real, class Shift>
-  FASTNOISE_INLINE u64 finish(u64 value, Real, Shift, const u64*) {
+  template <class Real>
+  FASTNOISE_INLINE u64 finish(u64 value, Constants<Real>) {
     return value;
   }
 };

@@ -12,17 +12,18 @@ struct Race : Exponential {
   static constexpr char kName[] = "race";
   static constexpr u64 kSalt = 0x940B9874E83CEF1C;
   static constexpr u32 kDtypes = 1 << kFloat64 | 1 << kInt64;
-  static constexpr bool kShifts = true, kInput = true, kDense = false;
+  static constexpr int kInputs = 1;
+  static constexpr bool kDense = false;
   FASTNOISE_INLINE constexpr Dtype working(Dtype dtype) {
     return dtype == kInt64 ? kFloat64 : kFloat32;
   }
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype dtype) { return working(dtype); }
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype dtype, int) { return working(dtype); }
 
-  FASTNOISE_INLINE double finish(float e, float, float weight, const float*) {
+  FASTNOISE_INLINE double finish(float e, Constants<float>, float weight) {
     return quotient(double(weight), double(e));
   }
   // A weight that is not positive gets the least int64.
-  FASTNOISE_INLINE double finish(double e, double, double weight, const double*) {
+  FASTNOISE_INLINE double finish(double e, Constants<double>, double weight) {
     constexpr u64 kMantissa = (1ull << 52) - 1;
     const bool subnormal = weight < 0x1p-1022;
     const u64 bits = bit_cast<u64>(subnormal ? scaled_sum(weight, 0x1p64, 0.0) : weight);
@@ -37,11 +38,12 @@ struct Choice : Operation {
   static constexpr char kName[] = "choice";
   static constexpr u64 kSalt = 0x2AE2EA44308882F9;
   static constexpr u32 kDtypes = 1 << kInt64, kWords = 2;
-  static constexpr bool kShifts = true, kInput = true, kDense = false;
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype) { return kInt64; }
+  static constexpr int kInputs = 1;
+  static constexpr bool kDense = false;
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype, int) { return kInt64; }
 
   FASTNOISE_INLINE u64 from_words(u32 w, u32 v, u32, const u64*) { return u64(w) << 32 | v; }
-  FASTNOISE_INLINE u64 finish(u64 fraction, double, u64 sum, const u64*) {
+  FASTNOISE_INLINE u64 finish(u64 fraction, Constants<double>, u64 sum) {
     return high_product(sum, fraction);
   }
 };

@@ -11,14 +11,13 @@ struct Operation {
   static constexpr u64 kSalt = 0;
   static constexpr u32 kKind = 0, kWords = 0, kIntegers = 0, kBlocks = 0, kAttempts = 0;
   static constexpr Table kTable = kNoTable;
-  static constexpr bool kScales = false, kShifts = false, kReadsOutput = false, kInput = false;
-  static constexpr bool kDense = true;
+  static constexpr int kInputs = 0;
+  static constexpr bool kIsNormal = false, kReadsOutput = false, kDense = true;
 
   FASTNOISE_INLINE constexpr Dtype working(Dtype dtype) {
     return dtype == kFloat64 || dtype == kInt64 ? kFloat64 : kFloat32;
   }
-  FASTNOISE_INLINE constexpr Dtype scale_type(Dtype dtype) { return working(dtype); }
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype dtype) { return working(dtype); }
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype dtype, int) { return working(dtype); }
 };
 
 template <bool first, class A, class B> struct Either { using Type = A; };
@@ -29,11 +28,9 @@ struct TypesOf {
   template <Dtype d>
   using Element = typename Either<Op::kWords && d == kInt64, u64, typename Types<d>::Stored>::Type;
 
-  static constexpr Dtype kShiftType = Op::shift_type(dtype);
   using Stored = Element<dtype>;
-  using Shift = Element<kShiftType>;  // As it lies in memory.
+  using Input = Element<Op::operand_type(dtype, 0)>;  // As it lies in memory.
   using Real = typename Types<Op::working(dtype)>::Real;
-  using Constant = typename Either<Op::kWords != 0, u64, Real>::Type;  // What `c` points to.
 };
 
 // Counter word 1 of h's block is that of w's, with this bit set.

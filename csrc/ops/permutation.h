@@ -13,7 +13,7 @@ struct Permutation : Operation {
   FASTNOISE_INLINE double from_words(u32 w, u32 extra, const double*) {
     return bit_cast<double>(u64(w) << 32 | extra);
   }
-  FASTNOISE_INLINE double finish(double key, double, double, const double*) { return key; }
+  FASTNOISE_INLINE double finish(double key, Constants<double>) { return key; }
 };
 
 }  // namespace

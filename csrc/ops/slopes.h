@@ -8,13 +8,14 @@ namespace {
 
 struct Slopes : Uniform {
   static constexpr char kName[] = "slopes";
-  static constexpr bool kShifts = true, kInput = true, kDense = false;
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype dtype) { return dtype; }
+  static constexpr int kInputs = 1;
+  static constexpr bool kDense = false;
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype dtype, int) { return dtype; }
 
   template <class Real>
-  FASTNOISE_INLINE Real finish(Real u, Real scale, Real x, const Real* c) {
-    const Real slope = Uniform::finish(u, scale, c[kShift], c);
-    return x <= 0 ? slope : Real(1);
+  FASTNOISE_INLINE Real finish(Real u, Constants<Real> c, Real input) {
+    const Real slope = Uniform::finish(u, c);
+    return input <= 0 ? slope : Real(1);
   }
 };
 

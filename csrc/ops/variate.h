@@ -2,9 +2,9 @@
 // They have their own kernels, in cpu/variates.h and cuda/variates.cu, which take only views.
 //   kBlocks      how many blocks an attempt reads. With the normal's table, each also gives a z.
 //   kAttempts    the most that an element gets
-//   attempt      (noise, a, b, c) gives the result, or NaN to reject. `a` and `b` are the element's
-//                scale and shift, each as an input or else as a constant. `c` holds the constants.
-//   check        (a, b, c) stops a GPU at parameters that are not valid
+//   attempt      (noise, first, second, c) gives the result, or NaN to reject. `first` and `second`
+//                are the element's inputs, as far as it has any. `c` holds the rounded constants.
+//   check        (first, second, c) stops a GPU at inputs that are not valid
 //   kSearches    whether some elements take a search in place of attempts. See counts.h.
 #pragma once
 
@@ -23,8 +23,7 @@ struct Noise {
 struct Variate : Operation {
   static constexpr u32 kDtypes = kFloats, kBlocks = 1, kAttempts = 1;
   static constexpr bool kDense = false, kSearches = false;
-  FASTNOISE_INLINE constexpr Dtype scale_type(Dtype dtype) { return dtype; }
-  FASTNOISE_INLINE constexpr Dtype shift_type(Dtype dtype) { return dtype; }
+  FASTNOISE_INLINE constexpr Dtype operand_type(Dtype dtype, int) { return dtype; }
 
   template <class Real>
   FASTNOISE_INLINE void check(Real, Real, const Real*) {}

@@ -22,7 +22,7 @@ struct Window {
 };
 
 // The work of one kernel: a view, or else (if view.ndim is 0) contiguous spans. A job that has an
-// input has only one span, and the input's address is in view.shifts.
+// input has only one span, and the input's address is in view.operands[0].
 struct Job {
   u32 op;
   Dtype dtype;
@@ -58,7 +58,7 @@ class Plan {
     }
     spans_.reserve(count);
     for (const Window* window = windows; window < end; ++window) {
-      if (is_span(*window)) add_spans(window, in_turn || traits_->input ? window + 1 : end);
+      if (is_span(*window)) add_spans(window, in_turn || traits_->inputs ? window + 1 : end);
       else if (!add_views(*window)) return kElementsShareMemory;
     }
     return kPlanned;
@@ -100,13 +100,13 @@ class Plan {
     const Layout& out = window.out;
     for (int k = 0; k < traits_->operand_count(); ++k) {
       const Layout* operand = window.operands[k];
-      if (!operand && !traits_->input) continue;
-      if (!operand || operand->type != traits_->operand(k).type(kernel_dtype(window)) ||
+      if (!operand && !traits_->inputs) continue;
+      if (!operand || operand->type != traits_->operand_type(kernel_dtype(window), k) ||
           operand->device != out.device || !operand->broadcasts_to(out)) {
         return kOperandDoesNotFit;
       }
       // A kernel reads an input's element just before it writes, so the input may be the output.
-      const bool in_place = traits_->input && is_only_window && operand->address == out.address &&
+      const bool in_place = traits_->inputs && is_only_window && operand->address == out.address &&
                             operand->lies_like(out);
       if (!in_place && is_written(*operand)) return kOperandIsOverwritten;
     }
@@ -116,7 +116,7 @@ class Plan {
   bool is_span(const Window& window) const {
     const Layout &out = window.out, *first = window.operands[0];
     if (!traits_->dense || !out.contiguous || options_.by_row || window.key_strides) return false;
-    if (!traits_->input) return !first && !window.operands[1];
+    if (!traits_->inputs) return !first && !window.operands[1];
     return first->lies_like(out) && (first->address - out.address) % 16 == 0;  // See Draw.
   }
 
@@ -151,7 +151,7 @@ class Plan {
     const u64 parts = out.parts();
     Dim dims[kMostDims];
     int count = 0;
-    if (parts == 2) dims[count++] = {2, {1, 1, 0, 0, 0}};
+    if (parts == 2) dims[count++] = {2, {1, 1}};
     u64 row_major = 1;
     for (int d = out.ndim; d--; row_major *= u64(out.sizes[d])) {
       if (out.sizes[d] == 1) continue;
@@ -161,7 +161,7 @@ class Plan {
       dim = {u64(out.sizes[d]), {out.strides[d] * parts, position * parts, key}};
       for (int k = 0; k < traits_->operand_count(); ++k) {
         const Layout* operand = window.operands[k];
-        if (operand) dim.steps.*traits_->operand(k).step = operand->stride_in(out, d);
+        if (operand) dim.steps.operands[k] = operand->stride_in(out, d);
       }
     }
     sort_by_stride(dims, count);
@@ -189,7 +189,7 @@ class Plan {
     const auto is_run = [](const Dim& dim) { return dim.steps.position == 1 && !dim.steps.key; };
     const int run = int(std::find_if(dims, dims + count, is_run) - dims);
     const int ndim = std::max(count, run + 1);
-    if (run == count) dims[run] = {1, {0, 1, 0, 0, 0}};
+    if (run == count) dims[run] = {1, {0, 1}};
     u64 elements = 1;
     for (int d = 0; d < count; ++d) elements *= dims[d].size;
     if (ndim <= kMaxDims && elements <= options_.most_in_view) {
@@ -216,12 +216,9 @@ class Plan {
     job.count = count, job.row = options_.by_row ? window.row + at.key : 0;
     job.view.address = window.out.address + at.out * element_bytes(job.dtype);
     job.view.start = window.start + at.position;
-    job.view.scales = job.view.shifts = 0;
-    for (int k = 0; k < traits_->operand_count(); ++k) {
-      const Operand place = traits_->operand(k);
+    for (int k = 0; k < kMostOperands; ++k) {
       const Layout* operand = window.operands[k];
-      if (!operand) continue;
-      job.view.*place.address = operand->address + at.*place.step * operand->item_bytes;
+      job.view.operands[k] = operand ? operand->address + at.operands[k] * operand->item_bytes : 0;
     }
     return job;
   }

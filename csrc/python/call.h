@@ -28,7 +28,7 @@ bool bits_are_at_most(const Layout& tensor, Real highest) {
 }
 
 template <class Real>
-bool are_whole(const Layout& tensor) {
+bool are_integral(const Layout& tensor) {
   constexpr Real kLeastWhole = Real(1ull << Format<Real>::kMantissa);  // Adding it rounds.
   int bad = 0;
   for (u64 i = 0; i < tensor.reach; ++i) {
@@ -39,16 +39,17 @@ bool are_whole(const Layout& tensor) {
   return !bad;
 }
 
-// Whether a tensor on the CPU is quickly seen to be finite, from 0 to `highest`, and maybe `whole`.
-bool is_within(const Layout& tensor, double highest, bool whole) {
+// Whether a tensor on the CPU is quickly seen to be finite, from 0 to `highest`, and if asked
+// for, integral.
+bool is_within(const Layout& tensor, double highest, bool integral) {
   if (tensor.reach > 2 * tensor.count) return false;
   if (tensor.type == kFloat64) {
     return bits_are_at_most<u64>(tensor, std::min(highest, DBL_MAX)) &&
-           (!whole || are_whole<double>(tensor));
+           (!integral || are_integral<double>(tensor));
   }
   return tensor.type == kFloat32 &&
          bits_are_at_most<u32>(tensor, float(std::min<double>(highest, FLT_MAX))) &&
-         (!whole || are_whole<float>(tensor));
+         (!integral || are_integral<float>(tensor));
 }
 
 // A plan, and a kernel for each of its jobs.
@@ -169,10 +170,10 @@ class Call {
   // Inputs are the last arguments. Other operands are the first, and each may be a number instead.
   bool read_operands() {
     const Traits& traits = kTraits[prepared_[0].op];
-    const Py_ssize_t first = traits.input ? PyTuple_Size(arguments_) - traits.operand_count() : 0;
+    const Py_ssize_t first = traits.inputs ? PyTuple_Size(arguments_) - traits.operand_count() : 0;
     for (int k = 0; k < traits.operand_count(); ++k) {
       PyObject* value = PyTuple_GetItem(arguments_, first + k);
-      if (!traits.input && (PyFloat_CheckExact(value) || PyLong_CheckExact(value))) continue;
+      if (!traits.inputs && (PyFloat_CheckExact(value) || PyLong_CheckExact(value))) continue;
       if (!(PyList_CheckExact(value) ? read_listed(k, value)
                                      : read_operand(k, value, operands_[k], windows_.begin(),
                                                     windows_.end()))) {
@@ -185,7 +186,7 @@ class Call {
   // An input for each target.
   bool read_listed(int k, PyObject* list) {
     PyObject* const inputs = held_.hold(PySequence_Tuple(list));
-    if (!(inputs && kTraits[prepared_[0].op].input)) return false;
+    if (!(inputs && kTraits[prepared_[0].op].inputs)) return false;
     if (size_t(PyTuple_Size(inputs)) != windows_.size()) return false;
     listed_.reserve(windows_.size());
     for (Window& window : windows_) {
@@ -202,18 +203,18 @@ class Call {
     const Traits& traits = kTraits[prepared.op];
     Tensor tensor;
     if (!tensor.read(object, operand)) return false;
-    if (!prepared.trusted && !tensor.is_untracked()) return false;
-    if (operand.type < kFloat32 && traits.operand(k).type(prepared.dtype()) >= kFloat32) {
+    if (!prepared.detaches_operands && !tensor.is_untracked()) return false;
+    if (operand.type < kFloat32 && traits.operand_type(prepared.dtype(), k) >= kFloat32) {
       PyObject* const widened = held_.hold(Py_XNewRef(to_float.call(object)));
       if (!(widened && describe(widened, operand))) return false;
     }
     // Values are checked only on the CPU, since looking at a GPU's would make the host wait.
     if (prepared.highest[k] >= 0 && operand.device == kCpu &&
-        !is_within(operand, prepared.highest[k], k == 0 && prepared.whole)) {
+        !is_within(operand, prepared.highest[k], k == 0 && prepared.integral)) {
       return false;
     }
     const bool is_readable = operand.device == kCpu && operand.type <= kFloat64;
-    if (traits.is_normal() && is_readable && operand.reach == 1) return fold(k, operand);
+    if (traits.is_normal && is_readable && operand.reach == 1) return fold(k, operand);
     for (; first < end; ++first) first->operands[k] = &operand;
     return true;
   }
@@ -227,7 +228,7 @@ class Call {
       const Real value = operand.type == kFloat32
                              ? Real(*reinterpret_cast<volatile float*>(operand.address))
                              : Real(*reinterpret_cast<volatile double*>(operand.address));
-      const_cast<volatile Real&>(constant) = k == kScale ? constant * value : value;
+      const_cast<volatile Real&>(constant) = k == Normal::kScale ? constant * value : value;
       return isfinite(constant);
     };
     const auto fits = [&](const Window& window) { return operand.broadcasts_to(window.out); };

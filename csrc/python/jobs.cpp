@@ -10,18 +10,18 @@ namespace {
 class KernelArguments {
  public:
   explicit KernelArguments(PyObject* const* args) {
-    PyObject* tuple = args[0];  // (op, dtype, constants, spans, dims, run, scales, shifts, row)
-    require(PyTuple_Size(tuple) == 9, "a job has nine fields");
+    PyObject* tuple = args[0];  // (op, dtype, constants, spans, dims, run, operands, row)
+    require(PyTuple_Size(tuple) == 8, "a job has eight fields");
     const u64 op = item(tuple, 0), dtype = item(tuple, 1);
     require(op < kTraits.size() && dtype < kDtypeCount && kTraits[op].dtypes >> dtype & 1,
             "no such kernel");
-    job.op = u32(op), job.dtype = Dtype(dtype), job.row = item(tuple, 8);
+    job.op = u32(op), job.dtype = Dtype(dtype), job.row = item(tuple, 7);
     draw = {{integer(args[1]), integer(args[2]), integer(args[3])}, integer(args[4]), {}};
     if (!read_constants(PyTuple_GetItem(tuple, 2), job.op, job.dtype, draw)) throw PythonError();
     read_spans(PyTuple_GetItem(tuple, 3));
     read_view(tuple);
     require(job.view.ndim || kTraits[op].dense, "this operation takes only views");
-    require(!kTraits[op].input || (job.view.shifts && job.span_count == 1),
+    require(!kTraits[op].inputs || (job.view.operands[0] && job.span_count == 1),
             "it needs an input, and one span");
   }
 
@@ -46,7 +46,9 @@ class KernelArguments {
     View& view = job.view;
     view.address = spans_[0].address, view.start = spans_[0].start;
     view.ndim = i32(PyTuple_Size(dims)), view.run = i32(item(tuple, 5));
-    view.scales = item(tuple, 6), view.shifts = item(tuple, 7);
+    PyObject* operands = PyTuple_GetItem(tuple, 6);
+    require(PyTuple_Size(operands) == kMostOperands, "a job has two addresses of operands");
+    view.operands[0] = item(operands, 0), view.operands[1] = item(operands, 1);
     if (view.ndim == 0) return;
     require(view.ndim <= kMaxDims && view.run >= 0 && view.run < view.ndim &&
                 job.count <= kMaxViewElements,
@@ -55,7 +57,7 @@ class KernelArguments {
       PyObject* dim = PyTuple_GetItem(dims, d);
       require(PyTuple_Size(dim) == 6, "a dimension has six fields");
       view.dims[d] = {item(dim, 0),
-                      {item(dim, 1), item(dim, 2), item(dim, 3), item(dim, 4), item(dim, 5)}};
+                      {item(dim, 1), item(dim, 2), item(dim, 3), {item(dim, 4), item(dim, 5)}}};
       require(draw.keys || !view.dims[d].steps.key, "a key for each row needs a table of keys");
     }
   }
@@ -66,7 +68,8 @@ class KernelArguments {
 // Adds what a kernel reads from the Draw although it belongs to the job.
 void complete(Draw& draw, const Job& job) {
   if (draw.keys) draw.keys += job.row * sizeof(Key);
-  if (!job.view.ndim && kTraits[job.op].input) draw.to_input = job.view.shifts - job.view.address;
+  const View& view = job.view;
+  if (!view.ndim && kTraits[job.op].inputs) draw.to_input = view.operands[0] - view.address;
 }
 
 PyObject* constants_tuple(const Job& job, const Draw& draw) {
@@ -132,10 +135,11 @@ PyObject* job_tuple(const Job& job, PyObject* constants) {
   }));
   const Ref dims(make_tuple(size_t(view.ndim), [&](size_t d) {
     const Steps& s = view.dims[d].steps;
-    return Py_BuildValue("KKKKKK", view.dims[d].size, s.out, s.position, s.key, s.scale, s.shift);
+    return Py_BuildValue("KKKKKK", view.dims[d].size, s.out, s.position, s.key, s.operands[0],
+                         s.operands[1]);
   }));
-  return Py_BuildValue("IiOOOiKKK", job.op, job.dtype, constants, spans.get(), dims.get(), view.run,
-                       view.scales, view.shifts, job.row);
+  return Py_BuildValue("IiOOOi(KK)K", job.op, job.dtype, constants, spans.get(), dims.get(),
+                       view.run, view.operands[0], view.operands[1], job.row);
 }
 
 const Path& path_at(PyObject* index) {

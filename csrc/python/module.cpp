@@ -20,14 +20,16 @@ PyObject* py_operations(PyObject* const*) {
   const Ref all(PyList_New(kTraits.size()));
   for (size_t code = 0; all && code < kTraits.size(); ++code) {
     const Traits& t = kTraits[code];
-    const auto table = [](Dtype (*type)(Dtype)) {
+    const auto by_dtype = [](auto type) {
       return make_tuple(kDtypeCount, [=](size_t d) { return PyLong_FromLong(type(Dtype(d))); });
     };
+    PyObject* const operand_types = make_tuple(size_t(t.operand_count()), [&](size_t k) {
+      return by_dtype([&](Dtype dtype) { return t.operand_type(dtype, int(k)); });
+    });
     PyList_SetItem(all, Py_ssize_t(code),
-                   Py_BuildValue("sIIIiiiiiIIIIKNNN", t.name, t.kind, t.dtypes, t.table, t.scales,
-                                 t.shifts, t.reads_output, t.input, t.dense, t.words, t.integers,
-                                 t.blocks, t.attempts, t.salt, table(t.working),
-                                 table(t.scale_type), table(t.shift_type)));
+                   Py_BuildValue("sIIIiiiiIIIIKNN", t.name, t.kind, t.dtypes, t.table, t.is_normal,
+                                 t.reads_output, t.dense, t.inputs, t.words, t.integers, t.blocks,
+                                 t.attempts, t.salt, by_dtype(t.working), operand_types));
   }
   check_python();
   return Py_NewRef(all);

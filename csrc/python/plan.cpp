@@ -112,12 +112,12 @@ PyObject* py_normal_constants(PyObject* const* args) {
   const Traits& traits = kTraits[operation(args[0])];
   const u64 type = integer(args[1]);
   const double sigma = PyFloat_AsDouble(args[2]), second = PyFloat_AsDouble(args[3]);
-  require(traits.is_normal() && type < kTypeCount, "no such normal draw");
+  require(traits.is_normal && type < kTypeCount, "no such normal draw");
   double constants[2];
   const IeeeMode mode;
   const Dtype working = traits.working(kTypes[type].dtype);
   normal_constants(traits, working, kTypes[type].parts == 2, sigma, second, constants);
-  return Py_BuildValue("dd", constants[kScale], constants[kShift]);
+  return Py_BuildValue("dd", constants[Normal::kScale], constants[Normal::kShift]);
 }
 
 }  // namespace fastnoise

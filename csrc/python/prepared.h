@@ -14,8 +14,8 @@ class Prepared {
  public:
   u32 op;
   int type;  // A place in kTypes.
-  int trusted;
-  int whole;  // Whether the first operand must hold whole numbers.
+  int detaches_operands;
+  int integral;  // Whether the first operand must hold whole numbers.
   double highest[kMostOperands];  // Of each operand's values, or negative if they are not checked.
   Draw draw;
 
@@ -45,7 +45,7 @@ class Prepared {
     }
     // A schedule changes a normal draw's numbers at each call, so one answer serves for them all.
     const Question any_numbers{operation, question.kinds, {}};
-    if (recall(any_numbers) && kTraits[op].is_normal()) return scale_by(numbers[0], numbers[1]);
+    if (recall(any_numbers) && kTraits[op].is_normal) return scale_by(numbers[0], numbers[1]);
     if (recall(question)) return true;
 
     static Attribute prepare{"prepare"};
@@ -53,12 +53,12 @@ class Prepared {
     const Ref answer(PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments,
                                                 PyTuple_GetItem(types, wanted_type), nullptr));
     type = wanted_type, draw = {};
-    if (!(answer && PyArg_ParseTuple(answer, "IpOp|dd", &op, &trusted, &constants, &whole,
-                                     highest, highest + 1) &&
+    if (!(answer && PyArg_ParseTuple(answer, "IpOp|dd", &op, &detaches_operands, &constants,
+                                     &integral, highest, highest + 1) &&
           read_constants(constants, op, dtype(), draw))) {
       return false;
     }
-    question_ = kTraits[op].is_normal() ? any_numbers : question;
+    question_ = kTraits[op].is_normal ? any_numbers : question;
     Prepared& place = place_of(question_);
     const Ref evicted(place.question_.operation);
     Py_INCREF(operation);
@@ -72,9 +72,9 @@ class Prepared {
     const Dtype working = traits.working(dtype());
     const IeeeMode mode;
     normal_constants(traits, working, kTypes[type].parts == 2, sigma, second, constants);
-    for (int k : {kScale, kShift}) draw.set(working, k, constants[k]);
-    return const_cast<volatile double&>(sigma) >= 0 && isfinite(constants[kScale]) &&
-           isfinite(constants[kShift]);
+    for (int k : {Normal::kScale, Normal::kShift}) draw.set(working, k, constants[k]);
+    return const_cast<volatile double&>(sigma) >= 0 && isfinite(constants[Normal::kScale]) &&
+           isfinite(constants[Normal::kShift]);
   }
 
  private:

@@ -1,6 +1,6 @@
 // Compiled once for each instruction set. Box-Muller is plain loops that the compiler vectorises.
 // An `Isa` supplies what it does badly:
-//   Word, multiply, mix, splat    lanes for philox(), as in cpu/kernels.h
+//   Word, multiply, mix, splat    lanes for philox(), as in cpu/isa.h
 //   count, store                  a pair of vectors holds kThreads threads, stored in order
 #pragma once
 

@@ -31,25 +31,21 @@ class Traits(NamedTuple):
     kind: int
     dtypes: int
     table: int  # 0 for none, 1 for the normal's and 2 for the exponential's.
-    scales: bool
-    shifts: bool
+    is_normal: bool
     reads_output: bool
-    input: bool
     dense: bool
+    inputs: int
     words: int
     integers: int
     blocks: int
     attempts: int
     salt: int
-    working: tuple[int, ...]  # These three hold a dtype's code for each code of the output's.
-    scale_type: tuple[int, ...]
-    shift_type: tuple[int, ...]
+    working: tuple[int, ...]  # A dtype's code for each code of the output's.
+    operand_codes: tuple[tuple[int, ...], ...]  # The same for each operand.
 
-    def operand_types(self, dtype: torch.dtype) -> list[torch.dtype]:
-        """The dtype in which a kernel that writes `dtype` reads each of its operands."""
-        code = self.dtype_code(dtype.to_real())
-        tables = [self.scale_type] * self.scales + [self.shift_type] * self.shifts
-        return [DTYPES[table[code]] for table in tables]
+    def operand_types(self, code: int) -> list[torch.dtype]:
+        """The dtypes in which the kernel for a dtype's code reads its operands."""
+        return [DTYPES[codes[code]] for codes in self.operand_codes]
 
     def dtype_code(self, dtype: torch.dtype) -> int:
         """That of the kernel which writes a real `dtype`: its own, or else the one for its size."""
@@ -91,14 +87,14 @@ VARIANTS = [
 
 
 class Dim(NamedTuple):
-    """A size, then how far one step moves in the output, the stream, the keys and parameters."""
+    """A size, then how far one step moves in the output, the stream, the keys and each operand."""
 
     size: int
     out: int
     position: int
     key: int = 0
-    scale: int = 0
-    shift: int = 0
+    first_operand: int = 0
+    second_operand: int = 0
 
 
 class Job(NamedTuple):
@@ -106,18 +102,16 @@ class Job(NamedTuple):
 
     op: int
     dtype: int
-    # First the operation's exact integers, which count modulo 2^64. Then floats, which the back end
-    # rounds to the working type: scale, shift, lowest, highest, and any that the operation's header
-    # names. Floats that it does not use may be left off.
+    # Those that the operation's header names. First its exact integers, which count modulo 2^64.
+    # Then floats, which the back end rounds to the working type.
     constants: tuple[float, ...]
     # Flat triples of address, start and count, none empty. `start` counts from the key's offset.
     spans: tuple[int, ...]
     dims: tuple[Dim, ...] = ()  # In order of memory stride, smallest first.
     run: int = 0  # The dimension along which positions are consecutive and the key is fixed.
-    scales: int = 0  # Address of per-element factors of the scale, of its `scale_type`, or 0.
-    # Address of per-element shifts, of the operation's `shift_type`, or 0. Without `dims` it may
-    # only be an input: that of the job's one span, contiguous, and a multiple of 16 bytes from it.
-    shifts: int = 0
+    # Their addresses, with 0 for none. A job without `dims` can only have one input, for its one
+    # span. That is contiguous, and a multiple of 16 bytes from the span.
+    operands: tuple[int, int] = (0, 0)
     row: int = 0  # The index of the first element's key.
 
 
@@ -132,8 +126,15 @@ Kernel = Callable[[Job, int, int, int, int], None]
 
 
 def view(job: Job, dims: Sequence[Dim]) -> Job:
-    """For checks of a kernel: `job` over exactly these dimensions, of which one is a run."""
-    dims = sorted(dims, key=lambda dim: dim.out)
+    """For checks of a kernel: `job` over exactly these dimensions, of which one is a run.
+
+    Steps in an operand that the job lacks are dropped.
+    """
+    has_first, has_second = map(bool, job.operands)
+    dims = [
+        Dim(*dim[:4], dim.first_operand * has_first, dim.second_operand * has_second)
+        for dim in sorted(dims, key=lambda dim: dim.out)
+    ]
     run = next(d for d, dim in enumerate(dims) if dim.position == 1 and not dim.key)
     spans = *job.spans[:2], math.prod(dim.size for dim in dims)
     return job._replace(spans=spans, dims=tuple(dims), run=run)

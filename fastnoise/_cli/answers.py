@@ -1,4 +1,7 @@
-"""Checks a device against the known answers, through the public functions."""
+"""Checks a device against the known answers, through the public functions.
+
+The released digests fix its inputs, so it cannot take them from _backends/probes.py.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator

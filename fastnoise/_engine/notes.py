@@ -92,7 +92,7 @@ def traced_fill(parts: list[Part], source: Source, key: Tensor, is_plain: bool) 
     if not is_plain:  # An empty tensor then tells the operator that there was an operand.
         operands = [each if each is None else key.new_empty(0) for each in operands]
     first, second = (*operands, None, None)[:2]
-    fill = operation.code, operation.trusted, first, second, tensors[0].dtype
+    fill = operation.code, operation.graph_flag, first, second, tensors[0].dtype
     traced(operation.title, shape_of(tensors), request, source, key, outcomes, fill)
 
 

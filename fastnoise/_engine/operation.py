@@ -13,7 +13,8 @@ from .._torch.tracing import uncompiled
 
 Scalars = tuple[float, ...]
 Operands = tuple[Tensor | None, ...]  # One for each of an operation's. None stands for a number.
-# A graph knows an operation by its code, and by whether it is trusted.
+# By the pair that graphs store: the kernels' code, and a `graph_flag`. The operators' schemas call
+# that flag `trusted`, and keep the name so that exported graphs still load.
 BY_CODE: dict[tuple[int, bool], "Operation"] = {}
 _NEUTRAL = 1.0, 0.0  # The sigma and the mean that a kernel gets beside a tensor of them.
 
@@ -29,19 +30,19 @@ class Operand(NamedTuple):
     name: str
     highest: float | None = None  # If it is given, values must be finite, and from 0 to this.
     asserts: bool = False  # Whether a GPU's kernel stops the device at any other.
-    whole: bool = False  # Whether they must also be whole numbers. Only a first operand may ask.
+    integral: bool = False  # Whether they must also be whole numbers. Only a first operand may ask.
 
     def check_number(self, value: Any) -> None:
         number = _checks.bounded(self.name, value, self.highest or 0)
-        if self.whole and number % 1 != 0:
+        if self.integral and number % 1 != 0:
             raise RefusedValueError(f"{self.name} must be a whole number; got {value}")
 
     def check_values(self, tensor: Tensor) -> None:
         """Only on the CPU: looking at a GPU's tensor would make the host wait for it."""
         if self.highest is not None and tensor.is_cpu and tensor.numel():
             values = tensor.detach()
-            doubtful = [*values.aminmax(), *(values[values % 1 != 0][:1] if self.whole else ())]
-            for each in doubtful:
+            fractional = values[values % 1 != 0][:1] if self.integral else ()
+            for each in (*values.aminmax(), *fractional):
                 self.check_number(each.item())
 
 
@@ -55,8 +56,11 @@ class Operation:
     `operands` are the tensors that its kernels read. If they are inputs (see csrc/ops/all.h), they
     are its last arguments. Otherwise they are its first, and each may be a number instead.
 
-    With `trusted`, an operand may require grad, because the caller sees to the gradient. `exact`
+    If it `detaches_operands`, they may require grad, and the caller sees to the gradient. `exact`
     says that the scalars are integers, which must not pass through a float.
+
+    Two operations may share their kernels. Each then needs a different `graph_flag`, by which
+    graphs tell them apart. Exported graphs hold it, so it never changes.
 
     A trace calls it by its `title`, or else by `name`. With an empty one it is a step of another
     draw, and is left out. If it `picks` outcomes by its operands, a trace has their checksum.
@@ -69,18 +73,23 @@ class Operation:
         check: Callable[..., Scalars],
         constants: Callable[..., Scalars],
         operands: tuple[Operand, ...] = (),
-        trusted: bool = False,
+        *,
+        detaches_operands: bool = False,
+        graph_flag: bool | None = None,
         exact: bool = False,
         title: str | None = None,
         picks: bool = False,
     ) -> None:
         self.code, self.dtypes, self.operands = CODES[name], dtypes, operands
-        self._check, self._constants, self.trusted, self.exact = check, constants, trusted, exact
+        self._check, self._constants, self.exact = check, constants, exact
+        self.detaches_operands, self.graph_flag = detaches_operands, bool(graph_flag)
         self.title, self.picks = name if title is None else title, picks
         traits = TRAITS[self.code]
-        self.has_inputs, self.reads_output = traits.input, traits.reads_output
-        assert len(operands) == traits.scales + traits.shifts
-        BY_CODE[self.code, trusted] = self
+        self.has_inputs, self.reads_output = traits.inputs > 0, traits.reads_output
+        assert len(operands) == len(traits.operand_codes)
+        for flag in (False, True) if graph_flag is None else (graph_flag,):
+            assert (self.code, flag) not in BY_CODE, f"each {name} operation needs a graph_flag"
+            BY_CODE[self.code, flag] = self
 
     def request(self, arguments: tuple[Any, ...]) -> "Request":
         count = len(self.operands)
@@ -104,13 +113,8 @@ class Operation:
             raise RefusedTypeError("the shortcut remembers an answer only by its numbers' values")
         constants = self.constants(self.request(arguments).scalars, dtype)
         highest = (-1 if each.highest is None else each.highest for each in self.operands)
-        return (
-            self.code,
-            self.trusted,
-            constants,
-            any(each.whole for each in self.operands),
-            *highest,
-        )
+        integral = any(each.integral for each in self.operands)
+        return self.code, self.detaches_operands, constants, integral, *highest
 
 
 class Request(NamedTuple):

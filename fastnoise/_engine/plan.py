@@ -99,10 +99,10 @@ class Plan:
         return True
 
     def _describe(self, window: Window, copy: bool) -> tuple[Any, ...]:
-        tensor, operands = window.tensor, []
+        tensor, operands, traits = window.tensor, [], TRAITS[self._operation.code]
         for k, given in enumerate(window.operands):
             if given is not None:
-                dtype = TRAITS[self._operation.code].operand_types(tensor.dtype)[k]
+                dtype = traits.operand_types(traits.dtype_code(tensor.dtype.to_real()))[k]
                 if (name := (id(given), dtype, tensor.device, copy)) not in self._converted:
                     self._converted[name] = _converted(given, *name[1:])
             operands.append(None if given is None else _layout(self._converted[name]))

@@ -36,13 +36,15 @@ def _with_input(name: str) -> Operation:
         (*_ONES,),
         lambda: (),
         lambda dtype: (_ONES[dtype], 1),
-        (Operand("p", 1, True),),
+        (Operand("p", 1, asserts=True),),
         title="bernoulli",
         picks=True,
     )
 
 
-BERNOULLI = Operation("bernoulli", (*_ONES,), check, lambda dtype, p: (_ONES[dtype], threshold(p)))
+BERNOULLI = Operation(
+    "bernoulli", (*_ONES,), check, lambda dtype, p: (_ONES[dtype], threshold(p)), graph_flag=False
+)
 # With a probability for each element.
 BERNOULLI32, BERNOULLI64 = _with_input("bernoulli32"), _with_input("bernoulli64")
 BY_DTYPE = dict.fromkeys(_checks.REAL, BERNOULLI32) | {torch.float64: BERNOULLI64}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _checks
 from .._engine.fill import fill
-from .._engine.operation import Operand, Operation, Scalars
+from .._engine.operation import Operand, Operation
 from .._keys.source import Generators, Keys, on_behalf_of
 from .arguments import Seed
 from .parameters import (
@@ -21,29 +21,34 @@ from .parameters import (
     result_type,
 )
 
-
-def _constants(dtype: torch.dtype) -> Scalars:
-    return 1.0, 0.0, 0.0, torch.finfo(dtype).max
-
-
-_TRIALS = Operand("count", math.inf, True, whole=True), Operand("prob", 1, True)
 POISSON = Operation(
     "poisson",
     _checks.REAL,
     no_scalars,
-    _constants,
-    (Operand("rate", math.inf, True),),
-    True,
+    lambda dtype: (torch.finfo(dtype).max,),
+    (Operand("rate", math.inf, asserts=True),),
+    detaches_operands=True,
     picks=True,
 )
-BINOMIAL = Operation("binomial", _checks.REAL, no_scalars, _constants, _TRIALS, True, picks=True)
+_STRICT, _LENIENT = 0.0, 1.0  # Whether a GPU's binomial kernel asserts that its operands are valid.
+BINOMIAL = Operation(
+    "binomial",
+    _checks.REAL,
+    no_scalars,
+    lambda dtype: (torch.finfo(dtype).max, _STRICT),
+    (Operand("count", math.inf, asserts=True, integral=True), Operand("prob", 1, asserts=True)),
+    detaches_operands=True,
+    graph_flag=True,
+    picks=True,
+)
 # For `install`. Like torch's own kernel, it has a result for any count and any probability.
 TORCH_BINOMIAL = Operation(
     "binomial",
     _checks.REAL,
     no_scalars,
-    lambda dtype: (1.0, 1.0, 0.0, torch.finfo(dtype).max),
+    lambda dtype: (torch.finfo(dtype).max, _LENIENT),
     (Operand("count"), Operand("prob")),
+    graph_flag=False,
     picks=True,
 )
 

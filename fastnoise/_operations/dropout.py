@@ -19,14 +19,16 @@ def _constants(dtype: torch.dtype, p: float) -> Scalars:
     return threshold(q), 1 / q if q else 0.0
 
 
-DROPOUT = Operation("dropout", _checks.REAL, check, _constants, (Operand("input"),), trusted=True)
+DROPOUT = Operation(
+    "dropout", _checks.REAL, check, _constants, (Operand("input"),), detaches_operands=True
+)
 # Its mask alone, which torch's own dropout returns too.
 MASK = Operation(
     "bernoulli",
     (torch.bool,),
     check,
     lambda _, p: (1, threshold(1 - p)),
-    trusted=True,
+    graph_flag=True,
     title="dropout",
 )
 

@@ -1,5 +1,6 @@
 """Gamma, Beta and Dirichlet values. Their gradients are in gamma_gradients.py."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
@@ -35,39 +36,36 @@ def least_value(dtype: torch.dtype) -> float:
 
 
 def _positive(dtype: torch.dtype) -> Scalars:
-    return 1.0, 0.0, least_value(dtype), torch.finfo(dtype).max
+    """The lowest and the highest Gamma value."""
+    return least_value(dtype), torch.finfo(dtype).max
 
 
 def _fraction(dtype: torch.dtype) -> Scalars:
-    return 1.0, 0.0, least_value(dtype), 1 - torch.finfo(dtype).eps / 2
+    """The lowest and the highest Beta or Dirichlet value."""
+    return least_value(dtype), 1 - torch.finfo(dtype).eps / 2
 
 
-def _operation(
-    name: str, constants: Any, *names: str, dtypes: Any = _checks.REAL, title: str | None = None
-) -> Operation:
-    operands = tuple(Operand(each, math.inf, True) for each in names)
-    return Operation(name, dtypes, no_scalars, constants, operands, trusted=True, title=title)
-
-
-GAMMA = _operation("gamma", _positive, "concentration")
-BETA = _operation("beta", _fraction, "concentration1", "concentration0")
+_operation = functools.partial(Operation, detaches_operands=True)
+_ALPHA = (Operand("concentration", math.inf, asserts=True),)
+_ALPHAS = tuple(Operand(f"concentration{k}", math.inf, asserts=True) for k in (1, 0))
+GAMMA = _operation("gamma", _checks.REAL, no_scalars, _positive, _ALPHA)
+BETA = _operation(
+    "beta", _checks.REAL, no_scalars, lambda d: (*_fraction(d), 1.0), _ALPHAS, graph_flag=True
+)
 # BETA's draw, with a value x above 1/2 given as x - 1, which keeps its digits for the gradient.
-# A graph tells the two operations apart by `trusted`, so this one's operands must be detached.
-_SIGNED_BETA = Operation(
-    "beta", _checks.REAL, no_scalars, lambda _: (-0.0, 0.0, -1.0, 1.0), BETA.operands
+_SIGNED_BETA = _operation(
+    "beta", _checks.REAL, no_scalars, lambda _: (-1.0, 1.0, -0.0), _ALPHAS, graph_flag=False
 )
 # The steps of a Dirichlet draw. csrc/ops/gamma.h explains them.
 _LOG_GAMMA = {
-    real: _operation(
-        name, lambda _: (), "concentration", dtypes=(torch.float64,), title="dirichlet"
-    )
+    real: _operation(name, (torch.float64,), no_scalars, lambda _: (), _ALPHA, title="dirichlet")
     for real, name in ((torch.float32, "log_gamma32"), (torch.float64, "log_gamma64"))
 }
-_ROW = Operand("values"), Operand("those of the row")
-_WEIGHTS = Operation(
-    "weights", (torch.float64,), lambda x: (x,), lambda _, x: (x,), _ROW, True, title=""
+_LOGS, _SHARES = (Operand("logs"), Operand("top")), (Operand("weights"), Operand("sums"))
+_WEIGHTS = _operation(
+    "weights", (torch.float64,), lambda x: (x,), lambda _, x: (x,), _LOGS, title=""
 )
-_NORMALISE = Operation("normalise", _checks.REAL, no_scalars, _fraction, _ROW, True, title="")
+_NORMALISE = _operation("normalise", _checks.REAL, no_scalars, _fraction, _SHARES, title="")
 
 
 def gamma(
@@ -115,8 +113,8 @@ def beta(
     if not gradients.are_needed(given):
         x = fill(empty_for(given), BETA, given, (generator, seed, offset), new=True)
         return x if x.dtype == dtype else _rounded(x, _fraction, dtype)
-    wide, detached = _widened(given), (given[0].detach(), given[1].detach())
-    signed = fill(empty_for(wide), _SIGNED_BETA, detached, (generator, seed, offset), new=True)
+    wide = _widened(given)
+    signed = fill(empty_for(wide), _SIGNED_BETA, given, (generator, seed, offset), new=True)
     sample = _rounded(gradients.from_signed(signed), _fraction, dtype)
     return gradients.attach("beta", sample, signed, wide)
 
@@ -194,6 +192,6 @@ def _widened(given: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(each.to(working_type(each.dtype)) for each in given)
 
 
-def _rounded(x: Tensor, constants: Callable[[torch.dtype], Scalars], dtype: torch.dtype) -> Tensor:
-    """What a kernel with those constants makes of its values in the working type."""
-    return x.clamp(*constants(dtype)[2:]).to(dtype)
+def _rounded(x: Tensor, bounds: Callable[[torch.dtype], Scalars], dtype: torch.dtype) -> Tensor:
+    """What a kernel with those bounds makes of its values in the working type."""
+    return x.clamp(*bounds(dtype)).to(dtype)

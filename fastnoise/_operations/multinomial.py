@@ -35,12 +35,18 @@ RACE = Operation(
     lambda: (),
     lambda _: (),
     (Operand("weights"),),
-    True,
+    detaches_operands=True,
     title="",
 )
 # The input holds each row's sum of shares, as int64, and the values are the points below it.
 CHOICE = Operation(
-    "choice", (torch.int64,), lambda: (), lambda _: (), (Operand("sums"),), True, title=""
+    "choice",
+    (torch.int64,),
+    lambda: (),
+    lambda _: (),
+    (Operand("sums"),),
+    detaches_operands=True,
+    title="",
 )
 
 

@@ -39,11 +39,19 @@ def _add_constants(dtype: torch.dtype, sigma: float, alpha: float) -> Scalars:
 
 
 _SIGMA, _MEAN = Operand("sigma", math.inf), Operand("mean")
-NORMAL = Operation("normal", _checks.FLOATING, _check, _constants, (_SIGMA, _MEAN))
+NORMAL = Operation(
+    "normal", _checks.FLOATING, _check, _constants, (_SIGMA, _MEAN), graph_flag=False
+)
 ADD = Operation("add", _checks.FLOATING, _check_add, _add_constants, (_SIGMA,), title="add_normal")
 # For distributions, where validate_args decides which values are accepted.
 SAMPLE = Operation(
-    "normal", _checks.FLOATING, lambda *given: given, _constants, (Operand("sigma"), _MEAN), True
+    "normal",
+    _checks.FLOATING,
+    lambda *given: given,
+    _constants,
+    (Operand("sigma"), _MEAN),
+    detaches_operands=True,
+    graph_flag=True,
 )
 
 

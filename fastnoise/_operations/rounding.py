@@ -18,8 +18,8 @@ from .bounds import fits
 _HALVES = torch.bfloat16, torch.float16
 
 
-def _constants(dtype: torch.dtype, alpha: float = 1.0) -> Scalars:
-    return int(dtype == torch.float16), fits(torch.float32, "alpha", alpha)
+def _constants(dtype: torch.dtype, alpha: float) -> Scalars:
+    return (fits(torch.float32, "alpha", alpha),)
 
 
 def _check(alpha: Any) -> Scalars:
@@ -27,7 +27,7 @@ def _check(alpha: Any) -> Scalars:
 
 
 ROUND = Operation(
-    "round", _HALVES, lambda: (), _constants, (Operand("source"),), title="copy_stochastic"
+    "round", _HALVES, lambda: (), lambda _: (), (Operand("source"),), title="copy_stochastic"
 )
 # For an input in float32, and for one in the target's own dtype.
 ADD_ROUND32, ADD_ROUND16 = (

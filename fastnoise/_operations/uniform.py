@@ -30,7 +30,13 @@ def _constants(dtype: torch.dtype, low: float, high: float) -> Scalars:
 UNIFORM = Operation("uniform", _checks.FLOATING, ordered, _constants)
 # For torch's rrelu: uniform values where the input is at most 0, and 1 elsewhere.
 SLOPES = Operation(
-    "slopes", _checks.REAL, ordered, _constants, (Operand("input"),), trusted=True, title="uniform"
+    "slopes",
+    _checks.REAL,
+    ordered,
+    _constants,
+    (Operand("input"),),
+    detaches_operands=True,
+    title="uniform",
 )
 
 

@@ -210,11 +210,21 @@ def test_the_guard_sees_faults_in_every_variant(variant):
 
         return changing(change)
 
-    if traits.input:
-        faults.append(changing(lambda job: job._replace(shifts=job.shifts + 16)))
-    if "round" in traits.name:  # Its constant tells the two dtypes apart.
-        faults.append(constant_flipped(0, 0))
-    elif traits.integers:  # The top bit of a 1 or of `low`, and then a threshold or a range.
+    def operand_moved(k):
+        def change(job):
+            operands = list(job.operands)
+            operands[k] += 16
+            return job._replace(operands=tuple(operands))
+
+        return changing(change)
+
+    if traits.inputs:
+        faults.append(operand_moved(0))
+    if traits.inputs > 1:
+        faults.append(operand_moved(1))
+    if "round" in traits.name:  # To the other 16-bit dtype.
+        faults.append(changing(lambda job: job._replace(dtype=job.dtype ^ 1)))
+    if traits.integers:  # The top bit of a 1 or of `low`, and then a threshold or a range.
         if traits.name != "dropout":
             faults.append(constant_flipped(0, 8 * DTYPES[variant.dtype].itemsize - 1))
         if traits.dense:
@@ -252,17 +262,17 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         out = torch.frombuffer(memory, dtype=dtype)
         old = out.float()
         kernel(job, *key)
-        if job.scales or (len(job.dims) > 1 and TRAITS[variant.op].input):
+        if job.operands[0] and len(job.dims) > 1:
             return
-        if TRAITS[variant.op].input:
-            given = (ctypes.c_char * out.nbytes).from_address(job.shifts)
-            x = old if job.shifts == start else torch.frombuffer(given, dtype=dtype)
+        if TRAITS[variant.op].inputs:
+            given = (ctypes.c_char * out.nbytes).from_address(job.operands[0])
+            x = old if job.operands[0] == start else torch.frombuffer(given, dtype=dtype)
         if variant.op == CODES["dropout"]:
             exact = float(torch.tensor(job.constants[1])) * x.double() * (out != 0)
             round_once(out, exact, exact.float().double())
             return
         if variant.op == CODES["slopes"]:  # They are uniform values, where x is not positive.
-            job = job._replace(op=CODES["uniform"], shifts=0)
+            job = job._replace(op=CODES["uniform"], operands=(0, 0))
 
         def wide(buffer, *constants):
             spans = list(job.spans)
@@ -274,7 +284,7 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         z = wide(torch.zeros_like(old), 1.0, 0.0, -9.0, 9.0, *job.constants[4:])
         shift = old.double() if TRAITS[variant.op].reads_output else job.constants[1]
         exact = float(torch.tensor(job.constants[0])) * z + shift
-        round_once(out, exact.where(x <= 0, 1) if TRAITS[variant.op].input else exact, twice)
+        round_once(out, exact.where(x <= 0, 1) if TRAITS[variant.op].inputs else exact, twice)
 
     with pytest.raises(RuntimeError, match="differ"):
         guard.check(rounding_once, targets.CPU, variant)

@@ -96,7 +96,7 @@ def load(name, path):
         integers = [each % 2**64 for each in job.constants[: traits.integers]]
         send(*(*integers, 0, 0)[:2], traits.working[job.dtype])
         send(*(*job.constants[traits.integers :], *[0] * 9)[:9], kind="d")
-        send(len(job.spans) // 3, *job.spans, job.scales, job.shifts, len(job.dims), job.run)
+        send(len(job.spans) // 3, *job.spans, *job.operands, len(job.dims), job.run)
         send(*sum(job.dims, ()))
         process.stdin.flush()
         for address, nbytes in ranges:

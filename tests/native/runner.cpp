@@ -103,10 +103,10 @@ int main(int argc, char** argv) {
     }
     std::vector<Span> spans(next());
     for (Span& span : spans) span = {moved(next()), next(), next()};
-    View view{spans[0].address, spans[0].start, moved(next()), moved(next()),
+    View view{spans[0].address, spans[0].start, {moved(next()), moved(next())},
               i32(next()),      i32(next()),    {}};
     read_into(view.dims, view.ndim * sizeof(Dim));
-    draw.to_input = view.shifts - view.address;
+    draw.to_input = view.operands[0] - view.address;
     if (view.ndim) fill(*path, op, dtype, draw, view, threads);
     else fill(*path, op, dtype, draw, spans.data(), spans.size(), threads);
     for (const Range& range : ranges) {

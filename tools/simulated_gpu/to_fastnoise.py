@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,26 @@ from . import MODE, native
 from .kernels import driver
 from .ptx.floats import ieee_environment
 
-# What the real kernels assert of each operand, besides that it is not negative.
-_RULES = {
-    **dict.fromkeys(("bernoulli32", "bernoulli64"), (lambda p: p <= 1,)),
-    **dict.fromkeys(("gamma", "log_gamma32", "log_gamma64", "poisson"), (torch.isfinite,)),
-    "beta": (torch.isfinite, torch.isfinite),
-    "binomial": (lambda n: n % 1 == 0, lambda p: p <= 1),
+
+def _are_parameters(_: Any, *inputs: torch.Tensor) -> bool:
+    return all(((x >= 0) & x.isfinite()).all() for x in inputs)
+
+
+def _are_probabilities(constants: Any, p: torch.Tensor) -> Any:
+    checks = constants[1]
+    return not checks or ((p >= 0) & (p <= 1)).all()
+
+
+def _are_trials(constants: Any, count: torch.Tensor, prob: torch.Tensor) -> Any:
+    is_lenient = constants[1]
+    return is_lenient or ((count >= 0) & (count % 1 == 0) & (prob >= 0) & (prob <= 1)).all()
+
+
+# What the real kernels assert, given a job's constants and its inputs.
+_RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("bernoulli32", "bernoulli64"), _are_probabilities),
+    **dict.fromkeys(("gamma", "beta", "log_gamma32", "log_gamma64", "poisson"), _are_parameters),
+    "binomial": _are_trials,
 }
 
 
@@ -67,29 +81,23 @@ def _array(address: int, dtype: Any, sizes: Sequence[int], strides: Sequence[int
 def _load_cpu_kernel(backends: Any, device: torch.device, variant: Any) -> Any:
     """It takes a GPU's jobs, and does each on that GPU's current stream, as one launch."""
     on_host, traits = functools.partial(_on_host, device), backends.job.TRAITS[variant.op]
-    rules = _RULES.get(traits.name, ())
 
-    def check(job: Any) -> None:
-        sizes, *_, scale_steps, shift_steps = zip(*job.dims, strict=True)
-        shifts = job.shifts, traits.shift_type, shift_steps
-        for rule, (address, codes, steps) in zip(
-            rules[::-1], [shifts, (job.scales, traits.scale_type, scale_steps)], strict=False
-        ):
-            dtype = backends.job.DTYPES[codes[job.dtype]]
-            x = torch.from_numpy(_array(address, f"i{dtype.itemsize}", sizes, steps)).view(dtype)
-            _require(((x >= 0) & rule(x)).all(), f"fastnoise: a bad parameter of {traits.name}")
+    def inputs(job: Any) -> Iterator[torch.Tensor]:
+        sizes, _, _, _, *steps = zip(*job.dims, strict=True)
+        for k, dtype in enumerate(traits.operand_types(job.dtype)):
+            bits = _array(job.operands[k], f"i{dtype.itemsize}", sizes, steps[k])
+            yield torch.from_numpy(bits).view(dtype)
 
     def run(job: Any, *key: int) -> None:
-        # Constant 1 asks Bernoulli to check, and asks binomial not to.
-        is_lenient = traits.name == "binomial" and job.constants[1]
-        if rules and (traits.attempts or job.constants[1]) and not is_lenient:
-            check(job)
+        if rule := _RULES.get(traits.name):
+            valid = rule(job.constants, *inputs(job))
+            _require(valid, f"fastnoise: a bad parameter of {traits.name}")
         backends.cpu.load()(job, *key)
 
     def kernel(job: Any, seed: int, stream: int, offset: int, keys: int) -> None:
         job = backends.job.Job._make(job)
         spans = tuple(word if i % 3 else on_host(word) for i, word in enumerate(job.spans))
-        job = job._replace(spans=spans, scales=on_host(job.scales), shifts=on_host(job.shifts))
+        job = job._replace(spans=spans, operands=tuple(map(on_host, job.operands)))
         _launch(device, functools.partial(run, job, seed, stream, offset, on_host(keys)))
 
     return kernel

@@ -39,7 +39,7 @@ def most_shared_bytes(arch: int) -> int:
 
 def default_tuning(variant: Variant, arch: int) -> Tuning:
     traits = TRAITS[variant.op]
-    transposes = not (traits.input or traits.attempts)
+    transposes = not (traits.inputs or traits.attempts)
     tuning = Tuning(chunk=8 * transposes) if variant.strided else Tuning()
     if not (variant.strided or traits.table):
         # With no table to copy, short-lived blocks cost little. Triton's kernel has them too.

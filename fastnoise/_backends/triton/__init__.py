@@ -90,11 +90,12 @@ def compile(
     constants: dict[str, Any] = {}
     function, traits = fastnoise_strided if variant.strided else fastnoise_dense, TRAITS[variant.op]
     if traits.attempts:
-        function, constants["SCALE"] = fastnoise_variates, _STORED[traits.scale_type[variant.dtype]]
+        function = fastnoise_variates
     if variant.strided:
         dims = (("u32",) * 3 + ("i64",) * 5,) * MAX_DIMS
         types += ("u64", "i64", "u64", "u64"), ("i32",) * 4 + ("i64",) * 3 + (dims,)
-        constants["SHIFT"] = _STORED[traits.shift_type[variant.dtype]]
+        operands = [_STORED[codes[variant.dtype]] for codes in traits.operand_codes]
+        constants["FIRST"], constants["SECOND"], *_ = *operands, None, None
     else:
         types += "u64", "i32", ("u64", "i64", "i64", "i32") * MAX_SPANS
     constants |= {
@@ -126,7 +127,7 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
 
     def dense(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
         constants, all_spans = job[2:4]
-        to_input = (job[7] - all_spans[0]) % 2**64
+        to_input = (job[6][0] - all_spans[0]) % 2**64
         common = table, (seed, stream, offset, keys), *packed(constants), to_input
         for done in range(0, len(all_spans), 3 * MAX_SPANS):
             batch = all_spans[done : done + 3 * MAX_SPANS]
@@ -142,10 +143,10 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
             launch(programs, (*common, tiles, (*spans, *_NO_SPANS[len(spans) :])))
 
     def strided(job: Job, seed: int, stream: int, offset: int, keys: int) -> None:
-        constants, (address, start, _), dims, run, scales, shifts, row = job[2:]
+        constants, (address, start, _), dims, run, operands, row = job[2:]
         shape = _shape(dims, run, not keys and (offset + start) % 4 == 0)
         key = seed, stream, offset, keys and keys + 24 * row
-        view = address, start, scales, shifts
+        view = address, start, *operands
         launch(-(-4 * shape[0] // block), (table, key, *packed(constants), view, shape))
 
     return strided if variant.strided else dense
@@ -155,14 +156,14 @@ def bind(variant: Variant, table: int, launch: Launch, tuning: Tuning | None = N
 def _shape(dims: tuple[Dim, ...], run: int, starts_block: bool) -> tuple[Any, ...]:
     """The strided kernel's `shape`. Along the run it counts Philox blocks instead of elements."""
     dims = tuple(map(Dim._make, dims))
-    size, out, _, _, scale, shift = dims[run]
+    size, out, _, _, *operands = dims[run]
     # Unless every run starts a block, some need an extra one at the end.
     in_phase = starts_block and all(d == run or dim.position % 4 == 0 for d, dim in enumerate(dims))
     counted = [*dims[:run], Dim((size + (3 if in_phase else 6)) // 4, 0, 0), *dims[run + 1 :]]
     counted += [Dim(1, 0, 0)] * (MAX_DIMS - len(dims))
     items = math.prod(dim.size for dim in counted)
     packed = tuple((*_divisor(dim.size), *dim[1:]) for dim in counted)
-    return items, len(dims), run, size, out, scale, shift, packed
+    return items, len(dims), run, size, out, *operands, packed
 
 
 def _divisor(value: int) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
 """The stream's own logarithm, exponential and reciprocal square root, as in csrc/elementary.h.
 
-Their kernels must be compiled with no fusion. A constant is written where it is used, because one
-that is given a name would become a float32.
+Their kernels must be compiled with no fusion. A named number must be a `tl.constexpr`, because one
+that is assigned to a plain variable would become a float32.
 """
 
 # Triton reads the annotations of a jitted function, so they cannot be Python's types.
@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 
 from .stream import clamp
+
+_LN2, _LOG2_E = tl.constexpr(0.6931471805599453), tl.constexpr(1.4426950408889634)
 
 
 @triton.constexpr_function
@@ -59,24 +61,26 @@ def logarithm(x, excess):
     f = tl.where(exponent == 0, excess, mantissa - 1)
     s = quotient(f, 2 + f)
     rest = (s + s) * atanh_rest(s)
-    return exponent.to(x.dtype) * 0.6931471805599453 + ((s + s) + rest), exponent == 0, s, rest
+    return exponent.to(x.dtype) * _LN2 + ((s + s) + rest), exponent == 0, s, rest
 
 
 @triton.jit
 def exponential(x):
-    if x.dtype.is_fp64():
-        x = clamp(x, -708.0, 708.0)
-        shifted = x * 1.4426950408889634 + 3.0 * 2**51
-        n = shifted - 3.0 * 2**51
-        r = (x - n * 0.6931471803691238) - n * 1.9082149292705877e-10
-        power = (shifted.to(tl.int64, bitcast=True) << 52) + (1023 << 52)
-    else:
-        x = clamp(x, -87.0, 87.0)
-        shifted = x * 1.4426950408889634 + 3.0 * 2**22
-        n = shifted - 3.0 * 2**22
-        r = (x - n * 0.693145751953125) - n * 1.4286068203094173e-06
-        power = (shifted.to(tl.int32, bitcast=True) << 23) + (127 << 23)
-    total = 1 + r * _series(r, True, 13 if x.dtype.is_fp64() else 7)
+    WIDE: tl.constexpr = x.dtype.is_fp64()
+    MANTISSA: tl.constexpr = 52 if WIDE else 23
+    BIAS: tl.constexpr = 1023 if WIDE else 127
+    LIMIT: tl.constexpr = 708.0 if WIDE else 87.0  # It keeps the result normal.
+    ROUNDER: tl.constexpr = 3.0 * 2**51 if WIDE else 3.0 * 2**22  # Adding it rounds to an integer.
+    LN2_HIGH: tl.constexpr = 0.6931471803691238 if WIDE else 0.693145751953125
+    LN2_LOW: tl.constexpr = 1.9082149292705877e-10 if WIDE else 1.4286068203094173e-06
+    DEGREE: tl.constexpr = 13 if WIDE else 7
+    x = clamp(x, -LIMIT, LIMIT)
+    shifted = x * _LOG2_E + ROUNDER
+    n = shifted - ROUNDER
+    r = (x - n * LN2_HIGH) - n * LN2_LOW
+    bits = shifted.to(tl.int64 if WIDE else tl.int32, bitcast=True)
+    power = (bits << MANTISSA) + (BIAS << MANTISSA)
+    total = 1 + r * _series(r, True, DEGREE)
     return total * power.to(x.dtype, bitcast=True)
 
 
@@ -88,10 +92,10 @@ def times_exponential(factor, x):
 
 @triton.jit
 def reciprocal_root(x, STEPS: tl.constexpr):
-    if x.dtype.is_fp64():
-        y = (0x5FE6EB50C7B537A9 - (x.to(tl.int64, bitcast=True) >> 1)).to(x.dtype, bitcast=True)
-    else:
-        y = (0x5F3759DF - (x.to(tl.int32, bitcast=True) >> 1)).to(x.dtype, bitcast=True)
+    WIDE: tl.constexpr = x.dtype.is_fp64()
+    GUESS: tl.constexpr = 0x5FE6EB50C7B537A9 if WIDE else 0x5F3759DF
+    bits = x.to(tl.int64 if WIDE else tl.int32, bitcast=True)
+    y = (GUESS - (bits >> 1)).to(x.dtype, bitcast=True)
     for _ in tl.static_range(STEPS):
         y = y * (1.5 - x * 0.5 * y * y)
     return y

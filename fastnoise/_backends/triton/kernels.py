@@ -43,8 +43,7 @@ def fastnoise_dense(
             count = tl.where(reached, spans[s + 2], count)
             first_program = tl.where(reached, spans[s + 3], first_program)
     seed, stream, offset = _read_key(key, 0, OP)
-    rounded = _floats(constants, table)
-    c = exact if OP.words else rounded
+    c = _constants(constants, exact, table, OP)
 
     # Tiles begin on a Philox block, at or just before a cache line.
     lead = (address % LINE // SIZE).to(tl.int64)
@@ -52,7 +51,7 @@ def fastnoise_dense(
     begin = (program - first_program).to(tl.int64) * tiles * BLOCK - lead - lag
     block = (offset + start + begin) >> 2
     base = address.to(tl.pointer_type(DTYPE)) + begin
-    source = (address + to_input).to(base.dtype) + begin if OP.input else base
+    source = (address + to_input).to(base.dtype) + begin if OP.inputs else base
     skip = tl.maximum(-begin, 0).to(tl.int32)
     end = tl.minimum(count - begin, tiles * BLOCK).to(tl.int32)
 
@@ -71,10 +70,10 @@ def fastnoise_dense(
             z = tl.reshape(z, BLOCK // 4 // GROUP // THREADS, GROUP, THREADS, 4)
             z = tl.permute(z, 0, 2, 1, 3)
         out = tl.multiple_of(base + i, 16) + tl.arange(0, BLOCK)
-        shift = rounded[1]
-        if OP.reads_output or OP.input:
-            shift = tl.load(tl.multiple_of(source + i, 16) + tl.arange(0, BLOCK))
-        tl.store(out, _result(tl.reshape(z, BLOCK), rounded[0], shift, c, OP, DTYPE))
+        loaded = None
+        if OP.reads_output or OP.inputs:
+            loaded = tl.load(tl.multiple_of(source + i, 16) + tl.arange(0, BLOCK))
+        tl.store(out, _dense_result(tl.reshape(z, BLOCK), loaded, c, OP, DTYPE))
 
     # Any elements, with narrow stores.
     for i in tl.range(whole, end, 4 * THREADS):
@@ -82,9 +81,8 @@ def fastnoise_dense(
         z = _values(blocks.to(tl.uint32), (blocks >> 32).to(tl.uint32), seed, stream, table, c, OP)
         k = i + tl.arange(0, 4 * THREADS)
         mask = (k >= skip) & (k < end)
-        shift = tl.load(source + k, mask) if OP.reads_output or OP.input else rounded[1]
-        result = _result(tl.reshape(z, 4 * THREADS), rounded[0], shift, c, OP, DTYPE)
-        tl.store(base + k, result, mask)
+        loaded = tl.load(source + k, mask) if OP.reads_output or OP.inputs else None
+        tl.store(base + k, _dense_result(tl.reshape(z, 4 * THREADS), loaded, c, OP, DTYPE), mask)
 
 
 @triton.jit
@@ -95,50 +93,59 @@ def fastnoise_strided(
     exact,
     view,
     shape,
-    SHIFT: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
     OP: tl.constexpr,
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
 ):
-    """Any view. An item is one Philox block: four neighbours along dimension `run`."""
-    address, start, scales, shifts = view
-    items, _, run, run_size, run_out, run_scale, run_shift, _ = shape
+    """Any view. An item is one Philox block: four neighbours along dimension `run`.
+
+    FIRST and SECOND are the dtypes of the operands, or None.
+    """
+    address, start, first_address, second_address = view
+    items, _, run, run_size, run_out, run_first, run_second, _ = shape
     N: tl.constexpr = BLOCK // 4
     item = tl.program_id(0) * N + tl.arange(0, N)
-    along, at_out, at_position, at_key, at_scale, at_shift = _locate(item, shape)
+    along, at_out, at_position, at_key, at_first, at_second = _locate(item, shape)
 
     seed, stream, offset = _read_key(key, at_key, OP)
-    rounded = _floats(constants, table)
-    c = exact if OP.words else rounded
+    c = _constants(constants, exact, table, OP)
     origin = offset + start + at_position
     block = (origin >> 2) + along
     z = _values(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream, table, c, OP)
 
     # From here on tensors are flat: every item's first element, then every second, and so on.
     z = tl.reshape(tl.trans(z), BLOCK)
-    first = tl.where(item < items, 4 * along - (origin & 3).to(tl.int32), -4)
-    k = _repeat(first) + tl.arange(0, BLOCK) // N
+    begin = tl.where(item < items, 4 * along - (origin & 3).to(tl.int32), -4)
+    k = _repeat(begin) + tl.arange(0, BLOCK) // N
     mask = (k >= 0) & (k < run_size)
-    scale, shift = tl.broadcast_to(rounded[0], BLOCK), tl.broadcast_to(rounded[1], BLOCK)
-    if OP.scales:  # noqa: SIM102
-        if scales != 0:
-            scale *= tl.load(scales.to(table.dtype) + (_repeat(at_scale) + k * run_scale), mask)
-    given = shifts.to(tl.pointer_type(SHIFT)) + (_repeat(at_shift) + k * run_shift)
-    if OP.input:
-        shift = tl.load(given, mask)
-    elif OP.shifts:  # noqa: SIM102
-        if shifts != 0:
-            shift = tl.load(given, mask)
-    if OP.check is not None:
-        OP.check(scale, shift, c, mask)
-    at = _repeat(at_out) + k * run_out
-    out = address.to(tl.pointer_type(DTYPE))
-    if OP.reads_output and OP.input:
-        shift = tl.fma(scale, shift.to(tl.float32), tl.load(out + at, mask).to(tl.float32))
+    if OP.is_normal:
+        scale, shift = tl.broadcast_to(c[0], BLOCK), tl.broadcast_to(c[1], BLOCK)
+        if first_address != 0:
+            scale *= _load(first_address, _repeat(at_first) + k * run_first, mask, FIRST)
+        if not OP.reads_output:  # noqa: SIM102
+            if second_address != 0:
+                shift = _load(second_address, _repeat(at_second) + k * run_second, mask, SECOND)
+    if OP.inputs:
+        input = _load(first_address, _repeat(at_first) + k * run_first, mask, FIRST)
+        if OP.check is not None:
+            OP.check(c, mask, input)
+    at, out = _repeat(at_out) + k * run_out, address.to(tl.pointer_type(DTYPE))
+    if OP.reads_output:
+        old = _widened(tl.load(out + at, mask))
+    if OP.is_normal:
+        result = OP.finish(z, c, scale, old if OP.reads_output else shift)
     elif OP.reads_output:
-        shift = tl.load(out + at, mask)
-    result = _result(z, scale, shift, c, OP, DTYPE)
+        result = OP.finish(z, c, input, old)
+    elif OP.inputs:
+        result = OP.finish(z, c, input)
+    else:
+        result = OP.finish(z, c)
+    if OP.round is not None:
+        result = OP.round(z, result, DTYPE)
+    result = _narrow(result, DTYPE)
     at = tl.where(mask, at, -1)
     if run == 0:  # An item's own elements are the neighbours in memory, so threads swap them.
         at, result = _by_item(at), _by_item(result)
@@ -153,36 +160,39 @@ def fastnoise_variates(
     exact,
     view,
     shape,
-    SCALE: tl.constexpr,
-    SHIFT: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
     OP: tl.constexpr,
     DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
 ):
     """For variates.py. It takes the same arguments as the strided kernel, and the same items."""
-    address, start, scales, shifts = view
-    items, _, _, run_size, run_out, run_scale, run_shift, _ = shape
+    address, start, first_address, second_address = view
+    items, _, _, run_size, run_out, run_first, run_second, _ = shape
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    along, at_out, at_position, at_key, at_scale, at_shift = _locate(element // 4, shape)
+    along, at_out, at_position, at_key, at_first, at_second = _locate(element // 4, shape)
     k = 4 * along + element % 4
     mask = (element // 4 < items) & (k < run_size)
     seed, stream, offset = _read_key(key, at_key, OP)
-    c, position = _floats(constants, table), offset + start + at_position + k
-    a, b = tl.broadcast_to(c[0], BLOCK), tl.broadcast_to(c[1], BLOCK)
-    if OP.scales:
-        a = tl.load(scales.to(tl.pointer_type(SCALE)) + at_scale + k * run_scale, mask).to(a.dtype)
-    if OP.shifts:
-        b = tl.load(shifts.to(tl.pointer_type(SHIFT)) + at_shift + k * run_shift, mask).to(b.dtype)
+    c, position = _constants(constants, exact, table, OP), offset + start + at_position + k
+    REAL: tl.constexpr = table.dtype.element_ty
+    first, second = None, None
+    if OP.inputs > 0:
+        first = _load(first_address, at_first + k * run_first, mask, FIRST).to(REAL)
+    if OP.inputs > 1:
+        second = _load(second_address, at_second + k * run_second, mask, SECOND).to(REAL)
+    inputs = (first, second)[: OP.inputs]
     if OP.check is not None:
-        OP.check(a, b, c, mask)
-    result = tl.full([BLOCK], float("nan"), tl.float64 if DTYPE.is_fp64() else a.dtype)
+        OP.check(c, mask, *inputs)
+    result = tl.full([BLOCK], float("nan"), tl.float64 if DTYPE.is_fp64() else REAL)
     pending, attempt = mask, 0
     if OP.search is not None:
-        found, is_searched = OP.search(_blocks(position, seed, stream, 0, OP)[0], a, b, c, mask)
+        found, is_searched = OP.search(_blocks(position, seed, stream, 0, OP)[0], c, mask, *inputs)
         result, pending = tl.where(is_searched, found, result), pending & ~is_searched
     while (attempt < OP.attempts) & (tl.max(pending.to(tl.int32)) > 0):
-        value, accepted = OP.attempt(_blocks(position, seed, stream, attempt, OP), a, b, table, c)
+        blocks = _blocks(position, seed, stream, attempt, OP)
+        value, accepted = OP.attempt(blocks, table, c, *inputs)
         result = tl.where(pending & accepted, value, result)
         pending, attempt = tl.where(accepted, False, pending), attempt + 1
     if DTYPE.primitive_bitwidth == 16:
@@ -206,10 +216,10 @@ def _locate(item, shape):
     _, ndim, run, _, _, _, _, dims = shape
     rest, along = item.to(tl.uint32), tl.zeros(item.shape, tl.int32)
     at_out = tl.zeros(item.shape, tl.int64)
-    at_position, at_key, at_scale, at_shift = at_out, at_out, at_out, at_out
+    at_position, at_key, at_first, at_second = at_out, at_out, at_out, at_out
     for d in tl.static_range(len(dims)):
         if d < ndim:
-            size, multiplier, bits, out, position, row, scale, shift = dims[d]
+            size, multiplier, bits, out, position, row, first, second = dims[d]
             quotient = (tl.umulhi(rest, multiplier) + rest) >> bits
             index = rest - quotient * size
             rest = quotient
@@ -217,9 +227,9 @@ def _locate(item, shape):
             at_out += index * out
             at_position += index * position
             at_key += index * row
-            at_scale += index * scale
-            at_shift += index * shift
-    return along, at_out, at_position, at_key, at_scale, at_shift
+            at_first += index * first
+            at_second += index * second
+    return along, at_out, at_position, at_key, at_first, at_second
 
 
 @triton.jit
@@ -233,8 +243,22 @@ def _read_key(key, row, OP: tl.constexpr):
 
 
 @triton.jit
-def _floats(patterns, table):
-    return [pattern.to(table.dtype.element_ty, bitcast=True) for pattern in patterns]
+def _constants(patterns, exact, table, OP: tl.constexpr):
+    """As in the Job: the exact constants, and then the rounded ones."""
+    rounded = [pattern.to(table.dtype.element_ty, bitcast=True) for pattern in patterns]
+    return exact[: OP.integers] + rounded
+
+
+@triton.jit
+def _load(address, index, mask, TYPE: tl.constexpr):
+    return _widened(tl.load(address.to(tl.pointer_type(TYPE)) + index, mask))
+
+
+@triton.jit
+def _widened(x):
+    if x.dtype.primitive_bitwidth == 16:
+        x = x.to(tl.float32)
+    return x
 
 
 @triton.jit
@@ -273,10 +297,15 @@ def _by_item(x):
 
 
 @triton.jit
-def _result(z, scale, shift, c, OP: tl.constexpr, DTYPE: tl.constexpr):
-    if shift.dtype.primitive_bitwidth == 16:
-        shift = shift.to(tl.float32)
-    return _narrow(OP.finish(z, scale, shift, c), DTYPE)
+def _dense_result(z, loaded, c, OP: tl.constexpr, DTYPE: tl.constexpr):
+    """`loaded` holds the elements' inputs, or their old values, or is None."""
+    if OP.is_normal:
+        result = OP.finish(z, c, c[0], _widened(loaded) if OP.reads_output else c[1])
+    elif OP.inputs:
+        result = OP.finish(z, c, _widened(loaded))
+    else:
+        result = OP.finish(z, c)
+    return _narrow(result, DTYPE)
 
 
 @triton.jit

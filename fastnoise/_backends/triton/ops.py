@@ -12,16 +12,17 @@ from .stream import clamp, negate, polynomial, quantile, signed_uniform
 
 
 class Steps(NamedTuple):
-    """`c` holds a Job's exact constants if the operation has `words`, and else the rounded ones.
+    """`c` holds a Job's constants, which the operation's header names.
 
     The table has the working type.
     """
 
     unscaled: Any  # (w, extra, table, c). With two `words` or more, `extra` is v.
-    finish: Any  # (unscaled, scale, shift, c)
+    finish: Any  # (unscaled, c), then a normal's scale and shift, or any input and old value.
     cost: int = 1  # Roughly, in normals. A dearer operation takes shorter tiles.
-    check: Any = None  # (scale, shift, c, mask). It asserts that the operands are valid.
-    wide: Any = None  # (w, v, h, c). With three `words`, it replaces `unscaled` if c[1] >= 2^32.
+    check: Any = None  # (c, mask, input). It asserts that the input is valid.
+    wide: Any = None  # (w, v, h, c). With three `words`, it replaces `unscaled` for a wide range.
+    round: Any = None  # (w, result, DTYPE). It rounds stochastically, to a value that DTYPE holds.
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def uniform(w, extra, table, c):
 
 @triton.jit
 def truncated(w, extra, table, c):
-    width, below_low, below_high, above_low, above_high = c[4], c[5], c[6], c[7], c[8]
+    width, below_low, below_high, above_low, above_high = c[4:9]
     s = signed_uniform(w, extra, table.dtype.element_ty)
     below = tl.fma(s, width, tl.where(s > 0, below_low, below_high))
     above = tl.fma(negate(s), width, tl.where(s > 0, above_low, above_high))
@@ -60,26 +61,28 @@ def word(w, extra, table, c):
 
 
 @triton.jit
-def _times_range(word, c):
-    """For the low word of the range less one, which is c[1]."""
-    return word.to(tl.uint64) * c[1].to(tl.uint32) + word
+def _times_range(word, last):
+    """The range is last + 1. This reads only the low word of `last`."""
+    return word.to(tl.uint64) * last.to(tl.uint32) + word
 
 
 @triton.jit
 def narrow_integer(w, v, table, c):
-    return c[0] + (_times_range(w, c) + (_times_range(v, c) >> 32) >> 32)
+    low, last = c[:2]
+    return low + (_times_range(w, last) + (_times_range(v, last) >> 32) >> 32)
 
 
 @triton.jit
-def _carried(word, carry, c):
+def _carried(word, carry, last):
     """(range * word + carry) >> 32. No sum can overflow."""
-    low = _times_range(word, c) + carry.to(tl.uint32)
-    return word.to(tl.uint64) * (c[1] >> 32) + (carry >> 32) + (low >> 32)
+    low = _times_range(word, last) + carry.to(tl.uint32)
+    return word.to(tl.uint64) * (last >> 32) + (carry >> 32) + (low >> 32)
 
 
 @triton.jit
 def wide_integer(w, v, h, c):
-    return c[0] + _carried(w, _carried(v, _carried(h, tl.zeros_like(c[0]), c), c), c)
+    low, last = c[:2]
+    return low + _carried(w, _carried(v, _carried(h, tl.zeros_like(low), last), last), last)
 
 
 @triton.jit
@@ -88,17 +91,18 @@ def both_words(w, extra, table, c):
 
 
 @triton.jit
-def scaled(z, scale, shift, c):
+def scaled(z, c, scale, shift):
     return tl.fma(scale, z, shift)
 
 
 @triton.jit
-def clamped(z, scale, shift, c):
-    return clamp(tl.fma(scale, z, shift), c[2], c[3])
+def clamped(z, c):
+    scale, shift, lowest, highest = c[:4]
+    return clamp(tl.fma(scale, z, shift), lowest, highest)
 
 
 @triton.jit
-def unchanged(z, scale, shift, c):
+def unchanged(z, c):
     return z
 
 
@@ -110,39 +114,43 @@ def _if_below(w, threshold, value):
 
 
 @triton.jit
-def one_below_threshold(w, scale, shift, c):
-    return _if_below(w, c[1], c[0])
+def one_below_threshold(w, c):
+    one, threshold = c[:2]
+    return _if_below(w, threshold, one)
 
 
 @triton.jit
-def one_below_input(w, scale, p, c):
+def one_below_input(w, c, p):
     """csrc/ops/bernoulli.h says why this is exact."""
+    one = c[0]
     if p.dtype.is_fp64():
         below = tl.fma(w.to(tl.float64), 2.0**-32, 2.0**-33) < p
     else:
         rest = tl.fma(p, 2.0**24, negate((w >> 8).to(tl.float32)))
         below = tl.fma((w & 255).to(tl.float32), 2.0**-8, 2.0**-9) < rest
-    return tl.where(below, c[0], 0)
+    return tl.where(below, one, 0)
 
 
 @triton.jit
-def check_probability(scale, p, c, mask):
-    valid = (p >= 0) & (p <= 1) | (c[1] == 0) | ~mask
+def check_probability(c, mask, p):
+    _, checks = c[:2]
+    valid = (p >= 0) & (p <= 1) | (checks == 0) | ~mask
     tl.device_assert(valid, "fastnoise: bernoulli needs 0 <= p <= 1")
 
 
 @triton.jit
-def slope(u, scale, x, c):
-    return tl.where(x <= 0, clamped(u, scale, c[1], c), 1.0)
+def slope(u, c, input):
+    return tl.where(input <= 0, clamped(u, c), 1.0)
 
 
 @triton.jit
-def dropped(w, scale, x, c):
-    return x * _if_below(w, c[0], scale)
+def dropped(w, c, input):
+    threshold, factor = c[:2]
+    return input * _if_below(w, threshold, factor)
 
 
 @triton.jit
-def score(e, scale, weight, c):
+def score(e, c, weight):
     """Triton's division is correctly rounded in float64, though not in float32."""
     if e.dtype.is_fp64():
         subnormal = weight.to(tl.int64, bitcast=True) < 1 << 52
@@ -155,7 +163,7 @@ def score(e, scale, weight, c):
 
 
 @triton.jit
-def point(fraction, scale, total, c):
+def point(fraction, c, total):
     return tl.umulhi(total.to(tl.uint64), fraction.to(tl.uint64))
 
 
@@ -166,8 +174,8 @@ def _shortened(w, x, DROPPED: tl.constexpr):
 
 
 @triton.jit
-def rounded(w, scale, x, c):
-    if c[0]:  # To float16.
+def rounded(w, x, DTYPE: tl.constexpr):
+    if DTYPE.is_fp16():
         steps = tl.abs(x) * 2.0**24
         whole = tl.where(steps < 1024, steps, 0.0).to(tl.int32).to(tl.float32)
         above = (tl.where(steps < 1024, steps - whole, 0.0) * 2.0**31).to(tl.int32)
@@ -177,6 +185,17 @@ def rounded(w, scale, x, c):
     else:
         result = _shortened(w, x, 16)
     return tl.where(x != x, x, result)
+
+
+@triton.jit
+def copied(w, c, source):
+    return source
+
+
+@triton.jit
+def added(w, c, other, old):
+    alpha = c[0]
+    return tl.fma(alpha, other, old)
 
 
 STEPS = {
@@ -194,5 +213,7 @@ STEPS = {
     "race": Steps(exponential, score),
     "choice": Steps(both_words, point),
     "slopes": Steps(uniform, slope),
-    **dict.fromkeys(("round", "add_round32", "add_round16"), Steps(word, rounded)),
+    "round": Steps(word, copied, round=rounded),
+    "add_round32": Steps(word, added, round=rounded),
+    "add_round16": Steps(word, added, round=rounded),
 }

@@ -1,6 +1,6 @@
 """The operations of csrc/ops/variate.h in Triton. Their headers give the reasons.
 
-An attempt takes `(blocks, a, b, table, c)`, and returns its result and whether that is accepted.
+`c` holds a Job's constants, and each step takes the operation's inputs last.
 """
 
 # Triton reads the annotations of a jitted function, so they cannot be Python's types.
@@ -21,11 +21,19 @@ from .elementary import (
 )
 from .stream import clamp, negate, quantile
 
+# Counts in csrc/ops/counts.h explains these.
+_SEARCHED_BELOW = tl.constexpr(12.566)
+_SEARCH_MARGIN = tl.constexpr(2.0**-43)
+_SEARCH_STEPS = tl.constexpr(64)
+_SHARPNESS = tl.constexpr(0.39)
+_HAT, _HAT_SLOPE = tl.constexpr(4.24), tl.constexpr(1.2)
+_STIRLING_AT_ZERO = tl.constexpr(0.07236494292470008)
+
 
 class Steps(NamedTuple):
-    attempt: Any
-    check: Any = None  # (a, b, c, mask). It asserts that the parameters are valid.
-    search: Any = None  # (words, a, b, c, mask) gives a result, and where that is to be used.
+    attempt: Any  # (blocks, table, c, *inputs) gives a result, and whether that is accepted.
+    check: Any = None  # (c, mask, *inputs) asserts that the inputs are valid.
+    search: Any = None  # (words, c, mask, *inputs) gives a result, and where that is to be used.
 
 
 @triton.jit
@@ -52,8 +60,10 @@ def _is_parameter(x):
 
 @triton.jit
 def _factors(words, alpha, table):
+    """Marsaglia and Tsang's Gamma(alpha + 1), an exponential value, and whether to accept them."""
+    NEWTON_STEPS: tl.constexpr = 4 if alpha.dtype.is_fp64() else 3
     d = alpha + 2 / 3
-    y = _normal(words, table) * (reciprocal_root(d, 4 if d.dtype.is_fp64() else 3) * (1 / 3))
+    y = _normal(words, table) * (reciprocal_root(d, NEWTON_STEPS) * (1 / 3))
     v = 1 + y
     log, near, s, rest = logarithm(v, y)
     rest = tl.where(
@@ -72,49 +82,54 @@ def _decay(e, alpha):
 
 
 @triton.jit
-def check_concentration(a, alpha, c, mask):
+def check_concentration(c, mask, alpha):
     valid = _is_parameter(alpha) | ~mask
     tl.device_assert(valid, "fastnoise: a concentration is negative, infinite or NaN")
 
 
 @triton.jit
-def gamma(blocks, a, alpha, table, c):
+def gamma(blocks, table, c, alpha):
+    lowest, highest = c[:2]
     g, e, accepted = _factors(blocks[0], alpha, table)
-    return clamp(times_exponential(g, negate(_decay(e, alpha))), c[2], c[3]), accepted
+    return clamp(times_exponential(g, negate(_decay(e, alpha))), lowest, highest), accepted
 
 
 @triton.jit
-def check_concentrations(a, b, c, mask):
-    check_concentration(a, a, c, mask)
-    check_concentration(b, b, c, mask)
+def check_concentrations(c, mask, alpha, beta):
+    check_concentration(c, mask, alpha)
+    check_concentration(c, mask, beta)
 
 
 @triton.jit
-def beta(blocks, a, b, table, c):
-    first, second = _factors(blocks[0], a, table), _factors(blocks[1], b, table)
-    gap = _decay(first[1], a) - _decay(second[1], b)
-    kept = tl.where(gap > 0, second[0], first[0]) * 0.5
-    scaled = times_exponential(tl.where(gap > 0, first[0], second[0]) * 0.5, negate(tl.abs(gap)))
+def beta(blocks, table, c, alpha, beta):
+    lowest, highest, top = c[:3]
+    g1, e1, accepted1 = _factors(blocks[0], alpha, table)
+    g2, e2, accepted2 = _factors(blocks[1], beta, table)
+    gap = _decay(e1, alpha) - _decay(e2, beta)
+    kept = tl.where(gap > 0, g2, g1) * 0.5
+    scaled = times_exponential(tl.where(gap > 0, g1, g2) * 0.5, negate(tl.abs(gap)))
     part = quotient(tl.where(scaled < kept, scaled, kept), scaled + kept)
-    x = tl.where(tl.where(gap > 0, scaled < kept, kept < scaled), part, c[0] - part)
-    return clamp(x, c[2], c[3]), first[2] & second[2]
+    x = tl.where(tl.where(gap > 0, scaled < kept, kept < scaled), part, top - part)
+    return clamp(x, lowest, highest), accepted1 & accepted2
 
 
 @triton.jit
-def log_gamma(blocks, a, alpha, table, c):
+def log_gamma(blocks, table, c, alpha):
     g, e, accepted = _factors(blocks[0], alpha, table)
     g, decay = g.to(tl.float64), _decay(e.to(tl.float64), alpha.to(tl.float64))
     return logarithm(g, g - 1)[0] - decay, accepted
 
 
 @triton.jit
-def weights(blocks, log, top, table, c):
-    return times_exponential(c[0], log - top), True
+def weights(blocks, table, c, log, top):
+    greatest_weight = c[0]
+    return times_exponential(greatest_weight, log - top), True
 
 
 @triton.jit
-def normalise(blocks, x, total, table, c):
-    return clamp(x / total, c[2], c[3]), True
+def normalise(blocks, table, c, weight, total):
+    lowest, highest = c[:2]
+    return clamp(weight / total, lowest, highest), True
 
 
 @triton.jit
@@ -124,35 +139,45 @@ def _uniform(high, low):
 
 
 @triton.jit
-def _law(words, n, b, TRIALS: tl.constexpr):
-    """p, the mean, and the first uniform."""
+def _poisson_law(rate):
+    """(n, p, mean, mirrored), as Law in csrc/ops/counts.h."""
+    return tl.zeros_like(rate), tl.zeros_like(rate), rate, tl.zeros(rate.shape, tl.int1)
+
+
+@triton.jit
+def _binomial_law(count, prob):
+    is_none = (count <= 0) | (prob <= 0)
+    n = tl.where(is_none, 0.0, tl.floor(count))
+    chance = tl.where(is_none, 0.0, tl.where(prob > 1, 1.0, prob))
+    p = tl.where(chance > 0.5, 1 - chance, chance)
+    return n, p, n * p, chance > 0.5
+
+
+@triton.jit
+def _first_uniform(words, mirrored):
     u = _uniform(words[0], words[1])
-    if TRIALS:
-        p = tl.where(b > 0.5, 1 - b, b)
-        return p, n * p, tl.where(b > 0.5, 1 - u, u)
-    else:
-        return tl.zeros_like(b), b, u
+    return tl.where(mirrored, 1 - u, u)
 
 
 @triton.jit
-def _count(k, n, b, c, TRIALS: tl.constexpr):
-    if TRIALS:
-        k = tl.where(b > 0.5, n - k, k)
-    return tl.where(k > c[3], c[3], tl.abs(k))
+def _count(k, law, c):
+    n, _, _, mirrored = law
+    k, highest = tl.where(mirrored, n - k, k), c[0]
+    return tl.where(k > highest, highest, tl.abs(k))
 
 
 @triton.jit
-def _search(words, n, b, c, mask, TRIALS: tl.constexpr):
-    p, mean, u = _law(words, n, b, TRIALS)
-    odds, is_searched = p / (1 - p), mean < 12.566
-    term = exponential(n * logarithm(1 - p, negate(p))[0] if TRIALS else negate(b))
-    rest = tl.where(mask & is_searched, u * (1 - 2.0**-43) - term, 0.0)
-    count, k = tl.zeros_like(b), tl.full((), 1, tl.float64)
-    while (k <= 64) & (tl.max((rest > 0).to(tl.int32)) > 0):
+def _search(words, law, c, mask, TRIALS: tl.constexpr):
+    n, p, mean, mirrored = law
+    u, odds, is_searched = _first_uniform(words, mirrored), p / (1 - p), mean < _SEARCHED_BELOW
+    term = exponential(n * logarithm(1 - p, negate(p))[0] if TRIALS else negate(mean))
+    rest = tl.where(mask & is_searched, u * (1 - _SEARCH_MARGIN) - term, 0.0)
+    count, k = tl.zeros_like(mean), tl.full((), 1, tl.float64)
+    while (k <= _SEARCH_STEPS) & (tl.max((rest > 0).to(tl.int32)) > 0):
         count = tl.where(rest > 0, k, count)
-        term = tl.where(rest > 0, term * (n * odds - (k - 1) * odds if TRIALS else b), 0.0)
+        term = tl.where(rest > 0, term * (n * odds - (k - 1) * odds if TRIALS else mean), 0.0)
         rest, k = rest * k - term, k + 1
-    return _count(count, n, b, c, TRIALS), is_searched
+    return _count(count, law, c), is_searched
 
 
 @triton.jit
@@ -162,14 +187,15 @@ def _log_chance(k, distance, mean):
     deviance = tl.where(near, excess * s + x * rest, x * log - excess)
     r = 1 / x
     q = r * r
-    series = 1 / 24 + q * (-7 / 2880 + q * (31 / 40320 - q * (127 / 215040)))
-    return tl.where(k == 0, 0.07236494292470008, r * series) - deviance
+    stirling = 1 / 24 + q * (-7 / 2880 + q * (31 / 40320 - q * (127 / 215040)))
+    return tl.where(k == 0, _STIRLING_AT_ZERO, r * stirling) - deviance
 
 
 @triton.jit
-def _counts(words, n, b, c, TRIALS: tl.constexpr):
-    p, mean, u = _law(words, n, b, TRIALS)
-    tau = 0.39 * reciprocal_root(mean * (1 - p) if TRIALS else mean, 2)
+def _counts(words, law, c, TRIALS: tl.constexpr):
+    n, p, mean, mirrored = law
+    u = _first_uniform(words, mirrored)
+    tau = _SHARPNESS * reciprocal_root(mean * (1 - p) if TRIALS else mean, 2)
     width, odds, base = 4 * (tau + tau * atanh_rest(tau)), u / (1 - u), tl.floor(mean)
     fraction = mean - base
     centre = fraction + (p * 0.5 - 0.25)
@@ -179,66 +205,63 @@ def _counts(words, n, b, c, TRIALS: tl.constexpr):
     if TRIALS:
         log, inside = log + _log_chance(n - k, fraction - j, n - mean), inside & (k <= n)
     v, lean = _uniform(words[2], words[3]), tau * (1 - w)
-    is_under = v * (4.24 + 1.2 * tau) * w < exponential(log) * ((1 + w) * (1 + w) - lean * lean)
-    return _count(k, n, b, c, TRIALS), inside & is_under
+    hat = _HAT + _HAT_SLOPE * tau
+    is_under = v * hat * w < exponential(log) * ((1 + w) * (1 + w) - lean * lean)
+    return _count(k, law, c), inside & is_under
 
 
 @triton.jit
-def check_rate(a, rate, c, mask):
+def check_rate(c, mask, rate):
     tl.device_assert(_is_parameter(rate) | ~mask, "fastnoise: a rate is negative, infinite or NaN")
 
 
 @triton.jit
-def poisson(blocks, a, rate, table, c):
-    return _counts(blocks[0], a, rate, c, False)
+def poisson(blocks, table, c, rate):
+    return _counts(blocks[0], _poisson_law(rate), c, False)
 
 
 @triton.jit
-def search_poisson(words, a, rate, c, mask):
-    return _search(words, a, rate, c, mask, False)
+def search_poisson(words, c, mask, rate):
+    return _search(words, _poisson_law(rate), c, mask, False)
 
 
 @triton.jit
-def check_trials(n, p, c, mask):
+def check_trials(c, mask, count, prob):
+    _, is_lenient = c[:2]
+    valid = _is_parameter(count) & (count == tl.floor(count)) & (prob >= 0) & (prob <= 1)
     tl.device_assert(
-        _is_parameter(n) & (n == tl.floor(n)) & (p >= 0) & (p <= 1) | (c[1] != 0) | ~mask,
+        valid | (is_lenient != 0) | ~mask,
         "fastnoise: binomial needs a whole count that is not negative, and 0 <= prob <= 1",
     )
 
 
 @triton.jit
-def _as_in_torch(n, p):
-    """See Law in csrc/ops/counts.h."""
-    is_none = (n <= 0) | (p <= 0)
-    return tl.where(is_none, 0.0, tl.floor(n)), tl.where(is_none, 0.0, tl.where(p > 1, 1.0, p))
+def binomial(blocks, table, c, count, prob):
+    return _counts(blocks[0], _binomial_law(count, prob), c, True)
 
 
 @triton.jit
-def binomial(blocks, count, prob, table, c):
-    n, p = _as_in_torch(count, prob)
-    return _counts(blocks[0], n, p, c, True)
+def search_binomial(words, c, mask, count, prob):
+    return _search(words, _binomial_law(count, prob), c, mask, True)
 
 
 @triton.jit
-def search_binomial(words, count, prob, c, mask):
-    n, p = _as_in_torch(count, prob)
-    return _search(words, n, p, c, mask, True)
-
-
-@triton.jit
-def log_normal(blocks, sigma, mean, table, c):
+def log_normal(blocks, table, c):
+    sigma, mean = c[:2]
     return times_exponential(1.0, sigma * _normal(blocks[0], table) + mean), True
 
 
 @triton.jit
-def cauchy(blocks, sigma, median, table, c):
+def cauchy(blocks, table, c):
+    sigma, median = c[:2]
     return sigma * quotient(_normal(blocks[0], table), _normal(blocks[1], table)) + median, True
 
 
 @triton.jit
-def geometric(blocks, p, b, table, c):
+def geometric(blocks, table, c):
+    p, highest = c[:2]
     rate = negate(logarithm(1 - p, negate(p))[0])
-    return clamp(tl.floor(_exponential_variate(blocks[0], p.dtype) / rate) + 1, 1.0, c[3]), True
+    return clamp(tl.floor(_exponential_variate(blocks[0], p.dtype) / rate) + 1, 1.0, highest), True
 
 
 STEPS = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _backends
-from ..._backends.guard import KEYS
+from ..._backends import probes
 from ..._backends.job import AttentionVariant
 from ..._keys.source import Key, on_device
 from ..._torch.tracing import unwatched
@@ -118,8 +118,11 @@ def _compare(kernels: Any, device: torch.device, variant: AttentionVariant) -> N
     length, key_length = 137, 140 if whole_blocks else 139  # Whole tiles, and a part of one.
 
     def values(heads: int, rows: int, columns: int, step: int) -> Tensor:
-        counted = torch.arange(heads * rows * columns, device="cpu").view(1, heads, rows, columns)
-        return ((counted**2 * step % 65521).double() / 16380 - 2).to(dtype)
+        def from_minus_2_to_2(index: probes.Integers, _: torch.dtype) -> probes.Array:
+            return probes.scrambled(index**2, step) / 16380 - 2
+
+        flat = probes.tensor(from_minus_2_to_2, dtype, heads * rows * columns)
+        return flat.view(1, heads, rows, columns)
 
     bias = values(1, length, key_length, 7919)
     mask = bias > -1 if mask_dtype == torch.bool else bias.to(mask_dtype)
@@ -130,8 +133,8 @@ def _compare(kernels: Any, device: torch.device, variant: AttentionVariant) -> N
         None if mask_dtype is None else mask,
     )
     grad, options = values(2, length, value_width, 9559), Options(0.5, causal, None)
-    words = (*KEYS[0][:2], 2**34 - 4000 - (not whole_blocks))  # The counter carries.
-    key, table = (words[0] % 2**64, *words[1:]), torch.tensor(words, device="cpu")
+    key = *probes.KEYS[0][:2], probes.CARRY - 4000 - (not whole_blocks)
+    table = probes.key_table([key])[0]
     # No setting of torch's lowers the precision of a product in float64.
     exact = Inputs(inputs.query.double(), inputs.key.double(), inputs.value.double(), inputs.mask)
     want = [torch.empty_like(each) for each in (grad.double(), *exact.tensors()[:3])]

@@ -15,7 +15,8 @@ FASTNOISE_INLINE int lowest_bit(u64 bits) {
 #endif
 }
 
-// Hides where a value came from. Knowing, clang swaps one masked instruction for slower ones.
+// Hides a value's origin from clang, which would otherwise "simplify" the masked instruction that
+// uses it into several slower ones.
 template <class T>
 FASTNOISE_INLINE T opaque(T x) {
 #if defined(__clang__)
@@ -29,7 +30,7 @@ struct Avx512 : Lanes, X86 {
   static constexpr int kLanes = 8, kGroup = 4;
   static constexpr _MM_PERM_ENUM kSwap = _MM_PERM_CDAB;
 
-  // In the order that store() undoes.
+  // Eight consecutive counters, in the lanes from which store() writes their blocks in order.
   static Word count(u32 first) {
     return _mm512_add_epi32(splat(first), _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7));
   }
@@ -51,7 +52,8 @@ struct Avx512 : Lanes, X86 {
     _mm256_store_si256(reinterpret_cast<__m256i*>(out), _mm512_castsi512_si256(packed));
   }
 
-  // A word under the right exponent is a double already, so a plain t needs no conversion.
+  // As X86's, but quicker where t is `signed_uniform`. It needs no conversion from integers: a word
+  // that is put in the low bits of a power of two, `base`, is already a double.
   template <class Isa, class Op>
   FASTNOISE_INLINE void from_blocks(const Word (&x)[2][4], const double* constants, double* t) {
     if constexpr (!std::is_base_of_v<Normal, Op> && !std::is_base_of_v<Exponential, Op>) {
@@ -98,7 +100,8 @@ struct Avx512 : Lanes, X86 {
     if constexpr (table == kExponentialTable) exponentials(t, z, n);
   }
 
-  // The 40 rows from which all follow (docs/stream.md) stay in registers.
+  // Every row of the exponential's table follows from 40 of them (see docs/stream.md). Those stay
+  // in registers, where a permute looks them up.
   static void exponentials(const float* t, float* z, int n) {
     __m512 below[4][2], above[4];
     for (int k = 0; k < 4; ++k) {
@@ -115,7 +118,8 @@ struct Avx512 : Lanes, X86 {
         const __m512 positive = _mm512_permutex2var_ps(below[k][0], held, below[k][1]);
         return _mm512_mask_permutexvar_ps(positive, negative, row, above[k]);
       };
-      // bits & mantissa | the exponent of 2^30
+      // Where t < 0, x is abs(t) with its exponent replaced by 30. Each octave that this moves it
+      // adds ln 2 to the result.
       const __m512 x = _mm512_castsi512_ps(
           _mm512_mask_ternarylogic_epi32(bits, negative, splat(0x7FFFFF), splat(157 << 23), 0xEA));
       const Word exponent = _mm512_srli_epi32(bits, 23);
@@ -128,7 +132,8 @@ struct Avx512 : Lanes, X86 {
     }
   }
 
-  // The top eight octaves stay in registers. The one value in 256 that lies outside is redone.
+  // The rows of the top eight octaves stay in registers, where permutes look them up. The one value
+  // in 256 that lies outside them is then computed again from the table in memory.
   static void normals(const float* t, float* z, int n) {
     Word top[4][4];
     for (int k = 0; k < 4; ++k) {
@@ -156,7 +161,8 @@ struct Avx512 : Lanes, X86 {
       const Word from_top = _mm512_sub_epi32(row, splat(kFirstRow32 + 256));
       outside[i / 16] = _mm512_cmpge_epu32_mask(from_top, splat(64));
     }
-    // Listing them without branches first leaves one hard-to-predict loop instead of eight.
+    // Lists the values that lie outside, with hardly a branch, and then computes them in one loop.
+    // A loop for each 64 values would end in a mispredicted branch eight times as often.
     int places[kBatch + 1], count = 0;
     for (int i = 0; i < n; i += 64) {
       u64 bits;

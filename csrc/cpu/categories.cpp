@@ -8,18 +8,11 @@
 #include <vector>
 
 #include "../values.h"
+#include "access.h"
 #include "threads.h"
 
 namespace fastnoise {
 namespace {
-
-// A tensor over a foreign buffer need not be aligned.
-template <class T>
-T read(u64 address, u64 index) {
-  T value;
-  memcpy(&value, reinterpret_cast<const char*>(address) + index * sizeof(T), sizeof(T));
-  return value;
-}
 
 template <class Body>
 void each_row(const Rows& job, const Body& body) {
@@ -30,14 +23,16 @@ void each_row(const Rows& job, const Body& body) {
 
 int bit_length(u64 x) { return x ? 1 + bit_length(x >> 1) : 0; }
 
+// Whether all n weights are finite and not negative, and `needed` of them are positive.
 template <class Bits>
 bool can_be_sampled(u64 row, u64 n, u64 needed, Bits infinity) {
-  constexpr u64 kBlock = 1 << 16;  // Counters as narrow as the weights vectorise best.
+  // Counters as narrow as the weights vectorise best. In a block of this size they cannot overflow.
+  constexpr u64 kBlock = 1 << 16;
   u64 all_positive = 0, all_zero = 0;
   for (u64 begin = 0; begin < n; begin += kBlock) {
     Bits positive = 0, zero = 0;
     for (u64 k = begin, end = std::min(n, begin + kBlock); k < end; ++k) {
-      const Bits bits = read<Bits>(row, k);
+      const Bits bits = load<Bits>(row, k);
       positive += Bits(bits - 1) < infinity - 1;
       zero += Bits(bits << 1) == 0;
     }
@@ -49,14 +44,15 @@ bool can_be_sampled(u64 row, u64 n, u64 needed, Bits infinity) {
 struct Runner {
   i64 score, index;
   bool operator<(const Runner& other) const {
-#if defined(__clang__)  // It would work out both answers every time.
+#if defined(__clang__)  // clang would otherwise do both comparisons every time.
     if (__builtin_expect(score != other.score, 1)) return score > other.score;
 #endif
     return score != other.score ? score > other.score : index < other.index;
   }
 };
 
-// Whenever the room is full, the best `count` stay, and the last of them is the score to beat.
+// Writes the indices of the `count` highest scores. `best` has `room` for candidates. Whenever it
+// is full, only the best `count` stay, and a later score must beat the worst of those to get in.
 void race(const i64* scores, u64 n, Runner* best, u64 room, u64 count, i64* out) {
   u64 held = 0;
   for (; held < room; ++held) best[held] = {scores[held], i64(held)};
@@ -80,7 +76,8 @@ int exponent(double x) {
   return e;
 }
 
-// A weight's share: floor(weight * 2^power), where the power may be beyond the type's range.
+// Turns a weight into its integer share, floor(weight * 2^power). 2^power may be beyond the type's
+// range, so it is applied as two factors.
 template <class Real>
 struct Share {
   Share() = default;
@@ -88,43 +85,47 @@ struct Share {
       : first(std::ldexp(Real(1), power / 2)), second(std::ldexp(Real(1), power - power / 2)) {}
   i64 operator()(Real weight) const { return i64(weight * first * second); }
 
-  // Only the conversion cannot be done in vectors, so it has a loop of its own.
+  // The sum of some weights' shares. The conversion to int64 does not vectorise, so it has a loop
+  // of its own, and the products do.
   i64 sum(u64 row, u64 begin, u64 end) const {
     constexpr u64 kAtOnce = 64;
     i64 total = 0;
     for (; begin + kAtOnce <= end; begin += kAtOnce) {
       Real scaled[kAtOnce];
-      for (u64 k = 0; k < kAtOnce; ++k) scaled[k] = read<Real>(row, begin + k) * first * second;
+      for (u64 k = 0; k < kAtOnce; ++k) scaled[k] = load<Real>(row, begin + k) * first * second;
       FASTNOISE_UNROLL
       for (u64 k = 0; k < kAtOnce; ++k) total += i64(scaled[k]);
     }
-    for (; begin < end; ++begin) total += (*this)(read<Real>(row, begin));
+    for (; begin < end; ++begin) total += (*this)(load<Real>(row, begin));
     return total;
   }
 
   Real first, second;
 };
 
-// Only the exponent of the stream's `bound` matters, and a rough sum almost always settles that.
+// Finds the power that docs/stream.md gives a row. That depends only on the exponent of an integer
+// sum, which the page calls `bound`. A floating-point sum and its error almost always settle the
+// exponent, so the largest weight and the exact sum are computed only if they do not.
 template <class Real>
 Share<Real> share_in_row(u64 row, u64 n) {
   constexpr u64 kLanes = 8;
   double sums[kLanes] = {};
   const u64 part = n / kLanes;
   for (u64 k = 0; k < part; ++k) {
-    for (u64 lane = 0; lane < kLanes; ++lane) sums[lane] += read<Real>(row, k * kLanes + lane);
+    for (u64 lane = 0; lane < kLanes; ++lane) sums[lane] += load<Real>(row, k * kLanes + lane);
   }
-  for (u64 k = part * kLanes; k < n; ++k) sums[k % kLanes] += read<Real>(row, k);
+  for (u64 k = part * kLanes; k < n; ++k) sums[k % kLanes] += load<Real>(row, k);
   const double total = std::accumulate(sums, sums + kLanes, 0.0);
   const double error = double(part + 2 * kLanes) * 0x1p-52;
-  // `bound` adds at most n to a sum that the largest weight alone takes past 2^(room - 1).
+  // `bound` is at most n more than a scaled sum of at least 2^(room - 1), which limits their ratio.
   const int room = 62 - bit_length(n - 1);
   const double most = total * (1 + error) * (1 + std::ldexp(double(n), 1 - room));
   if (total > 0x1p-900 && std::isfinite(most) && exponent(most) == exponent(total * (1 - error))) {
     return Share<Real>(63 - exponent(most));
   }
-  std::conditional_t<sizeof(Real) == 4, i32, i64> largest = 0;  // Bits are in the weights' order.
-  for (u64 k = 0; k < n; ++k) largest = std::max(largest, read<decltype(largest)>(row, k));
+  // Floats that are not negative are ordered as their bits are, and an integer maximum vectorises.
+  std::conditional_t<sizeof(Real) == 4, i32, i64> largest = 0;
+  for (u64 k = 0; k < n; ++k) largest = std::max(largest, load<decltype(largest)>(row, k));
   const int a = room - exponent(bit_cast<Real>(largest));
   const double sum = std::ldexp(total, a), slack = sum * error;
   double bound = sum + slack + double(n);
@@ -134,9 +135,10 @@ Share<Real> share_in_row(u64 row, u64 n) {
   return Share<Real>(a + 63 - exponent(bound));
 }
 
-// Finds the samples of some rows. Each row is cut into blocks of weights, a few blocks for each
-// sample, and only the running sum at the end of each block is kept. A guide counts the sums below
-// each value of their top bits, so that a point has few blocks left to search.
+// Finds where each sample's point falls among the running sums of its row's shares. A row is cut
+// into blocks of weights, a few blocks for each sample, and only the sum at the end of each block
+// is kept. A guide table, indexed by a point's top bits, gives the first block that could hold the
+// point, so few blocks are left to search.
 template <class Real>
 class Search {
  public:
@@ -147,7 +149,7 @@ class Search {
         room_(std::min(job.rows, std::max<u64>(kScratch / (blocks_ + width_), u64(job.threads)))),
         sums_(new i64[room_ * blocks_]), guides_(new u64[room_ * width_]), shares_(room_) {}
 
-  u64 room() const { return room_; }  // In rows.
+  u64 room() const { return room_; }  // How many rows `run` can take at once.
 
   void run(const Rows& job) {
     each_row(job, [&](u64 r, u64 weights) { sum_row(r, weights); });
@@ -162,9 +164,9 @@ class Search {
   }
 
  private:
-  static constexpr u64 kBlocks = 16;        // For each sample.
-  static constexpr u64 kScratch = 1 << 18;  // In words, unless each thread's row needs more.
-  static constexpr u64 kBatch = 256;        // A loop without branches overlaps its cache misses.
+  static constexpr u64 kBlocks = 16;        // Blocks for each sample.
+  static constexpr u64 kScratch = 1 << 18;  // Words of scratch, unless a row per thread needs more.
+  static constexpr u64 kBatch = 256;        // Points searched together, so cache misses overlap.
 
   u64 top(i64 sum) const { return u64(sum) << 1 >> (64 - bits_); }
 
@@ -172,7 +174,7 @@ class Search {
     const Share<Real> share = shares_[r] = share_in_row<Real>(weights, n_);
     i64 *const sums = &sums_[r * blocks_], sum = 0;
     const u64 n = n_, length = length_;
-    for (u64 k = 0; length == 1 && k < n; ++k) sums[k] = sum += share(read<Real>(weights, k));
+    for (u64 k = 0; length == 1 && k < n; ++k) sums[k] = sum += share(load<Real>(weights, k));
     for (u64 k = 0, block = 0; length > 1 && k < n; k += length) {
       sums[block++] = sum += share.sum(weights, k, std::min(n, k + length));
     }
@@ -187,11 +189,13 @@ class Search {
     const u64 *const guide = &guides_[r * width_], last = blocks_ - 1, length = length_;
     u64 low[kBatch], high[kBatch];
     for (u64 j = 0; j < size; ++j) {
-      // Such a point is its words less one. Words of 0 come out as 1, which also gives point 0.
+      // The point was drawn below 2^64 - 1, which makes it its 64 random bits minus 1. Adding 1
+      // recovers them, to be scaled by the real sum. Bits of 0 come back as 1, which scales to 0
+      // too.
       points[j] = i64(high_product(u64(sums[last]), u64(points[j]) + 1));
       low[j] = guide[top(points[j])], high[j] = guide[top(points[j]) + 1];
     }
-    for (int step = 0; step < 3; ++step) {  // These settle most points.
+    for (int step = 0; step < 3; ++step) {  // Three steps with no branch find most points' blocks.
       for (u64 j = 0; j < size; ++j) low[j] += sums[std::min(low[j], last)] <= points[j];
     }
     for (u64 j = 0; j < size; ++j) {
@@ -200,7 +204,7 @@ class Search {
       u64 k = u64(block - sums) * length;
       if (length > 1) {
         i64 rest = points[j] - (k ? block[-1] : 0);
-        while (k + 1 < n_ && (rest -= shares_[r](read<Real>(weights, k))) >= 0) ++k;
+        while (k + 1 < n_ && (rest -= shares_[r](load<Real>(weights, k))) >= 0) ++k;
       }
       points[j] = i64(k);
     }

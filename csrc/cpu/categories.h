@@ -5,7 +5,7 @@
 
 namespace fastnoise {
 
-// Contiguous rows. There is at least one, and it is not empty.
+// A contiguous matrix at the address `input`: `rows` rows of `n` elements, both at least 1.
 struct Rows {
   u64 input, rows, n;
   u64 size;           // Of an element of the input, in bytes.
@@ -21,8 +21,9 @@ u64 first_refused(const Rows& job);
 // bits of doubles that are not negative serve as well.
 void winners(const Rows& job);
 
-// The input holds weights that first_refused accepts, and the output points that were drawn below
-// 2^64 - 1. Replaces each by the sample that its words give.
+// Sampling with replacement. The input holds weights that first_refused accepts. The output holds
+// the points of a Choice draw (ops/multinomial.h) with a sum of 2^64 - 1, from which each sample's
+// 64 random bits can be recovered. Replaces each point by the category that those bits select.
 void choose(const Rows& job);
 
 }  // namespace fastnoise

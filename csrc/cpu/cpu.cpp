@@ -27,7 +27,7 @@ u32 cpuid(int leaf, int reg) {
   return u32(r[reg]);
 }
 
-// The register files that the operating system saves.
+// XCR0: a bit for each set of registers that the operating system saves when it switches threads.
 u32 saved_registers() {
 #if defined(_MSC_VER)
   return u32(_xgetbv(0));
@@ -54,21 +54,22 @@ bool has_avx512() {
 
 Pieces cut(const View& view) {
   Pieces pieces{view, view.dims[view.run], 0, 1, 0, {}};
-  // When another dimension is nearer in memory, short pieces keep their cache lines for it.
+  // If the run is not the innermost dimension, its neighbours write to the same cache lines. Short
+  // pieces let them do so before those lines are evicted.
   pieces.length = std::min<u64>(pieces.run.size, view.run == 0 ? 4096 : kTileLength);
   Dim* dims = pieces.view.dims;
   dims[view.run] = {(pieces.run.size + pieces.length - 1) / pieces.length, {}};
-  if (pieces.run.size < 64) {
+  if (pieces.run.size < 64) {  // Short runs are visited in the stream's order, to share batches.
     pieces.read_ahead = 1;
     for (int d = 0; d < view.ndim; ++d) {
       pieces.read_ahead += (view.dims[d].size - 1) * view.dims[d].steps.position;
     }
-    std::swap(dims[view.run], dims[view.ndim - 1]);  // Its size is now 1, so it goes last.
+    std::swap(dims[view.run], dims[view.ndim - 1]);  // A run is one piece, so it goes last.
     std::sort(dims, dims + view.ndim - 1, [](const Dim& a, const Dim& b) {
       return a.steps.key != b.steps.key ? a.steps.key < b.steps.key
                                         : a.steps.position < b.steps.position;
     });
-    pieces.view.run = -1;  // Each run is one piece.
+    pieces.view.run = -1;  // No dimension counts a run's pieces.
   } else if (view.run != 0 && dims[0].steps.out == 1 && dims[0].size >= kTileWidth / 4) {
     pieces.across = dims[0];
     dims[0] = {(dims[0].size + kTileWidth - 1) / kTileWidth, {}};

@@ -13,20 +13,25 @@
 
 namespace fastnoise {
 
+// The polynomials of docs/stream.md, which turn t into a normal or an exponential value. Each row
+// covers an eighth of an octave of abs(t). The same numbers are laid out in several ways.
 struct Tables {
   alignas(64) float f32[321][4];
   alignas(64) double f64[513][9];
-  // The top eight octaves of f32 by coefficient, at the low six bits of abs(t)'s bits >> 20.
+  // For AVX-512, which keeps them in registers: the top eight octaves of f32, transposed. A row's
+  // index is the low six bits of (abs(t)'s bits >> 20).
   alignas(64) float top[4][64];
-  // The rows of f32 as cubics in t itself, at t's bits >> 20, less those of the first row. Rounding
-  // is symmetric, so negating the even coefficients for negative t negates the result exactly.
+  // f32's rows for both signs of t, indexed by (t's bits >> 20) - kFirstRow32, and evaluated at t
+  // instead of abs(t). For negative t the even coefficients are negated. Rounding is symmetric, so
+  // that negates the result exactly.
   alignas(64) float by_sign[2048 + 321][4];
 
   alignas(64) double exponential64[2 * 513][9];
-  // As by_sign. Negating the odd coefficients for negative t leaves the result exactly as it is.
+  // As by_sign, but for negative t the odd coefficients are negated, which gives exactly the result
+  // at abs(t).
   alignas(64) float exponential_by_sign[2048 + 321][4];
-  // By coefficient, the 32 rows for t > 0 and the 8 for t < 0 from which the others follow, at the
-  // low five bits of t's bits >> 20.
+  // For AVX-512, transposed: the 32 rows for t > 0 and the 8 rows for t < 0 from which all the
+  // others can be computed. A row's index is the low bits of (t's bits >> 20).
   alignas(64) float exponential_below[4][32], exponential_above[4][16];
 };
 
@@ -35,17 +40,18 @@ extern Tables tables;
 constexpr size_t kTableBytes = 3 * (sizeof tables.f32 + sizeof tables.f64);
 void set_tables(const char* files);
 
-// A view is cut into pieces: at most `length` elements along the run each. The run's place in
-// `dims` counts those pieces, and the first dimension varies fastest.
+// A view, cut up so that threads can share it. A run is a line of elements at consecutive
+// positions, and a piece is at most `length` elements of one run.
 struct Pieces {
-  View view;
-  Dim run;
-  u64 length, count;
-  // 0, unless runs are short and the next probably continues this one's positions. Values are then
-  // made in advance, but not past this many positions from the view's start.
+  View view;  // Its dimension `run` counts a run's pieces. Dimension 0 varies fastest.
+  Dim run;    // That dimension as it was before the cut.
+  u64 length, count;  // `count` is the number of pieces.
+  // 0, unless runs are short. The next run then probably continues this one's positions, so values
+  // are made in advance, but not past this many positions from the view's start.
   u64 read_ahead;
-  // Unless its size is 0, the dimension that is contiguous in memory. A piece is then a tile of
-  // several runs side by side, which is written a cache line at a time, and dims[0] counts tiles.
+  // The dimension that is contiguous in memory, if that is not the run. Otherwise its size is 0.
+  // With one, a piece is a tile of up to kTileWidth runs side by side, so that whole cache lines
+  // are written, and the view's dimension 0 counts tiles.
   Dim across;
 };
 

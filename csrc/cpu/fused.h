@@ -19,7 +19,7 @@
 
 namespace fastnoise {
 
-// For a CPU without the instruction. They need IEEE mode.
+// For a CPU with no fma instruction. Call them under an IeeeMode (ieee.h).
 float fused_in_software(float a, float b, float c);
 double fused_in_software(double a, double b, double c);
 
@@ -34,8 +34,9 @@ FASTNOISE_INLINE double fused(double a, double b, double c) {
   return _mm_cvtsd_f64(_mm_fmadd_sd(_mm_set_sd(a), _mm_set_sd(b), _mm_set_sd(c)));
 }
 #else
-// Rounding twice does harm only if the sum is inexact and lies halfway between two floats, so that
-// its low 28 bits are 0.
+// The product is exact in a double, but the sum is then rounded twice: to double, and to float.
+// That can be wrong only if the first rounding was inexact and ended halfway between two floats,
+// where the low 28 bits are 0. Only that rare case takes the slow way.
 FASTNOISE_INLINE float fused(float a, float b, float c) {
   const double product = double(a) * b, sum = product + c;
   u64 bits;

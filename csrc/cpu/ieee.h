@@ -12,8 +12,8 @@
 
 namespace fastnoise {
 
-// While one lives, its thread rounds to nearest and keeps subnormals, whatever the program chose
-// (torch.set_flush_denormal, say). The setting is per thread, so every worker needs its own.
+// While an IeeeMode exists, its thread rounds to nearest and keeps subnormals, whatever the program
+// chose (torch.set_flush_denormal, say). The setting is per thread, so every worker needs its own.
 class IeeeMode {
  public:
   IeeeMode(const IeeeMode&) = delete;

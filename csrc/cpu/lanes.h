@@ -1,4 +1,5 @@
-// The lane type for philox(). Define FASTNOISE_AVX2 or FASTNOISE_AVX512 first for a wide one.
+// The vector of words that philox() works on. It is a single word, unless FASTNOISE_AVX2 or
+// FASTNOISE_AVX512 is defined before this file is included.
 #pragma once
 
 #include "cpu.h"
@@ -16,7 +17,8 @@ namespace fastnoise {
 namespace {
 
 #if defined(FASTNOISE_AVX512)
-// A word sits in the low half of a 64-bit lane, as the multiplier wants. The high half is ignored.
+// Eight words, each in the low half of a 64-bit lane, where the widening multiply reads it. The
+// high halves hold rubbish.
 struct Lanes {
   using Word = __m512i;
   static void multiply(Word x, u32 m, Word& high, Word& low) {
@@ -29,10 +31,11 @@ struct Lanes {
   static Word splat(u32 x) { return _mm512_set1_epi32(i32(x)); }
 };
 #elif defined(FASTNOISE_AVX2)
-// Eight words. Gathering the high halves in one shuffle swaps the middle two lanes of each four.
-// That is left undone, since they next meet low halves from the round before, which are one swap
-// behind too. So counter words 1 and 3 must be the same in every lane, and after ten rounds words
-// 0 and 2 are in order, while words 1 and 3 are swapped.
+// Eight words. `multiply` gathers the high halves of the products in one shuffle, which swaps the
+// middle two lanes of each four. It saves the shuffle that would swap them back: those halves are
+// next mixed with low halves from the round before, whose lanes are in the same order. Two things
+// follow. Counter words 1 and 3 must be the same in every lane. And after ten rounds, words 0 and 2
+// are in order, while words 1 and 3 have their middle lanes swapped.
 struct Lanes {
   using Word = __m256i;
   static void multiply(Word x, u32 m, Word& high, Word& low) {

@@ -21,12 +21,12 @@
 namespace fastnoise {
 namespace {
 
-constexpr u32 kChunk = 1 << 15;   // So few keys fit the cache as they are.
-constexpr int kBucketBits = 12;   // A bucket holds up to about 2^12 keys,
-constexpr int kMostBits = 9;      // unless that leaves each too few from a chunk.
-constexpr u32 kNarrow = 1 << 13;  // So few keys are nearly all told apart by a float.
-constexpr u32 kCrowded = 32;      // Uniform keys never put so many in one bin.
-constexpr u64 kLow = 0xFFFF;      // These bits of a key only ever break a tie.
+constexpr u32 kChunk = 1 << 15;   // Up to this many keys fit the cache, and need no buckets.
+constexpr int kBucketBits = 12;   // A bucket holds up to about 2^12 keys...
+constexpr int kMostBits = 9;      // ...unless that would need more than 2^9 buckets.
+constexpr u32 kNarrow = 1 << 13;  // Up to this many keys, 32-bit words tell nearly all apart.
+constexpr u32 kCrowded = 32;      // Uniform keys never put this many in one bin.
+constexpr u64 kLow = 0xFFFF;      // These bits of a key are looked at only to break a tie.
 
 // The bits that an index below `count` needs.
 int index_bits(u64 count) {
@@ -38,13 +38,14 @@ int index_bits(u64 count) {
 template <class T>
 std::unique_ptr<T[]> uninitialised(u64 count) {
   std::unique_ptr<T[]> memory(new T[size_t(count)]);
-  // The allocator often has less at hand, and new huge pages can be slow in a virtual machine.
+  // Only for large arrays. The allocator can often reuse its memory for a smaller one, and asking
+  // for new huge pages can be slow in a virtual machine.
   const u64 bytes = count * sizeof(T);
   if (bytes >= 1 << 25) advise_huge_pages(reinterpret_cast<u64>(memory.get()), bytes);
   return memory;
 }
 
-// A vector, where the compiler has them.
+// Several<T, n>::Type is a vector of n, or a single T if the compiler has no vector extension.
 #if defined(__GNUC__)
 constexpr int kVectorBytes = 16;
 template <class T, int n>
@@ -66,6 +67,7 @@ FASTNOISE_INLINE Vector read(const void* from) {
   return vector;
 }
 
+// Compare-and-swap, in each lane.
 template <class Reals>
 FASTNOISE_INLINE void order(Reals& low, Reals& high) {
   const Reals a = low, b = high;
@@ -79,16 +81,17 @@ FASTNOISE_INLINE void order(Reals& low, Reals& high) {
 
 // Sorts one bucket after another, of up to `most` keys.
 //
-// A word holds a key's leading bits and then its index. It is compared as a positive Real, since
-// every CPU has a vector minimum of those. A key's very first bits choose a lane instead, and the
-// lanes lie interleaved in memory, so that they are sorted side by side.
+// It sorts words that hold a key's leading bits and then its index. A word is compared as a
+// positive Real, since every CPU has a vector minimum of those. A key's very first bits are not in
+// the word: they choose one of kLanes separate lists. Those are interleaved in memory, so that a
+// vector holds a row with one word of each, and they are all sorted at once.
 template <class Real>
 class Sorter {
   using Word = std::conditional_t<sizeof(Real) == 4, u32, u64>;
   static constexpr u32 kLanes = kVectorBytes ? kVectorBytes / sizeof(Real) : 1;
   static constexpr int kLaneBits = kLanes / 2, kBits = 8 * sizeof(Word);
-  static constexpr Word kLeast = Word(1) << (kBits - 3);  // So that no word is subnormal.
-  static constexpr u32 kDepth = 5;  // The network moves a word back by up to so many places.
+  static constexpr Word kLeast = Word(1) << (kBits - 3);  // Added, so that no word is subnormal.
+  static constexpr u32 kDepth = 5;  // The network moves a word back by at most this many rows.
   using Counts = typename Several<u32, kLanes>::Type;
   using Words = typename Several<Word, kLanes>::Type;
   using Reals = typename Several<Real, kLanes>::Type;
@@ -99,8 +102,8 @@ class Sorter {
         words_(uninitialised<Word>(most + room_ + 2 * kDepth * kLanes)),
         numbers_(uninitialised<u32>(most + (1ull << bin_bits(most)) + room_ / kLanes)) {}
 
-  // Calls put(place, index) for keys whose top `shared` bits are the same. `less` compares two by
-  // their indices. Neither it nor the keys are needed once `put` has been called.
+  // Sorts keys whose top `shared` bits are the same, and calls put(sorted place, index) for each.
+  // less(a, b) compares the whole keys at two indices. `put` may overwrite the keys.
   template <class Less, class Put>
   void sort(const i64* keys, u32 count, int shared, const Less& less, Put put) {
     const Word index = Word((1ull << index_bits(count)) - 1);
@@ -118,7 +121,8 @@ class Sorter {
       return (a ^ b) > index ? a < b : less(a & index, b & index);
     };
     for (u32 lane = 0; lane < kLanes; ++lane) {
-      // An insertion sort, of only the words in doubt and those after a word that moved.
+      // An insertion sort finishes the job. It starts at each row that the network is unsure of,
+      // and goes on only while words move.
       for (u32 d = 0; d < doubted; ++d) {
         for (u64 row = doubts[d]; row < sizes[lane]; ++row) {
           Word *const start = words + row * kLanes + lane, *at = start;
@@ -139,13 +143,14 @@ class Sorter {
  private:
   static int bin_bits(u32 count) { return std::max(index_bits(count - count / 8), 3); }
 
-  // False if the keys are too uneven. `sizes` receives those of the lanes.
+  // A counting sort into bins, which leaves each lane nearly in order. `sizes` receives the lanes'
+  // lengths. Returns false if the keys are so uneven that this would be slow.
   bool into_bins(const i64* keys, u64 count, int shared, Word index, Word* words, u32* sizes) {
     const int bits = bin_bits(u32(count)) - kLaneBits;  // Within a lane.
     Word* __restrict const unsorted = words_.get();
     u32* __restrict const bin_of = numbers_.get();
     u32* const bins = numbers_.get() + count;
-#if defined(__clang__)  // It would fill only half of each vector.
+#if defined(__clang__)  // clang would otherwise fill only half of each vector.
 #pragma clang loop vectorize_width(kLanes)
 #endif
     for (u32 i = 0; i < u32(count); ++i) {
@@ -172,7 +177,8 @@ class Sorter {
     if (*std::max_element(crowds, crowds + kLanes) >= kCrowded || *longest > room_ / kLanes) {
       return false;
     }
-    // With index bits, an infinity becomes a NaN, so no word after it is in doubt.
+    // Pads the shorter lanes with infinities. When `network` sets the index bits of one it gets a
+    // NaN, which compares false, so the padding is never reported as out of order.
     std::fill(words + u64(*shortest) * kLanes, words + (u64(*longest) + kDepth) * kLanes,
               bit_cast<Word>(Real(INFINITY)));
     FASTNOISE_UNROLL
@@ -184,8 +190,9 @@ class Sorter {
     return true;
   }
 
-  // Passes the rows through registers that keep the greatest words so far. It lists in numbers_
-  // the rows where a word may still belong before its neighbour, and returns how many there are.
+  // Passes the rows through kDepth registers that hold back the greatest words so far, like several
+  // passes of a bubble sort at once. It lists in numbers_ the rows with a word whose key bits are
+  // not greater than those before it, which may still be out of order, and returns their number.
   u32 network(Word* words, u32 rows, Word index) {
     Reals held[kDepth] = {};
     Words last{};
@@ -204,7 +211,7 @@ class Sorter {
     return doubted;
   }
 
-  u64 room_;  // For the lanes, each as long as the longest.
+  u64 room_;  // Words for all the lanes, each padded to the length of the longest.
   std::unique_ptr<Word[]> words_;
   std::unique_ptr<u32[]> numbers_;
 };
@@ -215,9 +222,9 @@ void with_sorter(u32 most, const Body& body) {
   else body(Sorter<double>(most));
 }
 
-// Groups the keys by their top `bits`, in place and otherwise in order. Each leaves its low bits in
-// `lows`, and takes instead the place where it was. `bounds`, which must be zeros, receives where
-// each group starts and the last one ends.
+// Groups a chunk's keys by their top `bits`, in place and stably. Each key's low 16 bits are saved
+// in `lows`, and replaced by its old index in the chunk. `bounds`, which must hold zeros, receives
+// where each group starts and the last one ends.
 void deal(i64* keys, u64 count, int bits, i64* spare, u16* lows, u16* bounds) {
   const int shift = 64 - bits;
   u32 next[1 << kMostBits] = {};
@@ -251,7 +258,8 @@ void allocating_for(int threads, u64 count, u64 weight, const Body& body) {
 
 }  // namespace
 
-// Each chunk is dealt where it lies, inside the cache. A bucket is then one group from every chunk.
+// Each chunk is first grouped in place, while it is in the cache. A bucket is then the same group
+// from every chunk, and is gathered and sorted by itself.
 void argsort(i64* keys, u32 count, int threads) {
   if (i64 few[8]; count <= std::size(few)) {  // Each key's place is the count of those before it.
     std::copy_n(keys, count, few);

@@ -22,9 +22,11 @@ class Part(NamedTuple):
         return Part(self.tensors, self.request.with_operands(change))
 
     def checked(self) -> "Part":
-        """Raises unless the operands fit the targets. A trusted operation's are detached."""
+        """Raises unless the operands fit the targets."""
         operation = self.request.operation
-        part = self.with_operands(lambda each: each.detach()) if operation.trusted else self
+        part = (
+            self.with_operands(lambda each: each.detach()) if operation.detaches_operands else self
+        )
         for operand, value in zip(operation.operands, part.request.operands, strict=True):
             if value is not None:
                 checks.operand(operand.name, value, part.tensors)

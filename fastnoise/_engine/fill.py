@@ -45,7 +45,14 @@ def fill(
         done = shortcut(target, operation, arguments, keys, new, formula, kept)
         if done is not None:
             return done  # type: ignore[no-any-return]
+    elif new and formula is None:
+        done = one_step.attempt(target, operation, arguments, keys)  # type: ignore[arg-type]
+        if done is not None:
+            return done  # type: ignore[no-any-return]
     return _general(target, operation, arguments, keys, new, formula, kept)
+
+
+one_step.define(fill)
 
 
 def _general(
@@ -59,8 +66,6 @@ def _general(
 ) -> T:
     """The slow path. It is a separate function so that `fill` stays cheap to call."""
     request = operation.request(arguments)
-    if new and formula is None and one_step.suits(target, request, keys):
-        return cast(T, one_step.draw(cast(Tensor, target), request, keys))
     if new:
         target = cast(T, fresh(cast(Tensor, target)))
     tensors = checks.listed(target, operation.dtypes)

@@ -1,63 +1,76 @@
-"""A compiled draw as a single operator, which is quicker to call and to guard than two."""
+"""A compiled draw as one short operator, which makes the eager call when the graph runs.
 
+The usual two operators cost a small draw several times as much, and so do Dynamo's guards on all
+the Python that leads to them. So Dynamo sees as little as possible here, and checks are left for
+later.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .._keys.generator import Generator
-from .._keys.source import Keys, Source, source
-from .._keys.threads import per_thread
-from .._torch import tracing
-from . import eager, shortcut
-from .draw import Draw, Part
-from .operation import Request
-from .operators.encoding import REQUEST, Encoded, encode
+from .._torch.tracing import exporting, transformed
+from .operation import BY_CODE, Operation
+from .operators.encoding import is_static
 from .operators.keys import generators_of
 from .operators.library import define_ordered
-from .tensors import listed
+
+# A checkpoint has to keep this operator's result, where otherwise it keeps only a key.
+_MOST_WITH_GRAD = 2**14
 
 
-def suits(out: Any, request: Request, keys: Keys) -> bool:
-    """Not with a backward pass. There the key is a step of its own, for a checkpoint to keep."""
-    if not is_dynamo_compiling() or torch.is_grad_enabled() or isinstance(keys, Source):
-        return False
-    for tensor in (out, *request.tensors()):
-        if not (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter):
-            return False
+def attempt(out: Tensor, operation: Operation, arguments: tuple[Any, ...], keys: Any) -> Any:
+    """Call it while Dynamo traces a draw into a new tensor. None if that needs the general way."""
+    is_public_call = len(keys) == 3  # Otherwise they are a Source.
+    if (
+        not is_public_call
+        or len(arguments) != 2
+        or type(out) is not Tensor
+        or not out.is_contiguous()
+    ):
+        return None
     generator, seed, offset = keys
-    return (
-        (generator is None or type(generator) is Generator)
-        and per_thread.batch is None
-        and seed is None
-        and type(offset) is int
-        and offset == 0
-        and out.is_contiguous()
-        and not (out.is_meta or tracing.transformed() or tracing.exporting())
+    if seed is not None or type(offset) is not int or offset or transformed() or exporting():
+        return None
+    if not (generator is None or type(generator) is Generator):
+        return None
+    numbers: list[float] = []
+    operands: list[Tensor | None] = []
+    sizes = out.shape if torch.is_grad_enabled() else ()
+    for each in arguments:
+        if type(each) is float:
+            numbers.append(each)
+            operands.append(None)
+        elif type(each) in (Tensor, torch.nn.Parameter) and operation.detaches_operands:
+            numbers.append(0.0)
+            operands.append(each.detach())
+        else:
+            return None
+    if not is_static([*numbers, *sizes]) or (sizes and out.numel() > _MOST_WITH_GRAD):
+        return None
+    handle = None if generator is None else generator._handle
+    return _draw(out, 2 * operation.code + operation.graph_flag, *numbers, *operands, handle)
+
+
+def define(fill: Callable[..., Tensor]) -> None:
+    """fill.py imports this file, and so hands over its function."""
+    global _draw
+
+    def run(like: Tensor, op: int, a: Any, b: Any, first: Any, second: Any, handle: Any) -> Tensor:
+        arguments = a if first is None else first, b if second is None else second
+        keys = None if handle is None else generators_of([handle])[0], None, 0
+        return fill(torch.empty_like(like), BY_CODE[op >> 1, op & 1 == 1], arguments, keys, True)
+
+    _draw = define_ordered(
+        "draw(Tensor like, int op, float a, float b, Tensor? first, Tensor? second,"
+        " Tensor? generator) -> Tensor",
+        run,
+        lambda like, *_: torch.empty_like(like),
+        torch.Tag.nondeterministic_seeded,
     )
 
 
-def draw(out: Tensor, request: Request, keys: Any) -> Tensor:
-    generator, _, _ = keys
-    handles = [] if generator is None else [generator._handle]
-    drawn = _draw(out.new_empty(0), out.shape, handles, *encode(request))
-    return out.copy_(drawn)  # Inductor drops the copy.
-
-
-def _run(like: Tensor, size: list[int], handles: list[Tensor], *encoded: Any) -> Tensor:
-    request = Encoded(*encoded).request()
-    keys = generators_of(handles)[0] if handles else None, None, 0
-    out = like.new_empty(size=size)
-    if shortcut.attempt(out, request.operation, request.arguments(), keys, new=True) is None:
-        part = Part(listed(out, request.operation.dtypes), request).checked()
-        eager.fill(Draw([part], source(keys).fitted(size), new=True))
-    return out
-
-
-_draw = define_ordered(
-    f"draw(Tensor like, SymInt[] size, Tensor[] generators, {REQUEST}) -> Tensor",
-    _run,
-    lambda like, size, *_: like.new_empty(size),
-    torch.Tag.nondeterministic_seeded,
-)
+_draw: Any

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fastnoise._engine import library
-from fastnoise._engine.operation import BY_CODE, Operation
+from fastnoise._engine.operation import BY_CODE, Operation, Request
+from fastnoise._engine.operators.encoding import encode
 from fastnoise._operations import bernoulli, counts, dropout, gamma, normal
 
 
@@ -24,8 +24,8 @@ def test_what_a_stored_pair_means(code, if_false, if_true):
 
 def test_every_operation_comes_back_from_a_graph():
     for operation in BY_CODE.values():
-        request = library.Request(operation, (), (None,) * len(operation.operands))
-        assert library.request_of(*library.encoded(request)).operation is operation
+        request = Request(operation, (), (None,) * len(operation.operands))
+        assert encode(request).request().operation is operation
 
 
 @pytest.mark.parametrize("flag", [None, False, True])

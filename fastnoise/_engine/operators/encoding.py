@@ -9,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ..operation import BY_CODE, Request, Scalars
 
-# The fields of Encoded in a schema. Exported graphs know the operands as `sigma` and `mean`.
+# The fields of Encoded in a schema. Exported graphs know the operands as `sigma` and `mean`, and
+# the flag as `trusted`.
 REQUEST = (
     "int op, float[] scalars, Tensor? sigma, Tensor? mean, bool trusted, Tensor? variables=None,"
     " SymInt[]? halves=None"
@@ -23,12 +24,12 @@ class Encoded(NamedTuple):
     scalars: Sequence[float]
     first: Tensor | None
     second: Tensor | None
-    trusted: bool
+    graph_flag: bool
     variables: Tensor | None = None  # Scalars that vary between calls, as float64s on the CPU.
     halves: list[int] | None = None  # Scalars that are integers. See `halved`.
 
     def request(self) -> Request:
-        operation, first = BY_CODE[self.op, self.trusted], self.first
+        operation, first = BY_CODE[self.op, self.graph_flag], self.first
         if first is None and len(operation.operands) == 1:  # Graphs of 1.1.0 have an input second.
             first = self.second
         operands = (first, self.second)[: len(operation.operands)]
@@ -50,7 +51,7 @@ def encode(request: Request) -> Encoded:
         variables = torch.stack([one * each for each in scalars])
         scalars = ()
     first, second = (*operands, None, None)[:2]
-    return Encoded(operation.code, scalars, first, second, operation.trusted, variables, halves)
+    return Encoded(operation.code, scalars, first, second, operation.graph_flag, variables, halves)
 
 
 def is_static(scalars: Sequence[Any]) -> bool:

@@ -15,7 +15,7 @@ from .library import LIBRARY, batch_first, define, register_vmap
 
 
 def as_fill(input: Tensor, op: int, scalars: list[float], variables: Tensor | None) -> Encoded:
-    return Encoded(op, scalars, first=input, second=None, trusted=True, variables=variables)
+    return Encoded(op, scalars, first=input, second=None, graph_flag=True, variables=variables)
 
 
 def _multiplied(

@@ -190,8 +190,28 @@ struct Sums {
   }
 };
 
+// One of a row's samples, as a point below the sum of the row's shares.
+FASTNOISE_INLINE u64 point_of(const SamplerParams& p, u64 row, u64 sample, u64 total) {
+  const Key key = row_key(p, row, p.count, Choice::kSalt);
+  const u64 position = key.offset + sample, block = position / 4;
+  u32 x[2][4];
+  FASTNOISE_UNROLL
+  for (int n = 0; n < 2; ++n) {
+    x[n][0] = u32(block), x[n][1] = counter_high<Choice>(block, n);
+    x[n][2] = u32(key.stream), x[n][3] = u32(key.stream >> 32);
+  }
+  philox<Thread>(x, round_keys(key.seed));
+  u64 fraction = 0;
+  FASTNOISE_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    if (position % 4 == j) fraction = Choice::from_words(x[0][j], x[1][j], 0, nullptr);
+  }
+  return Choice::finish(fraction, {}, total);
+}
+
 // Finds a row's largest weight, then its rough sum, and then its running sums. With several parts,
 // those are phases 0, 1 and 2, and each reads what the ones before it have left in the scratch.
+// With no scratch, a row is one part and has few samples, which this kernel then finds by itself.
 extern "C" __global__ void __launch_bounds__(kThreads) fastnoise_sums(const SamplerParams p) {
   const Team team(p, p.parts);
   const Sums sums(p, team.row);
@@ -237,34 +257,28 @@ extern "C" __global__ void __launch_bounds__(kThreads) fastnoise_sums(const Samp
   u64 sum = 0;
   for (u64 k = from; k < to; ++k) sum += share(weight(k));
   const u64 total = team.sum(sum);
-  sum = team.sum_before(sum);
-  for (u64 k = from; k < to; ++k) sums.running[k] = sum += share(weight(k));
-  if (team.leads) own.total = total;
+  u64 before = team.sum_before(sum);
+  if (p.scratch) {
+    for (u64 k = from; k < to; ++k) sums.running[k] = before += share(weight(k));
+    if (team.leads) own.total = total;
+    return;
+  }
+  for (u64 sample = 0; sample < p.count; ++sample) {
+    u64 point = point_of(p, team.row, sample, total) - before, k = from;
+    if (point >= sum) continue;  // It lies among another member's weights.
+    for (; point >= share(weight(k)); ++k) point -= share(weight(k));
+    reinterpret_cast<u64*>(p.out)[team.row * p.count + sample] = k;
+  }
 }
 
 // A thread for each sample: it draws a point below the row's sum, and finds the weight that has it.
 extern "C" __global__ void __launch_bounds__(kThreads) fastnoise_search(const SamplerParams p) {
   const u64 sample = u64(blockIdx.x) * blockDim.x + threadIdx.x, row = sample / p.count;
   if (row >= p.rows) return;
-  const Key key = row_key(p, row, p.count, Choice::kSalt);
-  const u64 position = key.offset + sample % p.count, block = position / 4;
-  u32 x[2][4];
-  FASTNOISE_UNROLL
-  for (int n = 0; n < 2; ++n) {
-    x[n][0] = u32(block), x[n][1] = counter_high<Choice>(block, n);
-    x[n][2] = u32(key.stream), x[n][3] = u32(key.stream >> 32);
-  }
-  philox<Thread>(x, round_keys(key.seed));
-  u64 fraction = 0;
-  FASTNOISE_UNROLL
-  for (int j = 0; j < 4; ++j) {
-    if (position % 4 == j) fraction = Choice::from_words(x[0][j], x[1][j], 0, nullptr);
-  }
-
   const Sums sums(p, row);
   u64 total = 0, part = 0;
   for (u64 each = 0; each < p.parts; ++each) total += sums.parts[each].total;
-  u64 point = Choice::finish(fraction, {}, total);
+  u64 point = point_of(p, row, sample % p.count, total);
   for (; part + 1 < p.parts && point >= sums.parts[part].total; ++part) {
     point -= sums.parts[part].total;
   }

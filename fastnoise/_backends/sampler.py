@@ -66,7 +66,7 @@ def check(sampler: Sampler, device: torch.device, dtype: torch.dtype) -> None:
     for rows, n, key_count in ((70, 13, 2), (6, 300, 2), (1, 9001, 1)):
         weights = probes.tensor(_weights, dtype, rows * n).view(rows, n)
         sampler.check(on_device := weights.to(device), 2)
-        for count in (1, 37):
+        for count in (1, 3, 37):
             out = torch.empty((rows, count), dtype=torch.int64, device=device)
             sampler.prepare(on_device, out)(keys.to(device) if key_count > 1 else probes.KEYS[0])
             if not torch.equal(out.cpu(), sample_on_cpu(weights, count, keys[:key_count])):

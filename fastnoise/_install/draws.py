@@ -168,6 +168,16 @@ def choose(
     return chosen if out is None else out.copy_(chosen)
 
 
+def multinomial_kernel(general: Callable[..., Any]) -> Callable[..., Any]:
+    @uncompiled
+    def kernel(weights: Tensor, samples: int, replacement: bool = False, **generator: Any) -> Any:
+        is_usual = weights.is_cuda and not (generator or shortcut.low_rank_calls)
+        done = multinomial.on_gpu_quickly(weights, samples, replacement) if is_usual else None
+        return general(weights, samples, replacement, **generator) if done is None else done
+
+    return kernel
+
+
 def _checking(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """torch's CPU kernels take some parameters that are not valid, and return nonsense."""
 

@@ -18,7 +18,7 @@ from .._engine.operators.shards import on_dtensors
 from .._engine.route import route
 from .._errors import Refusal, RefusedTypeError, RefusedValueError
 from .._keys.source import Generators, Key, Keys, on_behalf_of, on_device, rows_of, source
-from .._keys.threads import per_thread
+from .._keys.threads import block_checks, per_thread
 from .._torch.tensors import in_memory, is_dtensor, is_tracked
 from .._torch.tracing import transformed
 from .._trace import record
@@ -106,6 +106,25 @@ def draw(input: Tensor, samples: Any, replacement: bool, keys: Keys) -> Tensor:
         return _Call(samples, replacement, keys, kept).noted(input, points) if kept else points
     samples = _checks.integer("num_samples", samples, 1, 2**63 - 1)
     return _general(input, _Call(samples, replacement, keys, kept))
+
+
+def on_gpu_quickly(weights: Tensor, samples: int, replacement: bool) -> Tensor | None:
+    """For torch's operator with no generator, since a small draw is mostly Python.
+
+    None unless the call is a usual one, and the shortcut can take its key.
+    """
+    shape = weights.shape
+    if tracers or block_checks or not (0 < len(shape) < 3 and 0 not in shape and samples > 0):
+        return None
+    if not (weights.dtype in _checks.REAL and _C.is_eager_memory(weights)):
+        return None
+    if (fused := _fused(weights, samples, replacement)) is None:
+        return None
+    if (key := _C.default_key(weights.get_device(), True)) is None:
+        return None
+    out, launch = fused
+    launch(key)
+    return out
 
 
 def ranking(weights: Tensor, samples: int, keys: Keys) -> Tensor:
@@ -202,8 +221,10 @@ def _check_tensor(input: Tensor) -> None:
 
 
 def _empty(weights: Tensor, samples: int) -> Tensor:
-    if weights.ndim == 1:  # torch parses this form most quickly.
+    if weights.ndim == 1:  # torch parses these forms most quickly.
         return weights.new_empty(samples, dtype=torch.int64)
+    if weights.ndim == 2:
+        return weights.new_empty(weights.shape[0], samples, dtype=torch.int64)
     return weights.new_empty(size=(*weights.shape[:-1], samples), dtype=torch.int64)
 
 

@@ -133,7 +133,7 @@ class _CpuSampler:
                 torch.from_numpy(np.array([key], "u8").view("i8")) if by_value else self._alias(key)
             )
             work = functools.partial(run, self._alias(weights), self._alias(out), keys)
-            _launch(self._device, functools.partial(_as_on_device, work), 1 + (out.shape[-1] > 1))
+            _launch(self._device, functools.partial(_as_on_device, work), 1 + (out.shape[-1] > 8))
 
         return launch
 

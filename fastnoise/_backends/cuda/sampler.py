@@ -4,6 +4,7 @@ import functools
 import struct
 from collections.abc import Callable
 from ctypes import c_int, c_void_p
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,16 @@ from .tuning import Tuning
 
 _MOST_THREADS, _USUAL_THREADS = 512, 256  # In a block.
 _LEAST_PART, _MOST_PARTS = 4096, 64  # The weights in a part, and the parts of a row.
+_FEW_SAMPLES = 8  # Up to this many, a row in one part needs one launch and no scratch.
 _NAMES = "check", "race", "sums", "search"
 _PARAMS = struct.Struct("14Q")  # A SamplerParams.
+
+
+class _Launch(NamedTuple):
+    kernel: str
+    teams: int
+    team: int  # The threads in each.
+    phase: int = 0
 
 
 def source(dtype: torch.dtype) -> str:
@@ -61,35 +70,28 @@ class CudaSampler:
         n = weights.shape[-1]
         rows = weights.numel() // n
         params = 0, 0, 0, 0, rows, weights.data_ptr(), rows, n, 0, needed, 0, 1
-        self._launch("check", params, rows, _team(n))
+        self._launch(params, "check", rows, _team(n))
 
     def prepare(self, weights: Tensor, out: Tensor) -> Callable[[Key], None]:
         n, count = weights.shape[-1], out.shape[-1]
         rows = weights.numel() // n
-        parts, team = _shares(rows, n, self._processors)
-        words = rows * (n + 3 * parts) if count > 1 else 2 * rows * parts * (parts > 1)
-        scratch = out.new_empty(words) if words else out
+        parts, words, launches = _plan(rows, n, count, self._processors)
+        scratch = out.new_empty(words) if words else None
 
         def run(key: Key) -> None:
             if isinstance(key, tuple):
                 keys = *key, 0, rows
             else:
                 keys = 0, 0, 0, key.data_ptr(), 3 * rows // key.numel()
-            tensors = weights.data_ptr(), rows, n, out.data_ptr(), count, scratch.data_ptr()
-            params = *keys, *tensors, parts
-            if count == 1:
-                self._launch("race", params, rows * parts, team)
-                if parts > 1:
-                    self._launch("race", params, rows, 32, phase=1)
-                return
-            for phase in range(1 if parts == 1 else 3):
-                self._launch("sums", params, rows * parts, team, phase)
-            self._launch("search", params, rows * count, 1)
+            spare = 0 if scratch is None else scratch.data_ptr()
+            params = *keys, weights.data_ptr(), rows, n, out.data_ptr(), count, spare, parts
+            for launch in launches:
+                self._launch(params, *launch)
 
         return run
 
     def _launch(
-        self, name: str, params: tuple[int, ...], teams: int, team: int, phase: int = 0
+        self, params: tuple[int, ...], name: str, teams: int, team: int, phase: int = 0
     ) -> None:
         threads = team if team > 32 else _USUAL_THREADS
         blocks, packed = -(-teams * team // threads), _PARAMS.pack(*params, team, phase)
@@ -98,10 +100,19 @@ class CudaSampler:
 
 
 @functools.lru_cache(maxsize=256)
-def _shares(rows: int, n: int, processors: int) -> tuple[int, int]:
-    """The parts of a row, and the threads for each. A few long rows are cut up to fill the GPU."""
+def _plan(rows: int, n: int, count: int, processors: int) -> tuple[int, int, list[_Launch]]:
+    """The parts of a row, the words of scratch, and the launches.
+
+    A few long rows are cut into parts, to fill the GPU.
+    """
     parts = max(min(n // _LEAST_PART, 4 * processors // rows, _MOST_PARTS), 1)
-    return parts, _team(-(-n // parts))
+    teams, team = rows * parts, _team(-(-n // parts))
+    if parts == 1 and count <= _FEW_SAMPLES:
+        return 1, 0, [_Launch("race" if count == 1 else "sums", teams, team)]
+    if count == 1:
+        return parts, 2 * teams, [_Launch("race", teams, team), _Launch("race", rows, 32, phase=1)]
+    sums = [_Launch("sums", teams, team, phase) for phase in range(1 if parts == 1 else 3)]
+    return parts, rows * (n + 3 * parts), [*sums, _Launch("search", rows * count, 1)]
 
 
 def _team(weights: int) -> int:

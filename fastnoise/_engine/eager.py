@@ -17,9 +17,13 @@ from .tensors import writable
 
 def fill(draw: Draw) -> Tensor | None:
     """Returns the formula's result, if anything was drawn."""
-    if not draw.parts or not (planned := _Planned(draw.parts, draw.source)).count:
+    if not draw.parts:
         return None
-    tensors, request = draw.parts[0]
+    planned, (tensors, request) = _Planned(draw.parts, draw.source), draw.parts[0]
+    if not planned.count:
+        if draw.source.batch is not None and tensors and not tensors[0].is_meta:
+            draw.source.take(0, [tensors[0].device])  # With more padding, it would be a draw.
+        return None
     unscaled = draw.formula and _Planned([Part(tensors, request.unscaled())], draw.source)
     key, out = planned.take(), None
     if draw.kept is not None:

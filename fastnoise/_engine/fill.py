@@ -80,7 +80,7 @@ def _general(
         )
     needs_moving = bool(tensors) and origin.needs_moving(tensors[0].shape)
     for tensor in tensors:
-        origin = origin.fitted(tensor.shape)
+        origin = origin.fitted(tensor.shape, tensor.is_complex())
     draw = Draw(parts, origin, new, formula, kept)
     result = _with_batch_first(draw) if needs_moving else _routed(draw)
     if formula is None:

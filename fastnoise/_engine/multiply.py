@@ -28,7 +28,7 @@ from .route import route
 def multiply(
     input: Tensor, operation: Operation, scalars: Scalars, keys: Keys, inplace: bool = False
 ) -> Tensor:
-    """The operation has an input. A new result has the layout of `empty_like`."""
+    """`scalars` have been checked. A new result has the layout of `empty_like`."""
     if per_thread.batch is not None and (origin := source(keys)).needs_moving(input.shape):
         # Autograd then keeps a key that suits the tensor whose gradient it is handed.
         dim = cast(Batch, origin.batch).dim

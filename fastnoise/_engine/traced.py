@@ -121,7 +121,9 @@ def _own_key(source: Source, count: int, device: torch.device, after: Tensor | N
             " pass the noise in as an input, or draw with neither"
         )
     if source.batch is not None:
-        key = keys.for_samples(like, list(source.shape), *source.batch, after)
+        key = keys.for_samples(
+            like, list(source.shape), [int(each) for each in source.batch], after
+        )
     elif source.has_tensors():
         tensors = [each if isinstance(each, Tensor) else None for each in (seed, offset)]
         numbers = [0 if isinstance(each, Tensor) else each for each in (seed, offset)]

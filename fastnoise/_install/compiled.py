@@ -50,7 +50,8 @@ def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
     call = json.dumps([str(operator), list(given.items())], default=encode)
     device = given.get("device") or (tensors[0].device if tensors else "cpu")
     is_unbounded = operator.name().startswith("aten::random") and given.get("to") is None
-    if is_unbounded:  # A CPU tensor keeps the call out of CUDA graphs.
+    # Under match_cpu it draws on the host, so a CPU tensor keeps it out of Inductor's CUDA graphs.
+    if is_unbounded:
         tensors.append(torch.empty(0, device="cpu"))
     result = _drawn(torch.empty(0, device=device), call, tensors, sizes)
     for name in dispatcher.written(operator):

@@ -26,13 +26,13 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
     def kernel(dispatch_keys: Any, input: Tensor, p: float, train: bool) -> Any:
         if not (train and 0 < p <= 1 and input.dtype in _checks.REAL):
             return original(dispatch_keys, input, p, train)
-        is_usual = is_eager_memory(input)
-        if not (is_usual or is_dense(input)):
+        is_unwatched = is_eager_memory(input)
+        if not (is_unwatched or is_dense(input)):
             return original(dispatch_keys, input, p, train)
-        plain = is_usual or (in_memory(input) and not input.is_meta)
-        if is_usual or ((plain or is_dtensor(input)) and tracing.eager()):
+        has_memory = is_unwatched or (in_memory(input) and not input.is_meta)
+        if is_unwatched or ((has_memory or is_dtensor(input)) and tracing.eager()):
             try:
-                if not plain:
+                if not has_memory:
                     dtensors.before_draw(torch.ops.aten.native_dropout.default, input)
                 return multiply(input, DROPOUT, (p,), TORCH_DEFAULT, inplace)
             except Refusal:
@@ -41,9 +41,9 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
         if tracing.transformed():  # vmap may scale the input itself, in the input's dtype.
             wide = input.to(working_type(input.dtype))
             result = torch.native_dropout(wide, p, True)[0].to(input.dtype)
-        elif plain and not tracing.traced() and is_tracked(input):
+        elif has_memory and not tracing.traced() and is_tracked(input):
             result = _Watched.apply(input, p)
-        elif plain or is_stand_in(input) or is_dtensor(input):
+        elif has_memory or is_stand_in(input) or is_dtensor(input):
             result = torch.native_dropout(reduced(input), p, True)[0]
         else:
             return original(dispatch_keys, input, p, train)

@@ -69,7 +69,12 @@ def _dropout(x: Tensor, p: float, batch_sizes: Tensor | None) -> Tensor:
         if batch_sizes is None:
             return torch.dropout(x, p, True)
         padded, lengths = pad_packed_sequence(PackedSequence(x, batch_sizes))
-        if (given := packed.get()) is None or given.sorted_indices is None:
+        if (given := packed.get()) is None:
+            raise RuntimeError(
+                "inside fastnoise.per_sample, the order of this packed batch is unknown; call the"
+                " recurrent module itself, and not its forward"
+            )
+        if given.sorted_indices is None:
             dropped = torch.dropout(padded, p, True)
         else:
             dropped = torch.dropout(padded[:, given.unsorted_indices], p, True)[

@@ -1,7 +1,8 @@
 """torch's draws on DTensors.
 
 torch draws each shard alone, so its values depend on the sharding. These calls are caught before
-they are taken apart, and each shard gets its part of the whole tensor's noise.
+they are taken apart, and each shard gets its part of the whole tensor's noise. The same kernel
+also sees a compiler's stand-in tensors, which it only hands on.
 """
 
 import contextlib
@@ -39,9 +40,7 @@ def kernel(operator: Any, original_kernel: Kernel) -> Kernel:
             compilers.configure_compiler()
         if not any(is_dtensor(each) and not each.is_meta for each in tensors):
             return original()
-        if (
-            tracing.records_wrappers()
-        ):  # The graph keeps torch's operator, and comes here as it runs.
+        if tracing.records_wrappers():  # The graph keeps torch's operator, which later comes here.
             return original()
         dtensors.before_draw(operator, first := next(filter(is_dtensor, tensors)))
         if row.kind is Kind.COMPOSITE:

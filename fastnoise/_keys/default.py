@@ -43,13 +43,14 @@ def take(device: torch.device, count: int, for_torch: bool) -> Key:
     """The key of a draw of `count` positions. `for_torch` marks one of torch's operators."""
     check_blocks()
     index = {"cpu": -1, "cuda": device.index}.get(kind := device.type)
-    if index is not None and (usual := _C.default_key(index, for_torch)):
-        return usual
+    if index is not None and (words := _C.default_key(index, for_torch)):
+        return words  # The C++ declines during a capture, and mostly inside a checkpoint.
     if kind == "cpu":
         return _from_cpu(count, for_torch)
     generator = devices.default_generator(device)
     if generator is not None and rule is Rule.OWN_GENERATOR:
         _make_ready(device, generator)
+        # If this is a checkpoint's recomputation, both wrappers give it the forward pass's key.
         key = tape.unless_restored(lambda: torch_gpu.take(generator, device))
         return key if isinstance(key, tuple) else recomputed.repeated(key, count)
     for check in checks:

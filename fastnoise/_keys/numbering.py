@@ -12,11 +12,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._stream import END
+
 # For a sample's dimensions, counted from the last: how far a step moves the position,
-POSITION_STRIDES = 1, 2**23, 2**43
+POSITION_STRIDES = 1, 2**24, 2**44
 # or for the next three, the key's seed. The seed's lowest bits count the draws of a block.
 SEED_STRIDES = 2**28, 2**42, 2**54
-_POSITIONS, _SEEDS = (*POSITION_STRIDES, 2**62), (*SEED_STRIDES, 2**64)
 MOST_DIMENSIONS = len(POSITION_STRIDES) + len(SEED_STRIDES)
 
 
@@ -53,14 +54,19 @@ def table_for_samples(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def fits(shape: Sequence[int], leading: Sequence[int]) -> bool:
-    return tuple(leading) in (tuple(shape[: len(leading)]), table_for_samples(shape))
+    shared = len(POSITION_STRIDES) if len(leading) == len(shape) else 0
+    return len(leading) <= len(shape) and all(
+        size == shape[d] or (size == 1 and d >= max(len(shape) - shared, 1))
+        for d, size in enumerate(leading)
+    )
 
 
-def longest(sample: Sequence[int], d: int) -> int:
+def longest(sample: Sequence[int], d: int, parts: int) -> int:
     """The greatest size of a sample's dimension `d`, beyond which elements would share noise."""
     place = len(sample) - 1 - d
     if place >= MOST_DIMENSIONS:
         return 1
-    ends, place = (_POSITIONS, place) if place < 3 else (_SEEDS, place - 3)
+    ends = (*POSITION_STRIDES, END // parts) if place < 3 else (*SEED_STRIDES, 2**64)
+    place %= 3
     is_first = all(size == 1 for size in sample[:d])  # No other dimension then needs the room.
     return ends[-1 if is_first else place + 1] // ends[place]

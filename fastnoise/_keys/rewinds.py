@@ -29,7 +29,8 @@ class Watch:
     def __init__(self) -> None:
         self._thread, self._backward_pass = threading.get_ident(), backward_pass()
         self._draws = self._draws_at_last_save = 0
-        self._is_disturbed, self._seeds = False, _seeds()
+        self._is_disturbed = False
+        self._seeds = _seeds()  # Emptied if they may change for a reason that is not this block's.
         with _lock:
             _wrap()
             _watches.add(self)
@@ -37,7 +38,8 @@ class Watch:
     def allows_draw(self) -> bool:
         """Call it before each of the block's draws. A generator's own methods show in its seed."""
         self._draws += 1
-        return not self._is_disturbed and all(map(int.__eq__, self._seeds, _seeds()))
+        now = _seeds()
+        return not self._is_disturbed and all(map(int.__eq__, self._seeds, now))
 
     def _is_here(self) -> bool:
         """A checkpoint's recomputation and a compiler restore torch's state for their own ends."""
@@ -68,16 +70,18 @@ def _get_state(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _set_state(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Putting a state back is harmless if the block has not drawn since it was saved."""
-    result, given = original(*args, **kwargs), (*args, *kwargs.values())[0]
+    given = (*args, *kwargs.values(), None)[0]
     for watch in () if is_dynamo_compiling() else _all():
-        if not watch._is_here():
-            watch._seeds = _seeds()
+        if watch._thread != threading.get_ident():
+            watch._seeds = []
+        elif not watch._is_here():
+            continue
         elif isinstance(given, torch.Tensor):  # A copy of a state is taken for the latest.
             saved_at = getattr(given, _SAVED_AT, {}).get(id(watch), watch._draws_at_last_save)
             watch._is_disturbed |= saved_at != watch._draws
         else:
             watch._is_disturbed = True
-    return result
+    return original(*args, **kwargs)
 
 
 @functools.cache
@@ -86,4 +90,5 @@ def _wrap() -> None:
     for module in (torch, torch.random, torch.cuda, torch.cuda.random):
         replace(never_closed, module, "get_rng_state", _get_state)
         replace(never_closed, module, "set_rng_state", _set_state)
-        replace(never_closed, module, "manual_seed", _set_state)
+    for name in ("manual_seed", "manual_seed_all"):  # torch.manual_seed calls the second.
+        replace(never_closed, torch.cuda, name, _set_state)

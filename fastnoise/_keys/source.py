@@ -70,7 +70,7 @@ class Source(NamedTuple):
             return False
         return -len(shape) < self.batch.dim < len(shape) and self.batch.dim != 0
 
-    def fitted(self, shape: Sequence[int]) -> "Source":
+    def fitted(self, shape: Sequence[int], is_complex: bool = False) -> "Source":
         """For a draw of this shape. It raises unless a key for each row finds that many rows.
 
         Inside `per_sample`, the result is for a view of the tensor that has its batch first.
@@ -78,7 +78,8 @@ class Source(NamedTuple):
         if self.batch is not None and self.shape is None:
             has_dim = -len(shape) <= self.batch.dim < len(shape)  # If not, `take` explains.
             rows = shape[self.batch.dim] if has_dim else None
-            return Source(self.kind, rows=rows, batch=self.batch, shape=tuple(shape))
+            batch = self.batch._replace(parts=2) if is_complex else self.batch
+            return Source(self.kind, rows=rows, batch=batch, shape=tuple(shape))
         if self.batch is None and self.by_row and tuple(shape[:1]) != (self.rows,):
             raise RefusedValueError(
                 f"got {self.rows} generators or seeds for a tensor of shape {tuple(shape)}; give"

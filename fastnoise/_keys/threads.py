@@ -16,6 +16,8 @@ class Batch(NamedTuple):
 
     dim: int
     flattened: bool
+    heads: int = 1  # The entries that each sample has along `dim`, even if it is not `flattened`.
+    parts: int = 1  # The positions that an element takes: 2 if it is complex.
 
     def first_in(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape with this dimension moved to the front."""
@@ -29,7 +31,7 @@ class _PerThread(threading.local):
         self.blocks: list[Any] = []  # patch's open modes, innermost last.
         self.samples: Any = None  # The Block of fastnoise.per_sample.
         # With that, all that a compiled graph may depend on, as a plain tuple for Dynamo's guards.
-        self.batch: tuple[int, bool] | None = None
+        self.batch: tuple[Any, ...] | None = None
 
 
 per_thread = _PerThread()
@@ -44,14 +46,14 @@ def current_batch() -> Batch | None:
     batch = per_thread.batch
     if batch is None or (not is_dynamo_compiling() and in_compiler() and not traced()):
         return None
-    return Batch(batch[0], batch[1])
+    return Batch(*batch)
 
 
 @contextlib.contextmanager
-def batch_along(dim: int, flattened: bool = False) -> Iterator[None]:
+def batch_along(dim: int, heads: int = 1) -> Iterator[None]:
     """For a layer that knows where its batch lies. Outside per_sample it does nothing."""
     before = per_thread.batch
-    per_thread.batch = before and (dim, flattened or before[1])
+    per_thread.batch = before and (dim, before[1], heads)
     try:
         yield
     finally:

@@ -67,7 +67,7 @@ def keep_apart(undo: contextlib.ExitStack, tag: str) -> None:
     _forget()
 
 
-_GUARDS = "torch._dynamo.output_graph:OutputGraph.init_ambient_guards"
+_GUARDS = "torch._dynamo.output_graph:OutputGraph.compile_and_call_fx_graph"
 
 
 def recompile_for(undo: contextlib.ExitStack, module: Any, holder: str, name: str) -> None:
@@ -79,12 +79,12 @@ def recompile_for(undo: contextlib.ExitStack, module: Any, holder: str, name: st
     def wrap() -> None:
         if lacking := missing("per_sample", _GUARDS, "torch._dynamo.source:ImportSource"):
             lacking()
-        from torch._dynamo import guards, output_graph, source
+        from torch._dynamo import guards, output_graph, reset_code_caches, source
 
-        original = output_graph.OutputGraph.init_ambient_guards
+        reset_code_caches()  # A whole reset would also free what a pending backward needs.
+        original = output_graph.OutputGraph.compile_and_call_fx_graph
 
-        def with_guard(graph: Any) -> None:
-            original(graph)
+        def with_guard(graph: Any, *args: Any, **kwargs: Any) -> Any:
             package, *path = module.__name__.split(".")
             found: Any = source.ImportSource(package)
             for attribute in (*path, holder, name):
@@ -92,12 +92,12 @@ def recompile_for(undo: contextlib.ExitStack, module: Any, holder: str, name: st
             graph.guards.add(found.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
             if (value := getattr(getattr(module, holder), name)) is not None:
                 caches.add_to_key(f"{name} {value}")
+            return original(graph, *args, **kwargs)
 
         undo.enter_context(
-            mock.patch.object(output_graph.OutputGraph, "init_ambient_guards", with_guard)
+            mock.patch.object(output_graph.OutputGraph, "compile_and_call_fx_graph", with_guard)
         )
 
-    _forget()
     _once_dynamo_is_imported(undo, wrap)
 
 

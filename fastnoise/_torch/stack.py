@@ -29,8 +29,13 @@ def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_FASTNOISE)
 
 
+def callers_frame() -> FrameType | None:
+    """The nearest that is not fastnoise's."""
+    return next((frame for frame in frames() if not is_ours(frame)), None)
+
+
 def is_called_by_torch() -> bool:
-    caller = next((frame for frame in frames() if not is_ours(frame)), None)
+    caller = callers_frame()
     return caller is not None and caller.f_code.co_filename.startswith(_TORCH)
 
 

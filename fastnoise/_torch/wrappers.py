@@ -21,6 +21,8 @@ def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..
         if getattr(owner, name) is wrapper:
             setattr(owner, name, original)
 
+    # TorchScript would otherwise compile the original's source with this file's globals.
+    vars(wrapper)["__prepare_scriptable__"] = lambda: original
     if inspect.ismodule(owner):
         wrapper.__module__ = owner.__name__  # Where pickle will look for it.
     setattr(owner, name, wrapper)

@@ -32,7 +32,7 @@ def defined(id, number, shape, draw=fastnoise.normal_, seed=5, step=3):
     for index in itertools.product(*map(range, out.shape[:-1])):
         i = [*reversed(index), 0, 0, 0, 0, 0]
         key = (a + number + i[2] * 2**28 + i[3] * 2**42 + i[4] * 2**54) % 2**64
-        g = fastnoise.Generator(key, stream=(b + id) % 2**64, offset=i[0] * 2**23 + i[1] * 2**43)
+        g = fastnoise.Generator(key, stream=(b + id) % 2**64, offset=i[0] * 2**24 + i[1] * 2**44)
         draw(out[index], generator=g)
     return out.view(shape)
 
@@ -50,7 +50,7 @@ def test_the_definition(backend, dims):
 def test_known_answers():
     with per_sample([0, 12345], seed=12345, step=1):
         first, second = torch.randint(2**32, (2, 2, 2)), torch.randint(2**32, (2, 2, 1, 1, 1))
-    assert first[1].tolist() == [[2588474059, 3029367489], [3651054108, 3517316000]]
+    assert first[1].tolist() == [[2588474059, 3029367489], [2723108417, 1004322466]]
     assert second[1].flatten().tolist() == [766171122, 1469532896]
 
 
@@ -65,7 +65,16 @@ def test_another_dimension_or_a_run_of_rows_is_the_same_sample(device, dims, eac
     def rsample(x):
         return fastnoise.Normal(x.requires_grad_(), x * 2).rsample().detach()
 
-    for draw in (torch.randn_like, functional.dropout, rsample, lambda x: torch.poisson(x * 9)):
+    def complex_normal(x):
+        return torch.randn_like(x, dtype=torch.complex64)
+
+    for draw in (
+        complex_normal,
+        torch.randn_like,
+        functional.dropout,
+        rsample,
+        lambda x: torch.poisson(x * 9),
+    ):
         want = drawn((2, *shape), draw)
         assert_same(drawn((2, *shape), draw, flattened=True), want)
         assert_same(drawn((2 * shape[0], *shape[1:]), draw, flattened=True), want.flatten(0, 1))
@@ -190,6 +199,8 @@ def test_multihead_attention_knows_its_batch(device, need_weights):
     with block(IDS[2:4], batch_dim=1):
         got = layer.to(device)(*[x[:, 2:4].to(device)] * 3, need_weights=need_weights)[0]
     torch.testing.assert_close(got.cpu(), want[:, 2:4])
+    with block(IDS[:4]), pytest.raises(RuntimeError, match="each of the 4 ids"):
+        layer(*[x[:, 2:4].to(device)] * 3, need_weights=need_weights)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
@@ -222,6 +233,32 @@ def test_each_thread_has_its_own_block(device):
             outside.append((torch.randn(5), barrier.wait())[0])
         assert_same(list(results), [[defined(id, n, (4,)) for n in range(3)] for id in (1, 2)])
     assert_same(outside, [outside[0]] * 3)
+
+
+def test_a_draw_that_padding_would_fill_takes_a_number(device):
+    with block():
+        torch.randn(0, device=device), functional.dropout(torch.ones(8, 0, 3, device=device))
+        assert_same(torch.randn(8)[0], defined(7, 1, ()))
+
+
+def test_derivatives_in_batches():
+    x = torch.ones(2, 3, 4)
+    with block(IDS[:2]):
+        want = fastnoise.dropout(x)
+    with block(IDS[:2]):
+        assert_same(torch.func.jacrev(fastnoise.dropout)(x).sum((0, 1, 2)), want)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_still_compiles_what_a_block_has_wrapped():
+    def seeds():
+        torch.manual_seed(0)
+
+    with block():
+        pass
+    for each in (nn.LSTM(2, 2), nn.TransformerEncoderLayer(4, 2), seeds):
+        assert torch.jit.script(each) is not None
 
 
 def test_blocks_nest():
@@ -291,12 +328,12 @@ def test_it_needs_install_and_serves_once():
 
 def test_a_draw_that_fits_no_rule_writes_nothing_and_takes_no_number(device):
     x = torch.ones(16, 3, device=device)
-    long = torch.empty(8, 2, 2**23 + 1, device=device, dtype=torch.bool)
+    long = torch.empty(8, 2, 2**24 + 1, device=device, dtype=torch.bool)
     with block():
         for words, draw in [
             (r"shape \(16, 3\).*flattened=True", x.normal_),
             (r"shape \(16, 3\)", lambda: functional.dropout(x, inplace=True)),
-            ("the most is 8388608", long.bernoulli_),
+            ("the most is 16777216", long.bernoulli_),
             ("the most is 1", lambda: x.new_empty(8, 2, *[1] * 6).normal_()),
             ("not a list", lambda: fastnoise.normal_([x[:8], x[8:]])),
             ("a row of weights", lambda: torch.multinomial(x[:8, 0], 1)),
@@ -343,6 +380,17 @@ def test_dataparallel_and_torchs_fused_attention_raise():
     fastnoise.uninstall(), fastnoise.install(attention="torch")
     with pytest.warns(RuntimeWarning), block(), pytest.raises(RuntimeError, match="stay torch's"):
         attend(x, 8)
+
+
+def test_a_second_generators_block_raises():
+    def stream(id):
+        with block([id]):
+            yield torch.randn(1)
+
+    next(first := stream(1))
+    with pytest.raises(RuntimeError, match="do not await or yield"):
+        next(stream(2))
+    first.close()
 
 
 def test_a_task_that_runs_inside_another_tasks_block_raises():

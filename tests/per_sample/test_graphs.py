@@ -98,6 +98,22 @@ def test_any_other_draw_in_its_backward_pass_raises(device, where, draw):
     hooked(torch.ones(2, device=device, requires_grad=True)).sum().backward()  # No block's.
 
 
+def test_another_threads_backward_pass_may_draw():
+    def in_a_block():
+        with block():
+            for _ in range(9):
+                torch.ones((), requires_grad=True).sin()
+
+    def outside():
+        (x := torch.ones(2, requires_grad=True)).register_hook(torch.randn_like)
+        x.sin().sum().backward()
+        return x.grad
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(in_a_block).result()
+        assert second.submit(outside).result().shape == (2,)
+
+
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_compiled_code_follows_the_block_and_is_compiled_once_for_it(device, compiler, monkeypatch):
     monkeypatch.setattr(attention, "SMALL", 0)

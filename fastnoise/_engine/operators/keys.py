@@ -103,16 +103,12 @@ def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
     return table
 
 
-def _take_for_samples(
-    like: Tensor, shape: list[int], dim: int, flattened: bool, after: Tensor | None = None
-) -> Tensor:
-    return take_for_samples(Batch(dim, flattened), shape, like.device)
+def _take_for_samples(like: Tensor, shape: list[int], batch: list[int], *_: Any) -> Tensor:
+    return take_for_samples(Batch._make(batch), shape, like.device)
 
 
-def _take_for_samples_fake(
-    like: Tensor, shape: list[int], dim: int, flattened: bool, *_: Any
-) -> Tensor:
-    return _table(like, *Source(Kind.SAMPLES, batch=Batch(dim, flattened)).fitted(shape).leading())
+def _take_for_samples_fake(like: Tensor, shape: list[int], batch: list[int], *_: Any) -> Tensor:
+    return _table(like, *Source(Kind.SAMPLES, batch=Batch._make(batch)).fitted(shape).leading())
 
 
 def _refuse_vmap(*_: Any) -> NoReturn:
@@ -150,8 +146,7 @@ window = define(
 register_vmap(take, _batch_keys(take))
 register_vmap(window, _batch_keys(window))
 for_samples = define_ordered(
-    "take_for_samples(Tensor like, SymInt[] shape, int dim, bool flattened, Tensor? after=None)"
-    " -> Tensor",
+    "take_for_samples(Tensor like, SymInt[] shape, int[] batch, Tensor? after=None) -> Tensor",
     _take_for_samples,
     _take_for_samples_fake,
     torch.Tag.nondeterministic_seeded,

@@ -14,11 +14,11 @@ from torch import Tensor
 from ... import _checks
 from ..._keys import default, threads
 from ..._keys.threads import Batch, block_checks
-from ..._torch import graphs
+from ..._torch import graphs, stack
 from ..._torch.tracing import outside_graph
 from ..settings import until_uninstall
 from . import backward, guards, layers
-from .block import Block
+from .block import INTERLEAVED, Block
 from .keys import Keys
 
 _lock = threading.Lock()
@@ -76,8 +76,11 @@ class per_sample:
                 "this per_sample block has been entered before, and would repeat its noise; call"
                 " fastnoise.per_sample for each step"
             )
+        outer = threads.per_thread.samples
+        if outer is not None and outer.opened_by and outer.opened_by not in stack.frames():
+            raise RuntimeError(INTERLEAVED)  # A generator has yielded inside that block.
         _start()
-        self._block = block = Block(self._keys, self._batch)
+        self._block = block = Block(self._keys, self._batch, stack.callers_frame())
         backward.note_start(block)
         block.open()
 

@@ -10,6 +10,7 @@ inside one, or if its graph has a node whose number was given out inside one.
 import collections
 import contextlib
 import functools
+import threading
 from typing import Any
 
 from ..._keys.threads import per_thread
@@ -19,7 +20,8 @@ from ..._torch.wrappers import replace
 from .block import Block, switch_to
 
 _starts: dict[Block, int] = {}
-_recent: collections.deque[range] = collections.deque(maxlen=1024)  # The numbers of their nodes.
+# For each block that has ended: its thread, and the numbers of its nodes.
+_recent: collections.deque[tuple[int, range]] = collections.deque(maxlen=1024)
 
 
 def note_start(block: Block) -> None:
@@ -28,31 +30,50 @@ def note_start(block: Block) -> None:
 
 def note_end(block: Block) -> None:
     if numbers := range(_starts.pop(block), backward.next_node_number()):
-        _recent.append(numbers)
+        _recent.append((threading.get_ident(), numbers))
 
 
 class _Pass:
     def __init__(self, roots: Any) -> None:
-        self._roots, self._began_inside = roots, per_thread.samples is not None
+        self.roots, self._began_inside = roots, per_thread.samples is not None
+        self._outer = _current()  # A reentrant checkpoint starts a pass inside another.
+        self._thread, self._next_number = threading.get_ident(), backward.next_node_number()
 
     @functools.cached_property
     def is_of_a_block(self) -> bool:
-        if self._began_inside:
+        if self._began_inside or (self._outer and self._outer.is_of_a_block):
             return True
-        numbers = backward.node_numbers(self._roots) if _recent else []
+        numbers = backward.node_numbers(self.roots) if _recent else []
+        # Each thread counts for itself, so a number that this one has given out is taken for its
+        # own.
+        others = [number for number in numbers if number >= self._next_number]
         least = min(numbers, default=0)
-        ranges = [each for each in list(_recent) if each.stop > least]
-        return any(number in each for each in ranges for number in numbers)
+        return any(
+            number in span
+            for thread, span in list(_recent)
+            if span.stop > least
+            for number in (numbers if thread == self._thread else others)
+        )
+
+
+_running: list[_Pass] = []  # On any thread.
+
+
+def _current() -> _Pass | None:
+    if checkpoints.backward_pass() == -1:
+        return None
+    return next((each for each in _running[::-1] if backward.is_running(each.roots)), None)
 
 
 def _run(original: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The block is left meanwhile, so that the CPU's nodes see what a GPU's thread sees."""
-    with backward.carrying(_Pass(roots)):
-        outer = switch_to(None, None)
-        try:
-            return original(roots, *args, **kwargs)
-        finally:
-            switch_to(*outer)
+    _running.append(this := _Pass(roots))
+    outer = switch_to(None, None)
+    try:
+        return original(roots, *args, **kwargs)
+    finally:
+        switch_to(*outer)
+        _running.remove(this)
 
 
 def watch(undo: contextlib.ExitStack) -> None:
@@ -70,7 +91,7 @@ def check_default_key() -> None:
             " None in a list of generators, for a graph that was traced or exported outside the"
             " block, and for draws that stay torch's; pass a generator, or draw outside the block"
         )
-    if checkpoints.backward_pass() == -1 or not (running := backward.carried()):
+    if (running := _current()) is None:
         return
     found = checkpoints.recomputation()
     if found and Block not in checkpoints.notes(found.owner):

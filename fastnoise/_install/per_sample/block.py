@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._backends.capture import capture_id
 from ..._keys import numbering
 from ..._keys.rewinds import Watch
+from ..._keys.source import Kind, Source
 from ..._keys.threads import Batch, per_thread
 from ..._torch import checkpoints
 from ..._torch.devices import capturing
@@ -26,8 +27,9 @@ captures_with_draws: set[int] = set()  # CUDA's numbers for those that are under
 
 
 class Block:
-    def __init__(self, keys: Keys, batch: Batch) -> None:
+    def __init__(self, keys: Keys, batch: Batch, opened_by: object) -> None:
         self._keys, self._batch = keys, batch
+        self.opened_by = opened_by  # The frame with the `with` statement.
         self.draws = 0
         self._watch: Watch | None = Watch()
 
@@ -35,22 +37,25 @@ class Block:
         self._mark = object()  # In the notes of each checkpoint that needs no more care.
         for each in checkpoints.unfinished():  # Recomputing these enters the block again anyway.
             checkpoints.notes(each.owner)[self._mark] = None
-        self._outer = switch_to(self, (self._batch.dim, self._batch.flattened))
+        self._outer = switch_to(self, tuple(self._batch))
 
     def close(self) -> None:
-        self._watch = None
+        self._watch = self.opened_by = None
         if per_thread.samples is self:
             switch_to(*self._outer)
         elif per_thread.samples is not None:
             switch_to(None, None)
-            raise RuntimeError(_INTERLEAVED)
+            raise RuntimeError(INTERLEAVED)
 
     def take(self, batch: Batch, shape: Sequence[int], device: torch.device) -> Tensor:
         """The table of keys for the next draw, as if its batch were its first dimension."""
         self._check_state()
+        if 0 in shape and not self._run(batch, shape):  # It is not a draw for these samples.
+            leading = Source(Kind.SAMPLES, batch=batch).fitted(shape).leading()
+            return torch.zeros(*leading, 3, dtype=torch.int64, device=device)
         moved = self._checked_shape(batch, tuple(shape))
         with unwatched():
-            table = self._keys.table(self.draws, moved, device)
+            table = self._keys.table(self.draws, moved, batch.parts, device)
         for owner, is_checkpoint in checkpoints.unfinished():
             if is_checkpoint and self._mark not in (notes := checkpoints.notes(owner)):
                 notes[self._mark] = notes[Block] = None
@@ -63,6 +68,7 @@ class Block:
     def resumed(self, function: Callable[..., T]) -> Callable[..., T]:
         """`function`, whose every call runs in a copy of this block as it is now."""
         start = copy.copy(self)
+        start.opened_by = None
         start._watch = None  # A checkpoint restores torch's generators.
 
         def wrapper(*args: Any, **kwargs: Any) -> T:
@@ -76,7 +82,7 @@ class Block:
 
     def _check_state(self) -> None:
         if _of_task.get() is not self:
-            raise RuntimeError(_INTERLEAVED)
+            raise RuntimeError(INTERLEAVED)
         if self._watch and not self._watch.allows_draw():
             raise RuntimeError(
                 "torch's generator was seeded, rewound or swapped inside fastnoise.per_sample,"
@@ -86,23 +92,29 @@ class Block:
         if self.draws == _MOST_DRAWS:
             raise RuntimeError("a per_sample block can make 2**28 draws; use a new step for more")
 
+    def _run(self, batch: Batch, shape: Sequence[int]) -> int:
+        """How many of the batch's entries each sample has, or 0 if the shape fits no rule."""
+        if not -len(shape) <= batch.dim < len(shape):
+            return 0
+        each, left = divmod(shape[batch.dim], len(self._keys.ids) * batch.heads)
+        return 0 if left or (each > 1 and not batch.flattened) else each * batch.heads
+
     def _checked_shape(self, batch: Batch, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns it with the batch first."""
         if not shape:
             return shape
-        count, has_dim = len(self._keys.ids), -len(shape) <= batch.dim < len(shape)
-        moved = batch.first_in(shape) if has_dim else (0,)
-        run, left = divmod(moved[0], count)
-        if left or not run or (run > 1 and not batch.flattened):
+        count = len(self._keys.ids)
+        if not (run := self._run(batch, shape)):
             raise RuntimeError(
                 f"inside fastnoise.per_sample, a draw has the shape {shape}, but its dimension"
                 f" {batch.dim} does not have an entry for each of the {count} ids. Set batch_dim if"
                 " the batch is another dimension, or flattened=True if each sample has several"
                 " rows. For noise that is no sample's, pass a generator, or draw outside the block"
             )
+        moved = batch.first_in(shape)
         sample = run, *moved[1:]
         for d, size in enumerate(sample):
-            if size > (most := numbering.longest(sample, d)):
+            if size > (most := numbering.longest(sample, d, batch.parts)):
                 raise RuntimeError(
                     f"inside fastnoise.per_sample, a draw has the shape {shape}, but where a sample"
                     f" has the size {size} the most is {most}; draw it in parts, or flatten it"
@@ -110,13 +122,13 @@ class Block:
         return moved
 
 
-_INTERLEAVED = (
+INTERLEAVED = (
     "a fastnoise.per_sample block belongs to its thread, but another task or generator has run"
     " inside this one; do not await or yield inside the block"
 )
 
 
-def switch_to(block: Block | None, batch: tuple[int, bool] | None) -> tuple[Any, Any]:
+def switch_to(block: Block | None, batch: tuple[Any, ...] | None) -> tuple[Any, Any]:
     """Makes it this thread's block. Returns the arguments that undo that."""
     before = per_thread.samples, per_thread.batch
     per_thread.samples, per_thread.batch = block, batch

@@ -30,18 +30,21 @@ class Keys:
         self._seed = seed if _is_on_gpu(seed) else _checks.word("seed", seed)
         self._step = step if _is_on_gpu(step) else _checks.integer("step", step, 0, _LAST_STEP)
         self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._read: dict[Any, Tensor] = {}  # Each is read once, in case the program changes it.
 
-    def table(self, number: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    def table(self, number: int, shape: Sequence[int], parts: int, device: torch.device) -> Tensor:
         """For draw `number` of a tensor whose first dimension is the batch. It costs one kernel."""
         leading = numbering.table_for_samples(shape)
-        name = leading, len(shape), _queue(device)
+        name = leading, len(shape), parts, _queue(device)
         if name not in self._tables:
-            first = self._first_table(leading, len(shape) - 1, device)
+            first = self._first_table(leading, len(shape) - 1, parts, device)
             self._tables[name] = first, torch.eye(1, 3, dtype=torch.int64, device=device)[0]
         first, to_next = self._tables[name]
         return torch.add(first, to_next, alpha=number)
 
-    def _first_table(self, leading: tuple[int, ...], dims: int, device: torch.device) -> Tensor:
+    def _first_table(
+        self, leading: tuple[int, ...], dims: int, parts: int, device: torch.device
+    ) -> Tensor:
         """That of draw 0, for samples with `dims` dimensions."""
         if self._has_cpu_tensors and capturing(device):
             raise RuntimeError(
@@ -49,17 +52,23 @@ class Keys:
                 f" fastnoise.per_sample its ids, seed and step as tensors on {device}"
             )
         table = torch.zeros(*leading, 3, dtype=torch.int64, device=device)
-        table[..., :2] = self._words(device)
+        if (queue := _queue(device)) not in self._read:
+            self._read[queue] = self._words(device)
+        table[..., :2] = self._read[queue]
         if not leading:
             return table
         # The dimensions of `rows`: the sample, its run of rows, and those of the sample's own.
-        rows = table.view(len(self.ids), -1, *leading[1:], 3)
-        rows.movedim(0, -1)[..., 1, :] += self._ids_on(device)
+        rows = table.view(len(self.ids), leading[0] // len(self.ids), *leading[1:], 3)
+        if ("ids", queue) not in self._read:
+            self._read["ids", queue] = self._ids_on(device)
+        rows.movedim(0, -1)[..., 1, :] += self._read["ids", queue]
         for d in range(1, len(leading) + 1):
             if (size := rows.shape[d]) > 1:
                 place = dims + 1 - d  # Counted from the last.
                 word, stride = (2, POSITION_STRIDES) if place < 3 else (0, SEED_STRIDES)
-                steps = torch.arange(size, device=device) * stride[place % 3]
+                steps = torch.arange(size, device=device) * (
+                    stride[place % 3] * (parts if word else 1)
+                )
                 rows.movedim(d, -1)[..., word, :] += steps
         return table
 
@@ -76,7 +85,7 @@ class Keys:
 
     def _ids_on(self, device: torch.device) -> Tensor:
         if not self.ids.is_cpu or device.type == "cpu":
-            return self.ids.to(device)
+            return self.ids.to(device, copy=True)
         if not capturing(device):
             return upload(torch.empty_like(self.ids, device=device), self.ids)
         with outside_capture(device):

@@ -10,7 +10,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -46,6 +46,18 @@ class Resume(NamedTuple):
 
 
 @dataclass
+class Fit:
+    """What the samplers of one run of Lightning's Trainer share, as it may replace them."""
+
+    # How many empty or unfinished epochs the Trainer is known to have counted as whole ones.
+    extra_epochs: int = 0
+
+
+# For each of Lightning's fit loops, its runs by the path of the checkpoint that they began from.
+_fits: weakref.WeakKeyDictionary[Any, dict[str, Fit]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
 class Callers:
     """The facts about one call of a sampler."""
 
@@ -64,6 +76,8 @@ class Callers:
     accelerate_epoch: int | None = None
     # How many indices accelerate's loader reads before it delivers its first batch.
     first_read: int = 0
+    # How many indices make one batch for every process, if each reads the whole order by itself.
+    global_batch: int = 0
     # accelerate's loader has a saved state to resume from.
     has_saved_state: bool = False
     # Its workers began this pass when the loader was prepared.
@@ -86,8 +100,12 @@ class Callers:
     lightning_sets_epoch: bool = False
     # Set in both of those calls, if the epoch is the first after a checkpoint.
     resume: Resume | None = None
+    # Set in both of those calls.
+    fit: Fit = field(default_factory=Fit)
     # The loader saves and restores its place by code of the user's own.
     has_custom_state: bool = False
+    # Lightning's count of completed epochs, if its StatefulDataLoader cannot save the sampler.
+    completed_epochs: int | None = None
     # How many batches Lightning now runs in an epoch, or 0 if it does not know.
     epoch_batches: int = 0
     # How many epochs Lightning can count in vain before max_epochs cuts the run short.
@@ -162,6 +180,7 @@ def _read_accelerate(found: Callers, iterated: Any) -> None:
             found.first_read = fetched * loader.batch_sampler.batch_size * found.divides_among
         else:
             found.first_read = fetched * iterated.total_batch_size
+            found.global_batch = iterated.total_batch_size if found.divides_among > 1 else 0
 
 
 def _read_torchdata(found: Callers, function: str, local: dict[str, Any], sampler: object) -> None:
@@ -177,8 +196,12 @@ def _read_torchdata(found: Callers, function: str, local: dict[str, Any], sample
         batches = local["loader"].batch_sampler
         if batches is None and local["loader"].sampler is sampler:
             found.batch_size = 1
-        elif type(batches).__module__.startswith("torchdata.") and batches.sampler is sampler:
+        elif _is_from_torchdata(batches) and batches.sampler is sampler:
             found.batch_size = batches.batch_size
+
+
+def _is_from_torchdata(batch_sampler: object) -> bool:
+    return type(batch_sampler).__module__.startswith("torchdata.")
 
 
 def _read_lightning(found: Callers, caller: tuple[str, str], callee: str, frame: FrameType) -> None:
@@ -188,19 +211,27 @@ def _read_lightning(found: Callers, caller: tuple[str, str], callee: str, frame:
         found.wrapper = wrapper = frame.f_locals["self"]
         found.divides_among *= wrapper.num_replicas
     elif caller == (_FIT_LOOP, "setup_data") and callee == "__iter__":
-        found.resume = _read_progress(frame.f_locals["self"])
+        loop = frame.f_locals["self"]
+        found.resume, found.fit = _read_progress(loop), _current_fit(loop)
         found.lightning_starts_loader = True
     elif caller == (_FIT_LOOP, "on_advance_start") and callee == "_set_sampler_epoch":
         loop, loader = frame.f_locals["self"], frame.f_locals["dl"]
-        found.resume = _read_progress(loop)
+        found.resume, found.fit = _read_progress(loop), _current_fit(loop)
         found.lightning_sets_epoch = True
         is_torchdata = any(base.__module__ == _STATEFUL_LOADER for base in type(loader).__mro__)
         found.has_custom_state = hasattr(loader, "load_state_dict") and not is_torchdata
+        batches = loader.batch_sampler if is_torchdata else None
+        if batches is not None and not _is_from_torchdata(batches):
+            found.completed_epochs = loop.epoch_progress.current.completed
         if loop.trainer.num_training_batches != math.inf:
             found.epoch_batches = loop.trainer.num_training_batches
             found.spare_epochs = _spare_epochs(loop.trainer)
         if loop.trainer.distributed_sampler_kwargs:
             found.lightning_divides = loop.trainer._accelerator_connector.use_distributed_sampler
+
+
+def _current_fit(loop: Any) -> Fit:
+    return _fits.setdefault(loop, {}).setdefault(str(loop.trainer.ckpt_path), Fit())
 
 
 def _read_progress(loop: Any) -> Resume | None:
@@ -224,7 +255,10 @@ def _read_progress(loop: Any) -> Resume | None:
         return Resume(epoch, "start", epoch)
     # `completed` leaves out the checkpoint's epoch only if it was saved before that epoch's end.
     is_before_end = at_batch_end or mid_step or completed < epoch
-    data_epoch = completed if is_before_end else epochs.started - 1
+    # A resume from an epoch's last batch leaves `started` one short for good. After that, only the
+    # count of batches shows that a checkpoint is from the validation at the end of `epoch`.
+    is_before_end |= is_last and batches.total.completed == (epoch + 1) * count.completed
+    data_epoch = completed if is_before_end else max(epochs.started, epoch) - 1
     if is_last and not mid_step:
         return Resume(epoch, "end", data_epoch, reads_loader=not loop.trainer.enable_validation)
     return Resume(epoch, "middle", data_epoch, count.processed, mid_step, mid_step and is_last)

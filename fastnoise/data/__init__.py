@@ -197,6 +197,14 @@ class RandomSampler(Sampler[int]):
         padding = [(first + len(share) * step) % length] * (count - len(share))
         return np.concatenate([share, order[padding]])
 
+    def _reshuffle(self, indices: Any, global_batch: int, epoch: int, number: int) -> None:
+        """Shuffles the global batches slot by slot, so that every process keeps its items."""
+        generator = Generator(self.seed).child(_LABEL, epoch, number)
+        with use_backend("cpu"):
+            for slot in range(min(global_batch, len(indices))):
+                column = indices[slot::global_batch]
+                column[:] = column[randperm(len(column), generator=generator, device="cpu").numpy()]
+
 
 @functools.cache
 def _as_distributed(cls: type) -> type:
@@ -267,6 +275,8 @@ class _Pass(Iterator[int]):
         _replicas.check_shares(sampler.num_replicas, sampler.rank, callers)
         place = bookmark.plan_pass(callers)
         indices = sampler._share(place.epoch, place.remainder)
+        if number := bookmark.reshuffles(callers):
+            sampler._reshuffle(indices, callers.global_batch, place.epoch, number)
         length = len(indices)
         if not callers.discards_pass:
             bookmark.begin_pass(place, callers)

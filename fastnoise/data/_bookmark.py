@@ -6,6 +6,11 @@ or loaded a state. Two kinds of loader need more:
 - torchdata's StatefulDataLoader restores a pass that was under way.
 - The loaders of accelerate and Fabric call `set_epoch` with their own count of passes, which starts
   at 0 in each process. The count must not undo what the program has set or loaded.
+
+accelerate counts only the passes that run to their end. The pass after an unfinished one needs a
+new order, or a loop with `break` would never see most of the data. In one process it takes the next
+epoch. With several, the others may not have made the unfinished pass, so it is a *restart*: the
+epoch stays, and each process shuffles its own share of it again.
 """
 
 from collections.abc import Callable
@@ -34,7 +39,7 @@ class Bookmark:
         # The Place of a pass that is partly read. A plain tuple, since each index updates it.
         self.current: tuple[int, int, int] | None = None
         self._last_epoch: int | None = None  # The epoch of the latest pass.
-        # The sampler's epoch, minus the number that a loader or trainer has for it.
+        # The sampler's epoch, minus the count that accelerate's or Fabric's loader has for it.
         self._epoch_offset = 0
 
         # What the program has said.
@@ -54,6 +59,8 @@ class Bookmark:
         self._has_saved_state = False  # The loader resumes that pass from a state of its own.
         self._has_counted = False  # Such a loader has read a pass.
         self._count_at_peek: int | None = None  # The count at which a peek's epoch was used again.
+        self._last_count: int | None = None  # The count that came for the latest pass.
+        self._reshuffles = 0  # How often the shares of that pass had been shuffled again.
 
     def place(self) -> Place:
         """Where a resumed run should go on."""
@@ -116,24 +123,37 @@ class Bookmark:
         knows_epoch = self._was_ever_set or callers.in_transformers or callers.accelerate_epoch
         if (callers.skips_batches or self._has_saved_state) and not knows_epoch:
             raise refusal(_refusals.UNKNOWN_EPOCH)
+        if self._last_epoch is not None and self._is_restart(callers):
+            return Place(self._last_epoch)
         if callers.accelerate_epoch is not None and self._count is None and not self._next_is_set:
             # The loader's set_epoch did not get through its batch samplers.
             earliest = 0 if callers.skips_batches else self.next.epoch
             return Place(max(callers.accelerate_epoch + self._epoch_offset, earliest))
         return self._start_of(self.next.epoch, callers)
 
+    def reshuffles(self, callers: Callers) -> int:
+        """Numbers the orders of an epoch's restarts. 0 stands for the epoch's own order."""
+        follows_peek = self.next.epoch == self._last_epoch  # _follow_count has moved back.
+        return self._reshuffles + (not follows_peek) if self._is_restart(callers) else 0
+
     def begin_pass(self, place: Place, callers: Callers) -> None:
         """No call follows the first line, so an interrupt cannot leave the update half done."""
-        self.next = Place(place.epoch + 1)
+        self.next, self._reshuffles = Place(place.epoch + 1), self.reshuffles(callers)
         if self._count is not None:
             self._epoch_offset = place.epoch - self._count
             if place.epoch == self._last_epoch and not self._next_is_set:
                 self._count_at_peek = self._count
-        self._last_epoch = place.epoch
+        self._last_epoch, self._last_count = place.epoch, self._count
         self._has_counted |= self._count is not None or callers.accelerate_epoch is not None
         self._requested = self._count = None
         self._next_is_set = self._loaded_read_ahead = self._has_saved_state = False
         self._holds_batches = callers.holds_batches
+
+    def _is_restart(self, callers: Callers) -> bool:
+        if not callers.global_batch or callers.skips_batches or self._next_is_set:
+            return False
+        is_unfinished = self._holds_batches is not None and self._holds_batches()
+        return is_unfinished and self._count is not None and self._count == self._last_count
 
     def _start_of(self, epoch: int, callers: Callers) -> Place:
         """A loaded position counts, unless the loader skips to its place by itself."""
@@ -168,10 +188,12 @@ class Bookmark:
         """Counts on from the epoch that the program last set or loaded."""
         last = self._last_epoch
         if callers.started_early and last is not None:
-            if self._next_is_set and self.next != Place(last):
-                raise refusal(_refusals.ACCELERATE_STARTED, started=last, requested=self.next.epoch)
+            # The workers are reading epoch `last`. It stands in for any whole epoch that was named.
+            place = self.next if self._next_is_set else Place(last)
+            if place != Place(last) and (self._requested is None or not place.is_epoch_start):
+                raise refusal(_refusals.ACCELERATE_STARTED, started=last)
             self._count = count
-            self.begin_pass(Place(last), callers)
+            self.begin_pass(place, callers)
             return
         self._count, self._has_saved_state = count, callers.has_saved_state
         if self._next_is_set:

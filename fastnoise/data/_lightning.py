@@ -5,7 +5,7 @@ state reads the sampler at once, so that *early pass* has to find its epoch by i
 checkpoint, the Trainer's number for the epoch can also be ahead of the data.
 """
 
-from .._torch.loaders import Callers, Resume
+from .._torch.loaders import Callers, Fit, Resume
 from . import _refusals
 from ._bookmark import Bookmark, Place
 from ._refusals import refusal
@@ -23,6 +23,7 @@ class LightningBookmark(Bookmark):
         self._early_error: RuntimeError | None = None
         self._early_pass: tuple[Place, Callers] | None = None  # Kept until set_epoch comes.
         self._resume: Resume | None = None  # Kept from set_epoch until the pass begins.
+        self._has_spare_epoch = False  # An empty epoch would not make max_epochs end the run early.
 
     def restore_pass(self, saved: Place | None, length: int, callers: Callers) -> Place | None:
         if saved is None or callers.resume is None:
@@ -45,7 +46,7 @@ class LightningBookmark(Bookmark):
                 return self.next
         place = super().plan_pass(callers)
         if self._resume:
-            _check_first_pass(self._resume, place, callers)
+            self._check_first_pass(self._resume, place, callers)
         return place
 
     def begin_pass(self, place: Place, callers: Callers) -> None:
@@ -53,8 +54,8 @@ class LightningBookmark(Bookmark):
         self._resume = None
         if callers.lightning_starts_loader:
             self._early_pass = place, callers
-        if callers.resume:
-            self._set_offset(place.epoch, callers.resume)
+        if callers.resume and not self._early_error:
+            _note_epoch(place.epoch, callers.resume, callers.fit)
 
     def set_epoch(self, epoch: int, callers: Callers) -> None:
         if not callers.lightning_sets_epoch:
@@ -66,24 +67,26 @@ class LightningBookmark(Bookmark):
             raise error
         if resume and resume.stage == "start" and 0 < resume.batches_done < callers.epoch_batches:
             raise refusal(_refusals.LONGER_EPOCH)
+        self._has_spare_epoch = callers.fit.extra_epochs < callers.spare_epochs
         if resume and not callers.has_custom_state:
             if resume.drops_step:
                 raise refusal(_refusals.LOST_BATCH)
             if early_pass:
-                _check_early_pass(resume, *early_pass)
+                self._check_early_pass(resume, *early_pass)
         # An early pass that knew of the checkpoint has taken this epoch already.
         is_under_way = resume and early_pass and early_pass[1].resume
         if resume and not is_under_way:
-            self._epoch_offset = self._resumed_epoch(resume) - resume.epoch
-        elif epoch + self._epoch_offset < 0:  # Another Trainer has begun from the start.
-            self._epoch_offset = 0
-        if resume and -self._epoch_offset > callers.spare_epochs:
+            _note_epoch(self._resumed_epoch(resume, callers.fit), resume, callers.fit)
+        if resume and callers.fit.extra_epochs > callers.spare_epochs:
             raise refusal(_refusals.LOST_EPOCH)
 
         self._early_pass = self._resume = None
         if is_under_way:
             return
-        self._request(epoch + self._epoch_offset)
+        if resume or callers.completed_epochs is None:
+            self._request(max(epoch - callers.fit.extra_epochs, 0))
+        else:  # A resume in mid-epoch will have only this count to find the same order by.
+            self._request(min(epoch, callers.completed_epochs))
         if callers.wrapper is not None:
             callers.wrapper.epoch = self.next.epoch
         if resume and resume.stage == "end":
@@ -91,18 +94,16 @@ class LightningBookmark(Bookmark):
         if not callers.has_custom_state:
             self._resume = resume
 
-    def _resumed_epoch(self, resume: Resume) -> int:
+    def _resumed_epoch(self, resume: Resume, fit: Fit) -> int:
         """The sampler's number for Lightning's first epoch after a checkpoint."""
         if resume.stage == "start":
-            return max(resume.data_epoch + self._epoch_offset, 0)
-        if (
-            resume.stage == "middle" and not self.next.is_epoch_start
-        ):  # The user has loaded a state.
-            return min(self.next.epoch, resume.epoch)
+            return max(resume.data_epoch - fit.extra_epochs, 0)
+        if resume.stage == "middle" and not self.next.is_epoch_start:
+            return min(self.next.epoch, resume.epoch)  # The user has loaded a state.
         return resume.data_epoch
 
     def _plan_early_pass(self, resume: Resume, callers: Callers) -> Place:
-        epoch, wrapper = self._resumed_epoch(resume), callers.wrapper
+        epoch, wrapper = self._resumed_epoch(resume, callers.fit), callers.wrapper
         if wrapper is None:
             return Place(epoch, _END) if resume.stage == "end" else self._start_of(epoch, callers)
         # A loader may read its wrapper twice. As in an unbroken run, the second pass counts on.
@@ -114,10 +115,11 @@ class LightningBookmark(Bookmark):
     def _restore_early_pass(
         self, saved: Place, length: int, resume: Resume, callers: Callers
     ) -> Place | None:
-        if resume.stage == "start":
+        # A loader that replays batches has to do so in the saved epoch, which leaves it empty.
+        if resume.stage == "start" and not callers.replays_batches:
             epoch = saved.epoch if saved.is_epoch_start else saved.epoch + 1
-            self._set_offset(epoch, resume)
-            self.next = Place(resume.epoch + self._epoch_offset)
+            _note_epoch(epoch, resume, callers.fit)
+            self.next = Place(resume.epoch - callers.fit.extra_epochs)
             return None  # Lightning would take the finished pass for an empty epoch.
 
         if saved.is_epoch_start and not callers.replays_batches:
@@ -130,17 +132,42 @@ class LightningBookmark(Bookmark):
             place = Place(saved.epoch, _END)
         elif resume.mid_step:
             place = _before_last_batch(saved, callers) or saved
-        self._set_offset(saved.epoch, resume)
+        _note_epoch(saved.epoch, resume, callers.fit)
         self._early_pass = saved, callers
         self.next, self.current = Place(saved.epoch + 1), place
         if callers.discards_pass:  # The loader starts another pass, in what is still this epoch.
             self.next, self.current = Place(saved.epoch, _END), None
         return place
 
-    def _set_offset(self, epoch: int, resume: Resume) -> None:
-        # A short loader that Lightning repeats within an epoch gets ahead of Lightning's number.
-        # That is no lasting offset: an unbroken run sets it back at the next epoch.
-        self._epoch_offset = min(epoch - resume.epoch, 0)
+    def _check_early_pass(self, resume: Resume, place: Place, callers: Callers) -> None:
+        """`callers` began the pass, and `resume` is what Lightning's set_epoch has found since."""
+        if resume.stage == "end" and not resume.reads_loader:
+            return
+        if callers.resume:
+            self._check_first_pass(resume, place, callers)
+        elif resume.stage != "start":  # A new epoch is whole in any order.
+            raise refusal(_refusals.LIGHTNING_STARTED, started=place.epoch, requested=resume.epoch)
+
+    def _check_first_pass(self, resume: Resume, place: Place, callers: Callers) -> None:
+        """Raises unless the pass from `place` gives the batches that Lightning has yet to see."""
+        if callers.wrapper is not None and resume.stage != "start":
+            raise refusal(_refusals.WRAPPED)
+        # A loader that reads indices as it restores, and not for its workers, is skipping them too.
+        skips = callers.skips_batches or (callers.restoring and callers.holds_batches is None)
+        if resume.stage == "start" and skips and not self._has_spare_epoch:
+            raise refusal(_refusals.LOST_EPOCH)  # The loader skips as many batches as an epoch has.
+        if resume.mid_step and not _before_last_batch(place, callers):
+            raise refusal(_refusals.LOST_BATCH)
+        skips |= callers.replays_batches
+        if resume.stage == "middle" and place.is_epoch_start and not skips:
+            raise refusal(_refusals.UNKNOWN_POSITION)
+
+
+def _note_epoch(epoch: int, resume: Resume, fit: Fit) -> None:
+    """Records that the data goes on in `epoch`, which Lightning calls `resume.epoch`."""
+    # A short loader that Lightning repeats within an epoch gets ahead of Lightning's number.
+    # That does not last: an unbroken run sets it back at the next epoch.
+    fit.extra_epochs = max(fit.extra_epochs, resume.epoch - epoch)
 
 
 def _before_last_batch(place: Place, callers: Callers) -> Place | None:
@@ -166,28 +193,3 @@ def _check_global_batch(resume: Resume, saved: Place, length: int, callers: Call
         raise refusal(_refusals.UNKNOWN_GLOBAL_BATCH)
     if saved < counted or (resume.mid_step and saved != counted):
         raise refusal(_refusals.OTHER_GLOBAL_BATCH)
-
-
-def _check_early_pass(resume: Resume, place: Place, callers: Callers) -> None:
-    """`callers` began the pass, and `resume` is what Lightning's set_epoch has found since."""
-    if resume.stage == "end" and not resume.reads_loader:
-        return
-    if callers.resume:
-        _check_first_pass(resume, place, callers)
-    elif resume.stage != "start" or place.epoch != resume.epoch:
-        raise refusal(_refusals.LIGHTNING_STARTED, started=place.epoch, requested=resume.epoch)
-
-
-def _check_first_pass(resume: Resume, place: Place, callers: Callers) -> None:
-    """Raises unless the pass from `place` gives Lightning the batches that it has yet to see."""
-    skips = callers.skips_batches or callers.replays_batches
-    if callers.wrapper is not None and (resume.stage != "start" or callers.restoring):
-        raise refusal(_refusals.WRAPPED)
-    if resume.stage == "start" and skips:
-        raise refusal(_refusals.SKIPPED_BATCHES, epoch=resume.epoch)
-    if resume.mid_step and not _before_last_batch(place, callers):
-        raise refusal(_refusals.LOST_BATCH)
-    # A loader that reads indices as it restores, and not for its workers, is skipping them too.
-    skips |= callers.restoring and callers.holds_batches is None
-    if resume.stage == "middle" and place.is_epoch_start and not skips:
-        raise refusal(_refusals.UNKNOWN_POSITION)

@@ -37,8 +37,7 @@ SKIPPED_EPOCH = (
 )
 ACCELERATE_STARTED = (
     "accelerate's stateful loader started its workers on epoch {started} when it was prepared, so"
-    " epoch {requested} was chosen too late. Call the sampler's set_epoch or load_state_dict before"
-    " accelerator.prepare"
+    " the sampler's state was loaded too late. Call its load_state_dict before accelerator.prepare"
 )
 LIGHTNING_STARTED = (
     "Lightning started the loader on epoch {started} before it had read the checkpoint, so it"
@@ -58,11 +57,6 @@ UNKNOWN_POSITION = (
     " configure_optimizers. To go on from a plain DataLoader's checkpoint, load a state into the"
     ' sampler whose "epoch" is the unfinished one, and whose "position" is the number of items that'
     " each process has had of it"
-)
-SKIPPED_BATCHES = (
-    "Lightning resumes at the start of epoch {epoch}, but the loader would skip batches as if it"
-    " were still in the epoch before. Resume from another checkpoint. To avoid this, give"
-    " StatefulDataLoader the sampler as sampler=, and leave its snapshot_every_n_steps at 1"
 )
 LOST_EPOCH = (
     "Lightning resumes from this checkpoint by counting an empty or unfinished epoch as a whole"

@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+import fastnoise
 from fastnoise.data import RandomSampler
 from tests.test_data import FORK, flat, refused, stored
 from tests.test_docs import ROOT, blocks
@@ -53,18 +54,24 @@ def leave_no_trace():
     os.environ.update(environment)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def installed():
+    fastnoise.install()
+    yield
+    fastnoise.uninstall()
+
+
 class Model(torch.nn.Module):
-    """Draws from Generators of its own, through patch and in dropout. Notes what it is given."""
+    """Draws by fastnoise's function, by torch's and in dropout. Notes what it is given."""
 
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(8))
-        self.first, self.second = recipes.Jitter(), recipes.Jitter()
         self.batches, self.noise = [], []
 
     def forward(self, item):
         zeros = torch.zeros(len(item), 8)
-        noise = self.first(zeros), self.second(zeros), torch.randn_like(zeros)
+        noise = fastnoise.randn_like(zeros), torch.randn_like(zeros)
         self.batches.append(item.tolist())
         self.noise += [each[0, 0].item() for each in noise]
         x = torch.nn.functional.dropout(item[:, None] + sum(noise))
@@ -74,7 +81,7 @@ class Model(torch.nn.Module):
 # Each of these trains a new Model, saves after every step, and resumes from `step` if it is given.
 
 
-def with_transformers(folder, options, step=None, accumulate=1):
+def with_transformers(folder, options, step=None, accumulate=1, kind=recipes.Trainer):
     arguments = transformers.TrainingArguments(
         folder,
         num_train_epochs=EPOCHS,
@@ -88,7 +95,7 @@ def with_transformers(folder, options, step=None, accumulate=1):
         disable_tqdm=True,
         report_to="none",
     )
-    trainer = recipes.Trainer(model := Model(), arguments, train_dataset=ITEMS)
+    trainer = kind(model := Model(), arguments, train_dataset=ITEMS)
     trainer.train(resume_from_checkpoint=step and f"{folder}/checkpoint-{step}")
     return model
 
@@ -139,7 +146,7 @@ RECIPES = [with_transformers, with_lightning, with_accelerate]
 
 def assert_goes_on(resumed, unbroken, batches_done):
     assert resumed.batches == unbroken.batches[batches_done:]
-    assert resumed.noise == unbroken.noise[3 * batches_done :]
+    assert resumed.noise == unbroken.noise[2 * batches_done :]
     assert torch.equal(resumed.weight, unbroken.weight)
 
 
@@ -175,13 +182,18 @@ def test_a_recipe_accumulates_gradients(run, setting, step, batches_done, tmp_pa
     assert_goes_on(run(tmp_path, PLAIN, step, **setting), unbroken, batches_done)
 
 
+def test_transformers_resumes_exactly_with_no_recipe(tmp_path):
+    run = functools.partial(with_transformers, kind=transformers.Trainer)
+    assert_resumes(run, tmp_path, PLAIN, [(1, 0), (1, 1)])
+
+
 # Lightning
 
 
 def module_with(make_loader):
     class Module(recipes.Module):
         def train_dataloader(self):
-            return make_loader(RandomSampler(ITEMS, seed=recipes.SEED), **self.loader_options)
+            return make_loader(RandomSampler(ITEMS, seed=recipes.SEED), **self.options)
 
     return Module
 
@@ -231,8 +243,7 @@ def test_lightning_with_a_plain_loader(options, tmp_path):
     """Its workers begin to read before Lightning names the epoch."""
     plain, length = loader_of(DataLoader), 3 if options is BUSY else 4
     unbroken = with_lightning(tmp_path, options, module=plain)
-    by_steps = {"max_epochs": -1, "max_steps": EPOCHS * length}
-    for hook, limit in [("", {}), (" ended", {}), (" ended", by_steps)]:
+    for hook, limit in [("", {}), (" ended", {}), (" ended", by_steps(EPOCHS * length))]:
         resumed = with_lightning(tmp_path, options, f"{length}{hook}", plain, **limit)
         assert_goes_on(resumed, unbroken, length)
     with refused("middle of an epoch.*StatefulDataLoader"):
@@ -267,9 +278,33 @@ def test_lightning_refuses_a_loader_that_it_started_before_reading_the_checkpoin
 
     unbroken = with_lightning(tmp_path, PLAIN, module=Estimating)
     assert_goes_on(with_lightning(tmp_path, PLAIN, "4 ended", Estimating), unbroken, 4)
-    for options, step in [(PLAIN, 5), ({**PLAIN, "num_workers": 1}, "4 ended")]:
-        with refused("estimated_stepping_batches"):
-            with_lightning(tmp_path, options, step, Estimating)
+    with refused("estimated_stepping_batches"):
+        with_lightning(tmp_path, PLAIN, 5, Estimating)
+    # Workers have begun on epoch 0, which is as whole an epoch as the one that it stands in for.
+    resumed = with_lightning(tmp_path, {**PLAIN, "num_workers": 1}, "4 ended", Estimating)
+    assert flat(resumed.batches) == order(0) + order(2)
+
+
+def by_steps(steps, **settings):
+    return {"max_epochs": -1, "max_steps": steps, **settings}
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("name", ["4 ended", "4 returned"])
+def test_lightning_goes_on_with_a_new_sampler_for_each_epoch(kind, name, tmp_path):
+    settings = {"module": loader_of(kind), "reload_dataloaders_every_n_epochs": 1}
+    with_lightning(tmp_path, PLAIN, **by_steps(4, **settings))
+    resumed = with_lightning(tmp_path, PLAIN, name, **by_steps(12, **settings))
+    assert flat(resumed.batches) == order(1) + order(2)
+
+
+def test_lightning_repeats_no_order_at_a_plain_loaders_second_resume(tmp_path):
+    module = type("Module", (loader_of(DataLoader), Validated), {})
+    with_lightning(tmp_path, PLAIN, module=module, **by_steps(4))
+    with_lightning(tmp_path, PLAIN, 4, module, save=True, **by_steps(12))
+    for name in ("12", "12 validated", "12 ended", "12 returned"):
+        resumed = with_lightning(tmp_path, PLAIN, name, module, **by_steps(16))
+        assert flat(resumed.batches) == order(3), name
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 4}, {"max_epochs": -1, "max_steps": 16}], ids=str)
@@ -292,16 +327,22 @@ def test_lightning_with_a_loader_that_passes_over_batches(tmp_path):
     )
     unbroken = with_lightning(tmp_path, {}, module=hidden)
     assert_goes_on(with_lightning(tmp_path, {}, 5, hidden), unbroken, 5)
-    with refused("as sampler="):
+    with refused("max_steps alone"):  # The loader skips all of epoch 1.
         with_lightning(tmp_path, {}, 4, hidden)
+    assert flat(with_lightning(tmp_path, {}, 4, hidden, **by_steps(8)).batches) == order(2)
     with_lightning(tmp_path, {}, module=hidden, max_steps=1)
     resumed = with_lightning(tmp_path, {}, "1 ended", hidden, max_epochs=-1, max_steps=12)
     assert_goes_on(resumed, unbroken, 1)
+    # A second resume finds the order of the epoch that the first has left unfinished.
+    with_lightning(tmp_path, {}, module=hidden, max_steps=4)
+    second = with_lightning(tmp_path, {}, "4 returned", hidden, save=True, **by_steps(8))
+    assert with_lightning(tmp_path, {}, 5, hidden, **by_steps(8)).batches == second.batches[1:]
 
     options = {**BUSY, "snapshot_every_n_steps": 2}
     unbroken = with_lightning(tmp_path, options, max_steps=4)
-    with refused("snapshot_every_n_steps"):
+    with refused("max_steps alone"):
         with_lightning(tmp_path, options, 3)
+    assert_goes_on(with_lightning(tmp_path, options, 3, **by_steps(4)), unbroken, 3)
     assert_goes_on(with_lightning(tmp_path, options, "3 ended", max_steps=4), unbroken, 3)
 
 
@@ -483,11 +524,61 @@ def test_accelerates_stateful_loader(kind, workers):
                 next(iter(resumed))
 
 
-def test_an_epoch_chosen_after_the_workers_began_is_refused():
+def test_workers_that_accelerate_has_started_finish_their_epoch():
     _, loader = prepared(stateful=True, workers=1)
     loader.set_epoch(3)
-    with refused("on epoch 0 .* epoch 3 was chosen too late"):
+    assert [flat(loader), flat(loader)] == [order(0), order(4)]
+    sampler, loader = prepared(stateful=True, workers=1)
+    sampler.load_state_dict(RandomSampler(ITEMS, seed=0).state_dict() | {"position": 4})
+    with refused("on epoch 0 .* loaded too late"):
         next(iter(loader))
+
+
+def two_ranks(length, **options):
+    accelerate.PartialState(cpu=True)
+    return [
+        accelerate.data_loader.prepare_data_loader(
+            DataLoader(range(length), 2, sampler=RandomSampler(range(length), seed=0)),
+            num_processes=2,
+            process_index=rank,
+            **options,
+        )
+        for rank in range(2)
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"split_batches": True}, {"even_batches": False}], ids=str)
+@pytest.mark.parametrize("looks", [[1], [3], [1, 1], [5, 1, 8]], ids=str)
+@pytest.mark.parametrize("length", [61, 64])
+def test_looks_by_one_of_accelerates_processes_lose_nothing(length, looks, options):
+    (first, second), (undisturbed, _) = two_ranks(length, **options), two_ranks(length, **options)
+    for batches in looks:
+        list(itertools.islice(first, batches))
+    seen, expected = flat(first), flat(undisturbed)
+    assert set(seen + flat(second)) == set(range(length))
+    assert len(seen) == len(expected)
+    assert (seen == expected) == (looks == [1])
+    seen = []
+    for batch in first:  # Looks in the middle of an epoch change nothing.
+        seen += batch.tolist()
+        if len(seen) in (4, 8):
+            list(itertools.islice(first, 3))
+    assert [seen, flat(first)] == [flat(undisturbed), flat(undisturbed)]
+
+
+def test_accelerates_processes_see_everything_in_passes_that_they_leave_early():
+    ranks = two_ranks(30)
+    passes = [flat(flat(itertools.islice(each, 3)) for each in ranks) for _ in range(20)]
+    assert {len(set(items)) for items in passes} == {12}
+    assert len({frozenset(items) for items in passes}) == 20
+    assert set(flat(passes)) == set(range(30))
+
+
+def test_skip_first_batches_finishes_a_pass_that_was_left_early():
+    (loader, _), (unbroken, _) = two_ranks(30), two_ranks(30)
+    loader.set_epoch(0)
+    seen = flat(itertools.islice(loader, 3)) + flat(accelerate.skip_first_batches(loader, 3))
+    assert [seen, flat(loader)] == [flat(unbroken), flat(unbroken)]
 
 
 @pytest.mark.parametrize("options", [{}, {"dispatch_batches": True, "put_on_device": True}])
@@ -558,10 +649,12 @@ def one_rank(rank, folder, port):
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "fastnoise")
+    fastnoise.install()
     for run in RECIPES:
         unbroken = assert_resumes(run, Path(folder, run.__name__), PLAIN, [(0, 1), (1, 1)])
         assert_sees_everything(unbroken)
-        assert not set.intersection(*map(set, from_both_ranks(unbroken.noise)))
+        if run is not with_transformers:  # It gives every rank the same seed.
+            assert not set.intersection(*map(set, from_both_ranks(unbroken.noise)))
         assert_resumes(run, Path(folder, run.__name__, "busy"), {**BUSY, "batch_size": 3}, [(2, 0)])
 
     # Lightning itself divides a sampler that has no replicas.
@@ -570,20 +663,24 @@ def one_rank(rank, folder, port):
     assert_sees_everything(unbroken)
     assert len(flat(unbroken.batches)) == EPOCHS * N // 2
     assert_goes_on(with_lightning(folder, PLAIN, "2 ended", wrapped), unbroken, 2)
-    workers, by_steps = {**PLAIN, "num_workers": 1}, {"max_epochs": -1, "max_steps": 6}
+    workers = {**PLAIN, "num_workers": 1}
     assert_goes_on(with_lightning(folder, workers, "2 ended", wrapped), unbroken, 2)
     # With max_steps and no validation, Lightning would train on one more batch of a finished epoch.
     for options, step in [(PLAIN, 3), (PLAIN, "2 ended"), (workers, "2 ended")]:
         with refused("pass num_replicas"):
-            with_lightning(folder, options, step, wrapped, **by_steps)
+            with_lightning(folder, options, step, wrapped, **by_steps(6))
     validated = type("Module", (wrapped, Validated), {})
     with_lightning(folder, workers, module=validated, max_epochs=1)
-    assert_goes_on(with_lightning(folder, workers, "2 ended", validated, **by_steps), unbroken, 2)
+    resumed = with_lightning(folder, workers, "2 ended", validated, **by_steps(6))
+    assert_goes_on(resumed, unbroken, 2)
     wrapped = loader_of(StatefulDataLoader)
     unbroken = with_lightning(folder, workers, module=wrapped)
     assert_goes_on(with_lightning(folder, workers, "2 ended", wrapped), unbroken, 2)
-    with refused("pass num_replicas"):
+    with refused("max_steps alone"):  # The loader skips all of epoch 1.
         with_lightning(folder, workers, 2, wrapped)
+    assert (
+        with_lightning(folder, workers, 2, wrapped, **by_steps(4)).batches == unbroken.batches[4:]
+    )
 
     def with_replicas(num_replicas, rank):
         sampler = RandomSampler(ITEMS, seed=0, num_replicas=num_replicas, rank=rank)
@@ -597,6 +694,12 @@ def one_rank(rank, folder, port):
         with_replicas(7, rank)
     # One of seven separate jobs, whose share Lightning still divides.
     assert sorted(flat(from_both_ranks(with_replicas(7, 3)))) == sorted(order(0)[3::7])
+
+    _, loader = prepared()
+    if rank == 0:
+        list(itertools.islice(loader, 2))
+    for _ in range(2):
+        assert set(flat(from_both_ranks(flat(loader)))) == set(range(N))
 
     replicas = {"num_replicas": 2, "rank": rank}
     for dispatch in (False, True):

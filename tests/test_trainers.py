@@ -278,11 +278,9 @@ def test_lightning_refuses_a_loader_that_it_started_before_reading_the_checkpoin
 
     unbroken = with_lightning(tmp_path, PLAIN, module=Estimating)
     assert_goes_on(with_lightning(tmp_path, PLAIN, "4 ended", Estimating), unbroken, 4)
-    with refused("estimated_stepping_batches"):
-        with_lightning(tmp_path, PLAIN, 5, Estimating)
-    # Workers have begun on epoch 0, which is as whole an epoch as the one that it stands in for.
-    resumed = with_lightning(tmp_path, {**PLAIN, "num_workers": 1}, "4 ended", Estimating)
-    assert flat(resumed.batches) == order(0) + order(2)
+    for options, step in [(PLAIN, 5), ({**PLAIN, "num_workers": 1}, "4 ended")]:
+        with refused("estimated_stepping_batches"):
+            with_lightning(tmp_path, options, step, Estimating)
 
 
 def by_steps(steps, **settings):
@@ -524,13 +522,10 @@ def test_accelerates_stateful_loader(kind, workers):
                 next(iter(resumed))
 
 
-def test_workers_that_accelerate_has_started_finish_their_epoch():
+def test_an_epoch_chosen_after_the_workers_began_is_refused():
     _, loader = prepared(stateful=True, workers=1)
     loader.set_epoch(3)
-    assert [flat(loader), flat(loader)] == [order(0), order(4)]
-    sampler, loader = prepared(stateful=True, workers=1)
-    sampler.load_state_dict(RandomSampler(ITEMS, seed=0).state_dict() | {"position": 4})
-    with refused("on epoch 0 .* loaded too late"):
+    with refused("on epoch 0 .* epoch 3 was chosen too late"):
         next(iter(loader))
 
 

@@ -188,12 +188,10 @@ class Bookmark:
         """Counts on from the epoch that the program last set or loaded."""
         last = self._last_epoch
         if callers.started_early and last is not None:
-            # The workers are reading epoch `last`. It stands in for any whole epoch that was named.
-            place = self.next if self._next_is_set else Place(last)
-            if place != Place(last) and (self._requested is None or not place.is_epoch_start):
-                raise refusal(_refusals.ACCELERATE_STARTED, started=last)
+            if self._next_is_set and self.next != Place(last):
+                raise refusal(_refusals.ACCELERATE_STARTED, started=last, requested=self.next.epoch)
             self._count = count
-            self.begin_pass(place, callers)
+            self.begin_pass(Place(last), callers)
             return
         self._count, self._has_saved_state = count, callers.has_saved_state
         if self._next_is_set:

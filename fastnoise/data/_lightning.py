@@ -145,7 +145,7 @@ class LightningBookmark(Bookmark):
             return
         if callers.resume:
             self._check_first_pass(resume, place, callers)
-        elif resume.stage != "start":  # A new epoch is whole in any order.
+        elif resume.stage != "start" or place.epoch != resume.epoch:
             raise refusal(_refusals.LIGHTNING_STARTED, started=place.epoch, requested=resume.epoch)
 
     def _check_first_pass(self, resume: Resume, place: Place, callers: Callers) -> None:

@@ -37,7 +37,8 @@ SKIPPED_EPOCH = (
 )
 ACCELERATE_STARTED = (
     "accelerate's stateful loader started its workers on epoch {started} when it was prepared, so"
-    " the sampler's state was loaded too late. Call its load_state_dict before accelerator.prepare"
+    " epoch {requested} was chosen too late. Call the sampler's set_epoch or load_state_dict before"
+    " accelerator.prepare"
 )
 LIGHTNING_STARTED = (
     "Lightning started the loader on epoch {started} before it had read the checkpoint, so it"

@@ -8,7 +8,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -43,6 +43,10 @@ _on_host = outside_graph(
     "a graph can only draw from a fastnoise.Generator; make it, take its child, or read or set its"
     " state outside the compiled function"
 )
+
+
+class _NotTorchsError(TypeError, AttributeError):
+    """`hasattr` still works on a Generator."""
 
 
 class Generator:
@@ -141,6 +145,18 @@ class Generator:
 
     def __repr__(self) -> str:
         return "fastnoise.Generator({}, stream={}, offset={})".format(*self._key())
+
+    if not TYPE_CHECKING:  # A type checker would take every name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_") or not hasattr(torch.Generator, name):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            raise _NotTorchsError(
+                f"a fastnoise.Generator has no {name!r}, since it is not a torch.Generator. Give"
+                " the library a torch.Generator, and call it inside fastnoise.patch() for"
+                " fastnoise's noise; or give it none, and call it inside"
+                " fastnoise.patch(generator)"
+            )
 
     def _start(self, key: tuple[int, int, int]) -> None:
         self._cursor: Cursor | None = None  # Holds the offset once a CUDA graph has a draw.

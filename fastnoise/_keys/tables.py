@@ -26,6 +26,12 @@ def signed(word: int) -> int:
 
 def stays_a_tensor(name: str, value: Any, rows: int | None) -> bool:
     """Whether a seed or an offset is to be read by the device. Otherwise it is one integer."""
+    if isinstance(value, list | tuple):
+        raise RefusedTypeError(
+            f"{name} must be an integer, or for one {name} for each row an int64 tensor on the"
+            f" draw's device; got a {type(value).__name__}, so pass torch.tensor({name},"
+            " device=...)"
+        )
     if not isinstance(value, Tensor):
         return False
     if value.numel() == 1:  # Reading it from a GPU would make the host wait.

@@ -170,3 +170,9 @@ def test_copies_keep_a_subclasss_attributes(make, duplicate):
     twin = duplicate(g)
     g.offset += 4
     assert (twin.name, twin._hidden, twin.slot, twin.offset) == ("a", "b", "c", 4)
+
+
+def test_a_library_that_takes_it_for_torchs_is_told_the_way_out():
+    with pytest.raises(TypeError, match=r"no 'device'.*torch\.Generator.*fastnoise\.patch"):
+        _ = fastnoise.Generator(0).device.type
+    assert not hasattr(fastnoise.Generator(0), "device")

@@ -167,3 +167,9 @@ def test_a_row_with_none_draws_as_a_call_with_no_generator(device, compiled, in_
     x = inputs(device)[0]
     together = torch.compile(together, backend="aot_eager") if compiled else together
     torch.testing.assert_close(run(together), run(one_by_one), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key", [{"seed": [1, 2]}, {"seed": 1, "offset": (1, 2)}])
+def test_a_list_of_seeds_or_offsets_is_pointed_to_a_tensor(key):
+    with pytest.raises(TypeError, match=r"pass torch\.tensor\("):
+        fastnoise.randn(2, 3, **key)

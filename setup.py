@@ -5,7 +5,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 # Equal bits depend on the floating-point flags. They come last, so they override CFLAGS.
@@ -68,6 +68,7 @@ class BuildExt(build_ext):
 
 if __name__ == "__main__":
     setup(
+        packages=[*find_packages(include=["fastnoise*"]), "fastnoise._csrc"],
         ext_modules=[
             Extension(
                 "fastnoise._C",

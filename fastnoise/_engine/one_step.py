@@ -19,40 +19,38 @@ from .operators.keys import generators_of
 from .operators.library import define_ordered
 
 # A checkpoint has to keep this operator's result, where otherwise it keeps only a key.
-_MOST_WITH_GRAD = 2**14
+_MOST_WITH_GRAD = 2**9
 
 
 def attempt(out: Tensor, operation: Operation, arguments: tuple[Any, ...], keys: Any) -> Any:
     """Call it while Dynamo traces a draw into a new tensor. None if that needs the general way."""
     is_public_call = len(keys) == 3  # Otherwise they are a Source.
-    if (
-        not is_public_call
-        or len(arguments) != 2
-        or type(out) is not Tensor
-        or not out.is_contiguous()
-    ):
+    if not is_public_call or type(out) is not Tensor or not out.is_contiguous():
         return None
     generator, seed, offset = keys
     if seed is not None or type(offset) is not int or offset or transformed() or exporting():
         return None
     if not (generator is None or type(generator) is Generator):
         return None
-    numbers: list[float] = []
-    operands: list[Tensor | None] = []
     sizes = out.shape if torch.is_grad_enabled() else ()
-    for each in arguments:
-        if type(each) is float:
-            numbers.append(each)
-            operands.append(None)
-        elif type(each) in (Tensor, torch.nn.Parameter) and operation.detaches_operands:
-            numbers.append(0.0)
-            operands.append(each.detach())
+    if len(arguments) not in (0, 2):
+        return None
+    if not is_static(sizes) or (sizes and out.numel() > _MOST_WITH_GRAD):
+        return None
+    number, numbers = int if operation.exact else float, [0.0, 0.0]
+    operands: list[Tensor | None] = [None, None]
+    for index, each in enumerate(arguments):
+        if type(each) in (Tensor, torch.nn.Parameter) and operation.detaches_operands:
+            operands[index] = each.detach()
+        elif type(each) is number and is_static([each]) and float(each) == each:
+            numbers[index] = float(each)
         else:
             return None
-    if not is_static([*numbers, *sizes]) or (sizes and out.numel() > _MOST_WITH_GRAD):
-        return None
     handle = None if generator is None else generator._handle
-    return _draw(out, 2 * operation.code + operation.graph_flag, *numbers, *operands, handle)
+    # Each further argument costs every call, so one integer names the operation and says whether
+    # it has arguments.
+    op = 4 * operation.code + 2 * operation.graph_flag + bool(arguments)
+    return _draw(out, op, *numbers, *operands, handle)
 
 
 def define(fill: Callable[..., Tensor]) -> None:
@@ -60,9 +58,12 @@ def define(fill: Callable[..., Tensor]) -> None:
     global _draw
 
     def run(like: Tensor, op: int, a: Any, b: Any, first: Any, second: Any, handle: Any) -> Tensor:
+        operation = BY_CODE[op >> 2, op & 2 == 2]
+        if operation.exact:
+            a, b = int(a), int(b)
         arguments = a if first is None else first, b if second is None else second
         keys = None if handle is None else generators_of([handle])[0], None, 0
-        return fill(torch.empty_like(like), BY_CODE[op >> 1, op & 1 == 1], arguments, keys, True)
+        return fill(torch.empty_like(like), operation, arguments if op & 1 else (), keys, True)
 
     _draw = define_ordered(
         "draw(Tensor like, int op, float a, float b, Tensor? first, Tensor? second,"

@@ -1,4 +1,4 @@
-"""Turns a benchmark run into the tables and charts of docs/performance.md.
+"""Turns a benchmark run into the tables and charts of docs/results/timings.md.
 
 Only the sections for the devices in the run are rewritten, so a CPU run keeps the GPU's figures.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.row import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
 
-PAGE = Path(__file__).parent.parent / "docs/performance.md"
+PAGE = Path(__file__).parent.parent / "docs/results/timings.md"
 WIDTHS = [("avx512f", "AVX-512"), ("avx2", "AVX2")]
 
 

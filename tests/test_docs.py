@@ -21,7 +21,7 @@ from tests.oracle import assert_same_bits
 from tests.release.interface import public_names
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 OPTIONAL = {"triton", "diffusers", "transformers", "opacus", "torchdata", "pyro", "lightning"}
 
 
@@ -40,22 +40,46 @@ def require_imports(code):
         pytest.importorskip(name)
 
 
+def python(*arguments):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    environment = os.environ | loopback | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, timeout=300, env=environment, stdout=subprocess.PIPE, text=True)
+
+
 @each([page for page in PAGES if blocks(page, "python")])
 def test_snippets(path, tmp_path, monkeypatch):
-    """A page's `python` blocks run in order. `py` marks one that needs a GPU or torchrun."""
+    """A page's `python` blocks run in order. `py` marks a fragment, or one that needs a GPU."""
     code = "\n".join(blocks(path, "python"))
     require_imports(code)
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text(code, "utf-8")
-    runpy.run_path("page.py", run_name="__main__")
+    if "init_process_group" in code:
+        torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+        python(*torchrun.split(), "page.py").check_returncode()
+    else:
+        runpy.run_path("page.py", run_name="__main__")
+
+
+def test_diff_prints_what_its_guide_shows(tmp_path, monkeypatch):
+    page = ROOT / "docs/guides/differences.md"
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(blocks(page, "python")[0], "utf-8")
+    runs = [python(*line.split()[1:]) for line in blocks(page, "sh")[0].splitlines()]
+    assert [run.returncode for run in runs] == [0, 0, 1]
+    want = blocks(page, "text")[0].replace("/home/me/", "...")
+    assert doctest.OutputChecker().check_output(want, runs[-1].stdout, doctest.ELLIPSIS)
 
 
 @pytest.mark.gpu
-def test_the_snippets_for_cuda_graphs():
-    found = [each for each in blocks(ROOT / "docs/compile.md", "py") if "CUDAGraph" in each]
-    assert found
+@pytest.mark.parametrize("name", ["compile", "guides/serving", "guides/every_gpu"])
+def test_the_snippets_for_a_gpu(name):
+    page = ROOT / f"docs/{name}.md"
+    code = "\n".join(blocks(page, "(?:py|python)" if "guides" in name else "py"))
+    assert '"cuda"' in code
+    require_imports(code)
     try:
-        exec("\n".join(found), {})
+        exec(code, {})
     finally:
         fastnoise.uninstall()
 
@@ -72,13 +96,20 @@ def test_the_readme_gives_the_cpus_bits_on_a_gpu(backend):
         assert_same_bits(on_gpu[name], on_cpu[name])
 
 
+def prose(path):
+    return re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.M | re.S)
+
+
 @each(PAGES)
 def test_links_lead_somewhere(path):
-    prose = re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.M | re.S)
-    for link in re.findall(r"\]\((?!http|#)([^)#]+)", prose):
-        assert (path.parent / link).exists(), link
-    link = f"({path.relative_to(ROOT).as_posix()})"
-    assert path == PAGES[0] or link in PAGES[0].read_text("utf-8")
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(path)):
+        target = path.parent / link if link else path
+        assert target.exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", prose(target).lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
+    link = f"({path.relative_to(ROOT).as_posix()}"
+    assert path == PAGES[0] or link in prose(PAGES[0]) + prose(PAGES[1])
 
 
 def test_docstrings():
@@ -116,8 +147,4 @@ def test_each_public_docstring_names_its_parameters():
 def test_examples(path):
     if path.name != "triton_kernel.py":  # It explains itself when Triton is missing.
         require_imports(path.read_text("utf-8"))
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    launcher = torchrun.split() if path.name == "sharded_init.py" else []
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    environment = os.environ | loopback | {"PYTHONPATH": str(ROOT)}
-    subprocess.run([sys.executable, *launcher, path], check=True, timeout=300, env=environment)
+    python(path).check_returncode()

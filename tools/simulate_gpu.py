@@ -3,7 +3,7 @@
     python tools/simulate_gpu.py [--fast] ARGS
 
 fastnoise's GPU kernels are compiled, and their PTX is interpreted. With --fast, its CPU kernel does
-each GPU job instead. docs/targets.md says what the simulation shows and what it cannot.
+each GPU job instead. docs/contributors/simulation.md says what it can and cannot show.
 """
 
 import hashlib

@@ -1,1 +1,1 @@
-"""Measures the statistical quality of the stream. docs/quality.md has the method and results."""
+"""Measures the statistical quality of the stream. See docs/results/quality.md."""

@@ -1,4 +1,4 @@
-// torch's CUDA normal kernel, worked out on the CPU. docs/patch.md gives the layout.
+// torch's CUDA normal kernel, worked out on the CPU. docs/replay.md gives the layout.
 #pragma once
 
 #include "../cpu/cpu.h"

@@ -82,8 +82,11 @@ def multinomial(
     """`num_samples` indices into each row of `input`, a vector or a matrix of weights, as int64.
 
     `generator`, `seed` and `offset` are as in `normal_`. Each weight takes a position, except that
-    with several samples and `replacement` each sample does. Weights that cannot be sampled raise
-    ValueError on the CPU. On a GPU they fail a device-side assertion, as in torch.
+    with several samples and `replacement` each sample does. So a request's next token needs
+    `offset=step * input.shape[-1]`: with `offset=step`, the steps would share their noise.
+
+    Weights that cannot be sampled raise ValueError on the CPU. On a GPU they fail a device-side
+    assertion, as in torch.
 
     >>> fastnoise.multinomial(torch.tensor([[0.0, 5.0, 0.0], [2.0, 0.0, 0.0]]), 1)
     tensor([[1],

@@ -1,4 +1,4 @@
-"""What `torch.randn(..., device="cuda")` gave on a named GPU, on any device. See docs/patch.md."""
+"""What `torch.randn(..., device="cuda")` gave on a named GPU, anywhere. See docs/replay.md."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping

@@ -151,7 +151,7 @@ def test_no_draw_launches_more_than_torchs_call_and_one_kernel():
     fastnoise.install()
     made = {name: launches(function) for name, function in calls.items()}
     over = {name for name, count in made.items() if count > allowed[name]}
-    # These are the exceptions that docs/performance.md names. These sort 64-bit keys with torch.
+    # docs/results/timings.md names these exceptions. These sort 64-bit keys with torch.
     long_rankings = itertools.product([(4,), (80,)], (torch.float32, torch.bfloat16), [(1, 9000)])
     # A Dirichlet draw has three kernels of its own, between which torch reduces the rows.
     dirichlets = {name for name in calls if "dirichlet" in name[0]}

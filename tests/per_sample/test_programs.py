@@ -1,4 +1,4 @@
-"""Unedited models, and the recipes of docs/samples.md."""
+"""Unedited models, and the recipes of docs/guides."""
 
 import copy
 import functools
@@ -89,7 +89,10 @@ def test_and_on_two_ranks_and_when_those_stop_and_one_goes_on(tmp_path):
 @pytest.fixture
 def recipes(tmp_path):
     pytest.importorskip("lightning")
-    (page := tmp_path / "page.py").write_text("\n".join(blocks(ROOT / "docs/samples.md", "python")))
+    guides = (
+        blocks(ROOT / f"docs/guides/{name}.md", "python") for name in ("serving", "batch_size")
+    )
+    (page := tmp_path / "page.py").write_text("\n".join(itertools.chain(*guides)))
     found = runpy.run_path(str(page))
     fastnoise.install(strict=True)
     return found

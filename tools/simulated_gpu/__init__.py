@@ -1,4 +1,4 @@
-"""Two simulated GPUs for the real CUDA build of torch. See docs/targets.md.
+"""Two simulated GPUs for the real CUDA build of torch. See docs/contributors/simulation.md.
 
 A program that runs under tools/simulate_gpu.py can import this package, to count what it does.
 """

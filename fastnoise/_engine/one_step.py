@@ -14,7 +14,7 @@ from torch import Tensor
 from .._keys.generator import Generator
 from .._torch.tracing import exporting, transformed
 from .operation import BY_CODE, Operation
-from .operators.encoding import is_static
+from .operators.encoding import REQUEST, Encoded, is_static
 from .operators.keys import generators_of
 from .operators.library import define_ordered
 
@@ -66,10 +66,22 @@ def define(fill: Callable[..., Tensor]) -> None:
         return fill(torch.empty_like(like), operation, arguments if op & 1 else (), keys, True)
 
     _draw = define_ordered(
-        "draw(Tensor like, int op, float a, float b, Tensor? first, Tensor? second,"
+        "draw_like(Tensor like, int op, float a, float b, Tensor? first, Tensor? second,"
         " Tensor? generator) -> Tensor",
         run,
         lambda like, *_: torch.empty_like(like),
+        torch.Tag.nondeterministic_seeded,
+    )
+
+    def run_saved(like: Tensor, size: list[int], handles: list[Tensor], *encoded: Any) -> Tensor:
+        request = Encoded(*encoded).request()
+        keys = generators_of(handles)[0] if handles else None, None, 0
+        return fill(like.new_empty(size), request.operation, request.arguments(), keys, True)
+
+    define_ordered(  # The same step in a graph that was saved from release 1.
+        f"draw(Tensor like, SymInt[] size, Tensor[] generators, {REQUEST}) -> Tensor",
+        run_saved,
+        lambda like, size, *_: like.new_empty(size),
         torch.Tag.nondeterministic_seeded,
     )
 

@@ -99,7 +99,15 @@ def test_without_gradients_a_new_tensor_is_one_operator(device):
     with torch.no_grad():
         graph = torch._dynamo.explain(function)(ramp(device=device), 0.5, Generator(1)).graphs[0]
     names = [str(node.target) for node in graph.graph.nodes if "fastnoise" in str(node.target)]
-    assert names == ["fastnoise.draw.default"] * 6
+    assert names == ["fastnoise.draw_like.default"] * 6
+
+
+def test_that_operator_of_release_1_still_draws():
+    drawn = torch.ops.fastnoise.draw
+    torch.manual_seed(0)
+    want = fastnoise.normal_(torch.empty(2, 3), 0.5, mean=1.0)
+    torch.manual_seed(0)
+    same(drawn(torch.empty(0), [2, 3], [], 0, [0.5, 1.0], None, None, False), want)
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from .._torch.devices import capturing, upload
 from .._trace import record
 
 _ANY_STATE = torch.Generator("cpu").get_state()
+_PICKING = "bernoulli", "binomial", "multinomial", "poisson"  # A trace records their outcomes.
 
 
 def draw(keys: Source, operator: Any, given: dict[str, Any]) -> Any:
@@ -33,7 +34,7 @@ def draw(keys: Source, operator: Any, given: dict[str, Any]) -> Any:
     if (key := keys.take(1, [device])) != expected:
         result, copies = _on_cpu(operator, given, key)
     if record.tracers:
-        trace(operator, given, key)
+        trace(operator, given, key, result)
     for name, target in targets.items():
         upload(target, copies[name])
     for name, target in targets.items():
@@ -51,18 +52,22 @@ def refuse_capture(operator: Any, *tensors: Tensor) -> None:
         )
 
 
-def trace(operator: Any, given: dict[str, Any], key: Any) -> None:
-    """Records a call of torch's own kernel, whose values depend on the dtype too."""
+def trace(operator: Any, given: dict[str, Any], key: Any, result: Any) -> None:
+    """Records a call of torch's own kernel, whose values depend on the dtype and strides too."""
     first = next(each for each in given.values() if isinstance(each, Tensor))
     numbers = [each + 0 for each in given.values() if isinstance(each, int | float)]
     name = f"{operator.name().partition('.')[0]} of {first.dtype}"
+    result = result[0] if isinstance(result, tuple) else result
+    if not result.is_contiguous():
+        name += f" with strides {result.stride()}"
     written = dispatcher.written(operator)
     read: dict[str, Any] = {
         n: each for n, each in given.items() if isinstance(each, Tensor) and n not in written
     }
+    outcomes = result if read and any(each in name for each in _PICKING) else None
     if "to" in given:  # `numbers` does not tell a lone upper bound from a lone lower one.
         read["to"] = torch.inf if given["to"] is None else given["to"]
-    record.draw(name, first.shape, numbers, key, first.device, None, read)
+    record.draw(name, first.shape, numbers, key, first.device, outcomes, read)
 
 
 def _on_cpu(operator: Any, given: dict[str, Any], key: Any) -> tuple[Any, Any]:

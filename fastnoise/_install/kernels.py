@@ -89,10 +89,13 @@ def _general(operator: Any, original: Any, args: Any, kwargs: dict[str, Any]) ->
             f" '{generator.device.type}'"
         )
     if keeps_original_values(generator, device):
-        if record.tracers and device.type == "cpu":  # Its key stands for the generator's state.
-            fallback.trace(operator, given, keys.peek(device))
+        # In a trace, the key stands for the generator's state.
+        key = keys.peek(device) if record.tracers and device.type == "cpu" else None
         given["generator"] = generator and torch_generator.as_at_first(generator)
-        return dispatcher.call(original, operator, given)
+        result = dispatcher.call(original, operator, given)
+        if key is not None:
+            fallback.trace(operator, given, key, result)
+        return result
     if draw := row_of(operator.name()).draw:
         with contextlib.suppress(Refusal):
             result = dispatcher.call(functools.partial(draw, keys), operator, given)

@@ -36,7 +36,7 @@ def draw(operator: Any, original: Any, given: dict[str, Any]) -> Any:
     if generator is None:
         torch_cpu.notify_observers()
     if record.tracers and tensor is not torch_cpu.buffer.tensor:
-        fallback.trace(operator, given, of_torch(generator).peek(tensor.device))
+        fallback.trace(operator, given, of_torch(generator).peek(tensor.device), tensor)
     if tensor.is_cpu:
         return original()
     if generator is not None:
@@ -74,7 +74,7 @@ def _on_gpu(operator: Any, tensor: Tensor, low: int, generator: torch.Generator)
         words = words & (2**63 - 1)
     if record.tracers:
         key = torch.nn.functional.pad(words.view(-1)[:1], (0, 2))
-        fallback.trace(operator, {"self": tensor, "from": low}, key)
+        fallback.trace(operator, {"self": tensor, "from": low}, key, words)
     return tensor.copy_(words)
 
 

@@ -212,6 +212,32 @@ def test_a_lone_upper_bound_is_not_a_lower_one(traced, diff):
     assert diff(traced(program, 5), traced(program, 5, None))[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("draw", "cause"),
+    [
+        (lambda p, g: torch.multinomial(p, 50, True, generator=g), "outcomes"),
+        (lambda p, g: torch.bernoulli(p, generator=g), "outcomes"),
+        (lambda p, g: torch.empty(50).bernoulli_(p, generator=g), "outcomes"),
+        (lambda p, g: torch.poisson(p, generator=g), "outcomes"),
+        (lambda p, g: torch.binomial(p * 0 + 9, p, generator=g), "outcomes"),
+        (lambda p, g: laid_out(p).uniform_(generator=g), "draw"),
+        (lambda p, g: laid_out(p).long().random_(generator=g), "draw"),
+    ],
+)
+def test_other_values_from_one_state_of_a_cpu_generator(traced, diff, draw, cause):
+    def program(start):
+        results.append(draw(torch.linspace(start, 1 - start, 50), torch.Generator()))
+
+    results = []
+    first, again, other = (traced(program, start) for start in (0, 0, 1))
+    assert not torch.equal(results[0], results[2])
+    assert (diff(first, again)[0], diff(first, other)[2]["difference"]["cause"]) == (0, cause)
+
+
+def laid_out(p):
+    return torch.zeros(3, 3).T if p[0] else torch.zeros(3, 3)
+
+
 @pytest.mark.parametrize("name", ["gamma", "beta", "sigma", "Gamma", "dirichlet"])
 def test_compiled_code_records_the_same_arguments(traced, diff, name):
     draw = (WITH_A_NUMBER | WITH_A_TENSOR)[name]

@@ -47,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name, about in ({"diff": diff.__doc__} | _REPORTS).items()
     }
     parsers["diff"].add_argument("folder", nargs=2, type=Path, help="one that `run --trace` wrote")
+    parsers["diff"].add_argument(
+        "--resumed", action="store_true", help="the second run went on from a checkpoint"
+    )
     for each in (parser, *parsers.values()):
         each.add_argument(
             "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
@@ -59,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = 0 if report["ok"] else 1
     else:
         try:
-            report, text = diff.diff(*args.folder)
+            report, text = diff.diff(args.folder[0], args.folder[1], args.resumed)
         except (OSError, ValueError) as error:
             parsers["diff"].error(_printable(str(error), sys.stderr))
         status = diff.status(report)

@@ -5,13 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from .._trace.causes import first_other_row
-from .._trace.compare import Comparison, Difference, compare
+from .._trace.compare import compare
 from .._trace.reader import Record
+from .._trace.verdict import Comparison, Difference
 
 _CAUSES = {
     "extra": "an extra draw in {run}",
     "process": "only {run} has this process. Check the numbers of ranks and of workers",
     "batches": "the program in {run} took more batches from this worker's DataLoader",
+    "ids": "the runs have other samples in this step. Check the data's order and the last step",
+    "step": (
+        "this sample has another step. Check that step counts the optimizer's steps, that it is"
+        " restored, and that the runs have the same global batch"
+    ),
+    "resume": (
+        "the resumed run does not go on with the unbroken run's noise. Restore each generator, and"
+        " draw nothing in between: even a DataLoader takes a seed when it begins an epoch"
+    ),
+    "order": "a DataLoader took other items. Restore the sampler's epoch and position",
+    "workers": (
+        "this worker began in mid-epoch, and its noise is not what the unbroken run's workers drew"
+        " there. Take a sample's noise from its index"
+    ),
     "device": (
         "one run drew this on a GPU, from that GPU's generator, and the other on the CPU. To make"
         " such runs equal, start both with `fastnoise run --match-cpu`"
@@ -42,6 +57,8 @@ _CAUSES = {
         " in the arithmetic or the data before it"
     ),
 }
+# A correct resume usually looks like one of these.
+_AFTER_A_RESUME = "extra", "seed", "offset", "ids", "step"
 
 # For the draws whose numbers are not in torch's order.
 _NUMBERS = {
@@ -53,16 +70,23 @@ _NUMBERS = {
 }
 
 
-def diff(first: Path, second: Path) -> tuple[dict[str, Any], list[str]]:
-    found, runs = compare([first, second]), [str(first), str(second)]
+def diff(first: Path, second: Path, is_resumed: bool) -> tuple[dict[str, Any], list[str]]:
+    found, runs = compare([first, second], is_resumed), [str(first), str(second)]
     cut = [{"run": runs[run], "process": name, "draws": count} for run, name, count in found.cut]
     text = _described(found.difference, runs) if found.difference else _agreement(found)
+    if found.difference and found.difference.cause in _AFTER_A_RESUME and not is_resumed:
+        text.append("If the second run was resumed from a checkpoint, pass --resumed.")
     text += [
         "The trace in {run} ends after {draws:,} draws of process {process}, which was killed,"
         " failed, filled its disk or is still running. The comparison ends there.".format(**each)
         for each in cut
     ]
     text += [f"The verdict does not cover this: {message}." for message in found.uncovered]
+    text += [f"Warning: {message}." for message in found.warnings]
+    if found.warnings:
+        text.append(
+            "Unless ranks are meant to share that noise, give each a seed or ids of its own."
+        )
     # Not `dataclasses.asdict`, which is slow to copy a key with many rows.
     difference = found.difference and vars(found.difference)
     report = {"ok": not (difference or cut), "runs": runs, **vars(found)}
@@ -74,10 +98,21 @@ def status(report: dict[str, Any]) -> int:
 
 
 def _agreement(found: Comparison) -> list[str]:
-    draws = f"{found.draws:,} draws" + f" in {found.processes} processes" * (found.processes > 1)
+    same = f"{found.draws:,} draws" + f" in {found.processes} processes" * (found.processes > 1)
+    if found.samples:
+        same = f"{found.samples['count']:,} samples"
+        same += " of steps {} to {}".format(*steps) if (steps := found.samples["steps"]) else ""
+    elif found.skipped:
+        same += " after the first run's {:,} and the second's {:,}".format(*found.skipped)
     if found.cut:
-        return [f"The runs agree over {draws}, and then a trace breaks off."]
-    text = ["The only draw is the same." if found.draws == 1 else f"All {draws} are the same."]
+        return [f"The runs agree over {same}, and then a trace breaks off."]
+    text = ["The only draw is the same." if same == "1 draws" else f"All {same} are the same."]
+    if found.samples:
+        text = [
+            f"All {same} have the same noise.",
+            "The runs were compared sample by sample, up to padding. Draws outside per_sample were"
+            " matched in any order, without DataLoaders' seeds.",
+        ]
     if not found.uncovered:
         text.append(
             "If the runs differ, the cause lies in their arithmetic, their data, or noise that no"
@@ -90,12 +125,19 @@ def _described(found: Difference, runs: list[str]) -> list[str]:
     width = max(map(len, runs)) + 1
     place = f"at draw {found.draw:,}" if any(found.records) else f"after {found.draw - 1:,} draws"
     text = [f"The runs first differ {place} of process {found.process}."]
+    if sample := (found.records[found.run or 0] or {}).get("sample"):
+        place = "in the sample with id {id} at step {step}".format(**sample)
+        text = [
+            f"The runs first differ {place}, at draw {found.draw:,} of process {found.process}."
+        ]
     if any(found.records):
         first, second = found.records
         row = first_other_row(first, second) if first and second else 0
         pairs = zip(runs, found.records, strict=True)
         text += [f"  {run + ':':{width}} {_draw(record, row)}" for run, record in pairs]
     cause = _CAUSES[found.cause].format(run=runs[found.run or 0], options=_options(found, runs))
+    if sample and found.cause == "seed":
+        cause = "another seed was given to per_sample"
     text.append(f"Likely cause: {cause}.")
     if found.other_lines and found.cause == "extra":
         text.append(
@@ -127,4 +169,8 @@ def _draw(record: Record | None, row: int) -> str:
     if key := record["key"][3 * row :][:3]:
         text += f", row {row}" * (len(record["key"]) > 3)
         text += ", seed {:#x}, stream {:#x}, offset {}".format(*key)
+    if "in_block" in record:
+        text += f", draw {record['in_block']} of a per_sample block"
+    if "sample" in record:
+        text += " with seed {seed} and step {step}".format(**record["sample"])
     return text

@@ -43,7 +43,10 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--seed", type=int, metavar="N", help="seed torch, NumPy and Python first")
     parser.add_argument(
-        "--trace", type=_folder, metavar="FOLDER", help="record every draw, for diff"
+        "--trace",
+        type=_folder,
+        metavar="FOLDER",
+        help="record every draw, for diff; {attempt} in the name counts a job's starts",
     )
     start = 0
     while start < len(argv) and argv[start] not in ("-m", "-c", "--") and argv[start][:1] == "-":
@@ -57,15 +60,12 @@ def main(argv: Sequence[str]) -> int:
     is_python = os.path.basename(command[0]).startswith("python") or command[0] == sys.executable
     if is_python and sitecustomize.skips_this_file(command[1:]):
         parser.error("Python's -E, -I and -S would keep fastnoise out; call fastnoise.install()")
-    launch = {}
     if not 0 <= chosen.get("seed", 0) < 2**32:
         parser.error(f"--seed must be from 0 to 2**32 - 1, as NumPy's is; got {chosen['seed']}")
-    if "trace" in chosen and not files.inherited(chosen["trace"]):
-        launch[files.RUN] = os.environ.get(files.RUN) or os.urandom(8).hex()
-        try:
-            files.prepare(chosen["trace"])
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
+    try:
+        launch = _prepare_trace(chosen["trace"]) if "trace" in chosen else {}
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
     path = os.pathsep.join(filter(None, (FOLDER, os.environ.get("PYTHONPATH"))))
     environment = os.environ | launch | {"PYTHONPATH": path, VARIABLE: json.dumps(chosen)}
@@ -73,6 +73,15 @@ def main(argv: Sequence[str]) -> int:
         return _execute(command, environment)
     except OSError as error:
         parser.error(f"cannot start {command[0]}: {error.strerror}")
+
+
+def _prepare_trace(name: str) -> dict[str, str]:
+    """Returns the variables that the program needs."""
+    if files.inherited(folder := files.of_this_attempt(name)):
+        return {}
+    files.prepare(folder)
+    launch = os.environ.get(files.RUN) or os.urandom(8).hex()
+    return {files.RUN: launch, files.VARIABLE: json.dumps([folder, None, None])}
 
 
 def _execute(command: list[str], environment: dict[str, str]) -> int:

@@ -123,7 +123,7 @@ def _traced(
         return input if inplace else input.clone()
     key = traced.checked_key(parts, origin, input.numel() // origin.key_count, is_direct=False)
     if tracers:
-        notes.traced(operation.title, input.shape, request, origin, key)
+        notes.traced(operation.title, input.shape, is_dtensor(input), request, origin, key)
     encoded = encode(request)
     if tracing.transformed() and tracing.allows_functions():
         out = Multiplied.apply(input, key, encoded.variables, lambda: (encoded.op, encoded.scalars))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._keys.source import Key, Kind, Source
 from .._torch import tracing
+from .._torch.tensors import is_dtensor
 from .._trace import record
 from .draw import Part, targets
 from .operation import BY_CODE, Operation, Request, Scalars
@@ -71,7 +72,12 @@ def _draw(
         first if operation.picks and len(tensors) == 1 else None,
         _by_name(names, operands) if names else None,
         first.dtype if has_dtype else None,
+        is_shared=_is_shared(first),
     )
+
+
+def _is_shared(target: Tensor) -> bool:
+    return isinstance(target, torch.nn.Parameter) or is_dtensor(target)
 
 
 def _by_name(names: Sequence[str], operands: Sequence[Any]) -> dict[str, Tensor]:
@@ -93,12 +99,14 @@ def traced_fill(parts: list[Part], source: Source, key: Tensor, is_plain: bool) 
         operands = [each if each is None else key.new_empty(0) for each in operands]
     first, second = (*operands, None, None)[:2]
     fill = operation.code, operation.graph_flag, first, second, tensors[0].dtype
-    traced(operation.title, shape_of(tensors), request, source, key, outcomes, fill)
+    is_shared = _is_shared(tensors[0])
+    traced(operation.title, shape_of(tensors), is_shared, request, source, key, outcomes, fill)
 
 
 def traced(
     title: str,
     shape: Sequence[int],
+    is_shared: bool,
     request: Request,
     source: Source,
     key: Tensor,
@@ -109,7 +117,7 @@ def traced(
     if title and source.kind != Kind.TAKEN and not (tracing.exporting() or tracing.jit_tracing()):
         encoded = encode(request)
         numbers = encoded.scalars, encoded.variables, encoded.halves
-        _note(key, title, list(shape), *numbers, outcomes, *fill)
+        _note(key, title, list(shape), *numbers, outcomes, *fill, is_shared=is_shared)
 
 
 def _run(
@@ -125,6 +133,7 @@ def _run(
     first: Tensor | None = None,
     second: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    is_shared: bool = False,
 ) -> Tensor:
     if record.tracers and 0 not in shape:
         names, has_dtype = ((), False) if op is None else _recorded(BY_CODE[op, trusted])
@@ -141,6 +150,7 @@ def _run(
             outcomes,
             None if is_unread else parameters,
             dtype if has_dtype else None,
+            is_shared=is_shared,
         )
     return key.new_empty(0)
 
@@ -148,7 +158,7 @@ def _run(
 _note = library.define_ordered(
     "note(Tensor key, str title, SymInt[] shape, float[] scalars, Tensor? variables,"
     " SymInt[]? halves, Tensor? outcomes, int? op=None, bool trusted=False, Tensor? first=None,"
-    " Tensor? second=None, ScalarType? dtype=None) -> Tensor",
+    " Tensor? second=None, ScalarType? dtype=None, bool is_shared=False) -> Tensor",
     _run,
     lambda key, *_: key.new_empty(0),
 )

@@ -44,8 +44,8 @@ def install(
     That is the default, unless `match_cpu` is set. The few draws that still depend on the device
     warn, or with `strict` raise. With `attention="torch"`, a GPU keeps torch's fused attention,
     whose dropout is one of those. `trace` names a folder, which gets a record of every draw for
-    `python -m fastnoise diff`. It must not hold an earlier trace. A second call can only add
-    options.
+    `python -m fastnoise diff`. It must not hold an earlier trace, so for a job that restarts by
+    itself, put `{attempt}` in its name. A second call can only add options.
 
     >>> fastnoise.install()
     >>> _ = torch.manual_seed(0)
@@ -111,13 +111,13 @@ class _Inherited:
     """Unpickling it installs fastnoise, as it was installed where it was pickled."""
 
     def __reduce__(self) -> Any:
-        place = record.writer and record.writer.place()
+        place = record.writer and (record.writer.folder, record.writer.place())
         return (_inherit, (settings.chosen(), place)) if _undo else (tuple, ())
 
 
-def _inherit(options: dict[str, Any], place: str | None) -> _Inherited:
+def _inherit(options: dict[str, Any], place: tuple[str, str] | None) -> _Inherited:
     if place:
-        record.start_in_child(options["trace"], place)
+        record.start_in_child(*place)
     install(**options)
     return _Inherited()
 

@@ -60,5 +60,4 @@ def _replay(original: Any, graph: CUDAGraph) -> None:
     original(graph)
     if graph not in _graphs:
         return record.uncovered("a CUDA graph was captured before the trace began, and may draw")
-    for draw in _graphs[graph][1]:
-        record.add(*draw)
+    record.after_replay(_graphs[graph][1])

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 import weakref
+import zlib
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ def watch(undo: contextlib.ExitStack) -> None:
         replace(undo, fetcher, "fetch", _fetch)
     replace(undo, deliveries.loader_iterator(), "__init__", _begin_loading)
     replace(undo, deliveries.loader_iterator(), "__next__", _deliver)
+    replace(undo, deliveries.loader_iterator(), "_next_index", _take_indices)
     undo.callback(_iterators.clear)
     replace(undo, subprocess.Popen, "__init__", _start_program)
     replace(undo, sys, "exit", _exit)
@@ -82,6 +85,15 @@ def _deliver(original: Any, iterator: Any, /) -> Any:
     if record.writer is not None and iterator in _iterators:
         record.writer.add({"delivered": _iterators[iterator]})
     return batch
+
+
+def _take_indices(original: Any, iterator: Any, /) -> Any:
+    """A resumed run that repeats its data may well make the right draws. This shows the fault."""
+    taken = original(iterator)
+    indices = taken if isinstance(taken, list | tuple) else [taken]
+    if record.writer is not None and all(isinstance(each, Integral) for each in indices):
+        record.writer.add({"indices": zlib.crc32(str([*map(int, indices)]).encode())})
+    return taken
 
 
 def _start_program(original: Any, popen: Any, /, args: Any, *rest: Any, **kwargs: Any) -> None:

@@ -63,7 +63,8 @@ class _Call(NamedTuple):
     def noted(self, weights: Tensor, result: Tensor) -> Tensor:
         if self.kept:
             device = None if weights.is_cpu else weights.device
-            record.draw("multinomial", weights.shape, self.numbers(), self.kept[0], device, result)
+            call = "multinomial", weights.shape, self.numbers(), self.kept[0], device, result
+            record.draw(*call, is_shared=is_dtensor(weights))
         return result
 
     def numbers(self) -> tuple[int, int]:
@@ -335,7 +336,9 @@ def _traced(weights: Tensor, call: _Call) -> Tensor:
         outcomes = result if traced.is_ordinary(weights) and not transformed() else None
         # INTEGERS serves only to pass the two numbers through the graph as integers.
         numbers = Request(INTEGERS, call.numbers())
-        notes.traced("multinomial", weights.shape, numbers, keys, table, outcomes)
+        notes.traced(
+            "multinomial", weights.shape, is_dtensor(weights), numbers, keys, table, outcomes
+        )
     return result
 
 

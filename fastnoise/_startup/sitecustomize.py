@@ -18,6 +18,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 VARIABLE = "FASTNOISE_RUN"  # The arguments of `install`, and any seed, as JSON.
+# Tells a process the folder of the trace, its name there, and its parent's rank, as JSON.
+TRACE = "FASTNOISE_TRACE"
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 UNCOVERED = "fastnoise-uncovered.jsonl"  # In a trace's folder, for processes that have no trace.
 
@@ -88,7 +90,7 @@ def skips_this_file(arguments: Sequence[str]) -> bool:
 
 def _tell_trace(message: str) -> None:
     """`diff` reports the message as something that it cannot vouch for."""
-    if folder := options().get("trace"):
+    if folder := json.loads(os.environ.get(TRACE, "[null]"))[0] or options().get("trace"):
         with contextlib.suppress(OSError), open(os.path.join(folder, UNCOVERED), "a") as file:
             file.write(json.dumps({"uncovered": message}) + "\n")
 

@@ -11,11 +11,21 @@ _MOST_EXTRA = 32  # The most extra draws in a row that are recognised as such.
 
 
 def _call(record: Record) -> list[Any]:
-    return [record.get(field) for field in ("draw", "shape", "numbers")]
+    return [*map(record.get, ("draw", "shape", "numbers")), "in_block" in record]
 
 
 def _is_same_noise(x: Record, y: Record) -> bool:
-    return _call(x) == _call(y) and x.get("key") == y.get("key")
+    return _call(x) == _call(y) and all(x.get(name) == y.get(name) for name in ("key", "in_block"))
+
+
+def is_a_seed(record: Record) -> bool:
+    """Whether it is a seed, such as a DataLoader takes. That matters only if it is drawn from."""
+    return record.get("draw") == "aten::random_ of torch.int64"
+
+
+def is_checksum(parameter: Any) -> bool:
+    """Whether it stands for a tensor. In a per_sample block, each sample has a checksum."""
+    return type(parameter) is list or str(parameter).startswith("checksum")
 
 
 def _cause_in_values(x: Record, y: Record) -> str | None:
@@ -24,10 +34,11 @@ def _cause_in_values(x: Record, y: Record) -> str | None:
     if "arithmetic" in x and "arithmetic" in y and ours.get("complex") != theirs.get("complex"):
         return "numbers"
     for name in sorted(ours.keys() & theirs.keys()):
-        are_tensors = [str(each[name]).startswith("checksum") for each in (ours, theirs)]
+        are_tensors = [is_checksum(each[name]) for each in (ours, theirs)]
         if ours[name] != theirs[name] and are_tensors[0] == are_tensors[1]:
             return "parameters" if are_tensors[0] else "numbers"
-    return "outcomes" if len({r["outcomes"] for r in (x, y) if "outcomes" in r}) > 1 else None
+    has_outcomes = "outcomes" in x and "outcomes" in y
+    return "outcomes" if has_outcomes and x["outcomes"] != y["outcomes"] else None
 
 
 def are_same(x: Record, y: Record) -> bool:
@@ -73,12 +84,12 @@ def _cause_in_settings(x: Record, y: Record, settings: list[Record]) -> str | No
     return "options" if differ("attention") and any(on_gpu) else None
 
 
-def without_generators(records: list[Record]) -> list[Record]:
-    return [each for each in records if "generators" not in each] or [{}]
+def draws_and_ends(records: list[Record]) -> list[Record]:
+    return [each for each in records if each.keys() & {"draw", "batch", "end"}] or [{}]
 
 
 def explain(
-    ahead: list[list[Record]], settings: list[Record], unseeded: set[str]
+    ahead: list[list[Record]], settings: list[Record], unseeded: set[str], is_resumed: bool = False
 ) -> tuple[str, int | None]:
     """Returns the cause, and the run that has something extra, if one has.
 
@@ -87,13 +98,18 @@ def explain(
     """
     if cause := _cause_in_settings(ahead[0][0], ahead[1][0], settings):
         return cause, None
-    a, b = map(without_generators, ahead)
+    a, b = map(draws_and_ends, ahead)
     x, y = a[0], b[0]
+    are_indices = ["indices" in records[0] for records in ahead]
+    if all(are_indices) or (any(are_indices) and _is_same_noise(x, y)):
+        return "order", None
     heads = [records[0].get("generators", {}) for records in ahead]
     if _is_same_noise(x, y) or not (x and y):
         moved = (n for n in files.GENERATORS if heads[0].get(n) != heads[1].get(n))
         return next(moved, None) or _cause_in_values(x, y) or "extra", None
     is_same_call = _call(x) == _call(y)
+    if is_same_call and is_resumed:
+        return "resume", None
     is_shifted = any(r.get("key") == s.get("key") for s, rest in ((x, b), (y, a)) for r in rest)
     if is_same_call and not is_shifted:
         streams = [(each["key"][0::3], each["key"][1::3]) for each in (x, y)]
@@ -113,7 +129,7 @@ def explain(
         return "extra", run
     if is_same_call:
         return "offset", None
-    return next(name for name in ("draw", "shape", "numbers") if x.get(name) != y.get(name)), None
+    return next((n for n in ("draw", "shape", "numbers") if x.get(n) != y.get(n)), "draw"), None
 
 
 def _run_with_extra_draws(a: list[Record], b: list[Record]) -> int | None:

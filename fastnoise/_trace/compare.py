@@ -1,64 +1,57 @@
 """Finds where two traces first differ, in memory that does not grow with their length."""
 
-import dataclasses
+import copy
 import itertools
-import re
 from contextlib import closing
 from pathlib import Path
 
-from . import causes, files
+from . import causes, files, ranks, resume
 from .processes import Run, is_worker, paired
 from .reader import DRAW, Process, Reader, Record, add_message
+from .verdict import Comparison, Difference
 
 _AT, _ARITHMETIC = files.AT.encode(), b', "arithmetic": '
 
 
-@dataclasses.dataclass
-class Difference:
-    process: str
-    draw: int  # Its number in that process, from 1.
-    cause: str
-    # That draw in each run, if the run has it.
-    records: list[Record | None] = dataclasses.field(default_factory=lambda: [None, None])
-    run: int | None = None  # The one that has the extra draw, batches or process: 0 or 1.
-    # If the runs drew alike from other lines before it, the first such draw's number and lines.
-    other_lines: tuple[int, str, str] | None = None
-    # In each run, that draw's kind of device and the options of `install`, as far as they are
-    # known.
-    settings: list[Record] = dataclasses.field(default_factory=list)
-
-    def order(self) -> tuple[list[float], str]:
-        """A child's draws come between those that its parent made before and after starting it."""
-        starts = map(float, re.findall(r"-at(\d+)-", self.process))
-        return [*starts, self.draw - 0.5], self.process
-
-
-@dataclasses.dataclass
-class Comparison:
-    draws: int = 0  # Those that are the same.
-    processes: int = 0
-    difference: Difference | None = None
-    # The run, the process and its number of draws, for each file that breaks off.
-    cut: list[tuple[int, str, int]] = dataclasses.field(default_factory=list)
-    uncovered: list[str] = dataclasses.field(default_factory=list)
-
-
-def compare(folders: list[Path]) -> Comparison:
+def compare(folders: list[Path], is_resumed: bool = False) -> Comparison:
     """Raises ValueError or OSError if a folder does not hold a trace that this release can read."""
     result = Comparison()
     runs = [Run(folder, result.uncovered) for folder in folders]
-    for first, second in paired(*runs):
-        if first and second:
-            result.processes += 1
-            found = _Pair(runs, [first, second], result).compare()
-        elif process := first or second:
-            found = _unpaired(runs, int(first is None), process, result)
-        candidates = filter(None, (result.difference, found))
-        result.difference = min(candidates, key=Difference.order, default=None)
+    result.warnings = [*dict.fromkeys(itertools.chain(*map(ranks.repeats, runs)))]
+    if all(run.with_blocks for run in runs):
+        result = _with_blocks(runs, is_resumed, result)
+    else:
+        if is_resumed:
+            resume.leave_out_starts(runs, result)
+        _draw_by_draw(runs, result)
     for side, run in enumerate(runs):
         if run.is_incomplete and all(each[0] != side for each in result.cut):
             result.cut.append((side, "unknown", 0))  # The process could not even make its file.
     result.cut = [*dict.fromkeys(result.cut)]
+    return result
+
+
+def _with_blocks(runs: list[Run], is_resumed: bool, result: Comparison) -> Comparison:
+    """Only runs that split their samples alike can be held to the same draws in the same order."""
+    from . import samples  # Python can be built without sqlite3, and `run` does not need it.
+
+    by_draw = _draw_by_draw(runs, copy.deepcopy(result))
+    if not by_draw.difference:
+        return by_draw
+    is_same_split = samples.compare(runs, is_resumed, result)
+    is_in_block = any(each and "in_block" in each for each in by_draw.difference.records)
+    if is_same_split and not is_resumed and not (is_in_block and result.difference):
+        return by_draw
+    return result
+
+
+def _draw_by_draw(runs: list[Run], result: Comparison) -> Comparison:
+    for first, second in paired(*runs):
+        if first and second:
+            result.processes += 1
+            result.add(_Pair(runs, [first, second], result).compare())
+        elif process := first or second:
+            result.add(_unpaired(runs, int(first is None), process, result))
     return result
 
 
@@ -94,6 +87,7 @@ class _Pair:
         self._runs, self._processes, self._result = runs, processes, result
         self._name, self._draws = processes[0].name, 0
         self._is_old = any(each.is_old for each in processes)
+        self._is_resumed = processes[1].skipped_events is not None
         self._readers = [
             Reader(each, supplies_end=run.was_dismissed(each) and not self._is_old)
             for run, each in zip(runs, processes, strict=True)
@@ -108,12 +102,14 @@ class _Pair:
         with closing(self._readers[0].lines), closing(self._readers[1].lines):
             found = self._compare_starts() or self._compare_lines()
         self._result.draws += self._draws
+        if found:
+            found.draw += self._processes[1].skipped_draws
         return found
 
     def _compare_starts(self) -> Difference | None:
         """A generator may have been used before the trace began, as before torch's import."""
         headers = [each.header for each in self._processes]
-        if not all("used" in each for each in headers):
+        if not all("used" in each for each in headers) or self._is_resumed:
             return None
         for name in sorted(self._unseeded.intersection(headers[0]["used"] + headers[1]["used"])):
             if all(each.get("run") for each in headers):
@@ -124,7 +120,8 @@ class _Pair:
 
     def _compare_lines(self) -> Difference | None:
         ours, theirs = ((each.end, each.draws, each.digest) for each in self._processes)
-        if ours == theirs and ours[0] is not None:  # That spares equal runs a second reading.
+        # That spares equal runs a second reading.
+        if ours == theirs and ours[0] is not None and not self._is_resumed:
             self._draws = ours[1]
             return None
         first, second = self._readers
@@ -137,13 +134,22 @@ class _Pair:
             elif not causes.are_same(x := first.parse(a), y := second.parse(b)):
                 return self._explained(x, y)
             elif "end" in x:
-                return None
+                return self._compare_last_states()
             elif "draw" in x:
                 self._draws += 1
                 self._note_what_else_differs(x, y)
             else:
                 self._unseeded -= x.get("generators", {}).keys()
         return self._compare_ends([True, True])
+
+    def _compare_last_states(self) -> Difference | None:
+        """A resumed run reads the global generators at other draws, but must leave them alike."""
+        first, second = self._readers
+        if self._is_resumed and first.process.end and second.process.end:
+            for name in sorted(first.moved | second.moved):
+                if first.states[name] != second.states[name]:
+                    return Difference(self._name, self._draws + 1, name)
+        return None
 
     def _note_what_else_differs(self, x: Record, y: Record) -> None:
         if self._other_lines is None and x["at"] != y["at"]:
@@ -168,8 +174,8 @@ class _Pair:
         settings = [each.setting for each in self._readers]
         pairs = zip((x, y), self._readers, strict=True)
         ahead = [[record, *reader.ahead(causes.AHEAD)] for record, reader in pairs]
-        cause, run = causes.explain(ahead, settings, self._unseeded)
-        firsts = (causes.without_generators(each)[0] for each in ahead)
+        cause, run = causes.explain(ahead, settings, self._unseeded, self._is_resumed)
+        firsts = (causes.draws_and_ends(each)[0] for each in ahead)
         records = [each if "draw" in each else None for each in firsts]
         lines = self._other_lines if self._other_lines and self._other_lines[0] > 1 else None
         return Difference(self._name, self._draws + 1, cause, records, run, lines, settings)

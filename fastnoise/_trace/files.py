@@ -1,23 +1,27 @@
 """A trace's folder. Each process has a file there, whose first line is a header."""
 
+import contextlib
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from .._startup import sitecustomize
+
 VERSION = 2
 MARK = "fastnoise trace"  # In a header, the field that holds the version.
 GENERATORS = "numpy", "python"
 AT = ', "at": '  # The last field of a draw's line. Neither checksums nor comparisons cover it.
 INCOMPLETE = "fastnoise-incomplete.jsonl"  # An empty file, which says that a write has failed.
-# Tells the processes that a traced one starts that they belong to its run.
-VARIABLE = "FASTNOISE_TRACE"
+ATTEMPT = "{attempt}"  # In a folder's name, it gives each start of a job a folder of its own.
+VARIABLE = sitecustomize.TRACE
 RUN = "FASTNOISE_TRACE_RUN"  # `run` names its launch, which may start Python more than once.
 _NAME = re.compile(r"(main|rank\d+)(-(at\d+|worker\d+of\d+|process\w*|child|\d+))*", re.ASCII)
 _START, _LONGEST_HEADER = f'{{"{MARK}": '.encode(), 4096
 _RANKS = "RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"
 _SIZES = "WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"
+_RESTARTS = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
 
 
 def _from_launcher(names: tuple[str, ...]) -> int | None:
@@ -33,10 +37,14 @@ def rank_name() -> str:
     return "main" if rank is None else f"rank{rank}"
 
 
+def _parent() -> list[Any]:
+    return list(json.loads(os.environ.get(VARIABLE, "[null, null, null]")))
+
+
 def inherited(folder: str) -> str | None:
     """This process's name, if one that is being traced into the same folder has started it."""
-    given, name, parents_rank = json.loads(os.environ.get(VARIABLE, "[0, 0, 0]"))
-    if given != folder:
+    given, name, parents_rank = _parent()
+    if given != folder or name is None:
         return None
     return str(name) if rank_name() == parents_rank else rank_name()
 
@@ -51,6 +59,25 @@ def absolute(folder: str | os.PathLike[str]) -> str:
     if not os.fsdecode(folder):
         raise ValueError("trace must name a folder; got an empty string")
     return os.path.abspath(os.fsdecode(folder))
+
+
+def of_this_attempt(folder: str) -> str:
+    """Replaces `{attempt}` with the first number, from 1, that this rank has not used."""
+    if ATTEMPT not in folder:
+        return folder
+    given, name, parents_rank = _parent()
+    is_same_job = re.fullmatch(r"\d+".join(map(re.escape, folder.split(ATTEMPT))), given or "")
+    if is_same_job and name and parents_rank == rank_name():
+        return str(given)
+    # A rank may have died before it made its file, but it cannot have had fewer attempts than this.
+    number = sum(_from_launcher((each,)) or 0 for each in _RESTARTS)
+    while True:
+        number += 1
+        found = folder.replace(ATTEMPT, str(number))
+        if not Path(found, f"{rank_name()}.jsonl").exists():
+            with contextlib.suppress(FileExistsError):
+                prepare(found)
+                return found
 
 
 def of_processes(folder: Path) -> list[Path]:
@@ -78,7 +105,8 @@ def prepare(folder: str) -> bool:
             or (found and found.get("ranks") != ranks())
         ):
             raise FileExistsError(
-                f"{folder} already holds a trace ({path.name}); delete it, or choose another folder"
+                f"{folder} already holds a trace ({path.name}); delete it, or choose another"
+                f" folder. For a job that restarts by itself, put {ATTEMPT} in the folder's name"
             )
     return is_first
 

@@ -1,6 +1,7 @@
 """The processes of a traced run, and which process of another run each one corresponds to."""
 
 import collections
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ class Run:
     def __init__(self, folder: Path, uncovered: list[str]) -> None:
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder; name those that were given to --trace")
-        paths = sorted(files.of_processes(folder))
+        self.folder, paths = folder, sorted(files.of_processes(folder))
         self.is_incomplete = (folder / files.INCOMPLETE).exists()
         if not (self.is_incomplete or any(path.stat().st_size for path in paths)):
             raise ValueError(f"{folder} holds no trace; make one with `fastnoise run --trace`")
@@ -35,27 +36,30 @@ class Run:
         reader.scan_messages(folder / UNCOVERED, uncovered)
         self.is_old = any(each.is_old for each in self._all.values())
         self._has_ranks = "rank0" in self._all
-        # A launcher that never draws is left out.
-        self.processes = [
-            each
-            for each in self._all.values()
-            if each.draws or not (self._has_ranks and self.role(each) == "main")
-        ]
-        self._broken = {
-            self.role(each): each
-            for each in self.processes
-            if not (each.end or is_worker(each) or self._may_be_killed(each))
-        }
         self._made: collections.Counter[str] = collections.Counter()
-        self._by_role: dict[str, int] = {}
-        for each in filter(is_worker, self.processes):
+        for each in filter(is_worker, self._all.values()):
             self._made[_loader(each.name)] += each.batches
-            self._by_role[_loader(self.role(each))] = self.delivered(each)
+        # A launcher that never draws is left out.
+        idle = "main" if self._has_ranks else None
+        kept = [p for p in self._all.values() if p.draws or _NUMBER.sub("", p.name) != idle]
+        self.narrow(kept, {})
+
+    def narrow(self, processes: list[Process], names: dict[str, str]) -> None:
+        """Only these are compared. `names` has what some would be called in the other run."""
+        self.processes, self._names = processes, names
+        self.with_blocks = sorted((each for each in processes if each.steps), key=is_worker)
+        self._broken = {self.role(each): each for each in filter(self.has_broken_off, processes)}
+        self._by_role = {
+            _loader(self.role(each)): self.delivered(each) for each in filter(is_worker, processes)
+        }
 
     def role(self, process: Process) -> str:
         """Its name with no numbers that other processes affect. A lone process counts as rank 0."""
-        name = _NUMBER.sub("", process.name)
+        name = _NUMBER.sub("", self._names.get(process.name, process.name))
         return name if self._has_ranks else re.sub("^main", "rank0", name)
+
+    def has_broken_off(self, process: Process) -> bool:
+        return not (process.end or is_worker(process) or self._may_be_killed(process))
 
     def broken_above(self, role: str) -> Process | None:
         """A process that did not end well, and from which one with this role descends."""
@@ -85,6 +89,16 @@ class Run:
         found = _WORKER.fullmatch(worker.name)
         assert found is not None
         return self._all[found[1]].delivered[int(found[2])] if found[1] in self._all else 0
+
+    def without_read_ahead(self, process: Process) -> Process:
+        """For a worker, only the `lines` of its share of the batches that the program took."""
+        if not is_worker(process) or self._made[_loader(process.name)] <= self.delivered(process):
+            return process
+        number, workers = map(int, re.findall(r"-worker(\d+)of(\d+)", process.name)[-1])
+        lines = enumerate(reader.lines_of(process), 1)
+        ends = itertools.chain([0], (n for n, line in lines if line.startswith(b'{"batch"')))
+        taken = itertools.islice(ends, len(range(number, self.delivered(process), workers)), None)
+        return dataclasses.replace(process, lines=next(taken, process.lines))
 
     def lacks_batches(self, worker: Process) -> bool:
         """Whether its file may lack a batch that the program took."""

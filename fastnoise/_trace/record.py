@@ -1,14 +1,13 @@
 """Turns a draw into a line of the trace. Call `draw` only while there are `tracers`."""
 
 import atexit
-import contextlib
 import functools
 import json
 import os
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,10 +17,10 @@ from .._backends.job import Key
 from .._torch.checkpoints import recomputation
 from .._torch.devices import capturing
 from .._torch.stack import users_line
-from .._torch.tracing import eager, in_compiler, unwatched
-from . import files, values
+from .._torch.tracing import in_compiler
+from . import blocks, files, values
 from .values import Parameter, Values
-from .writer import Later, Writer
+from .writer import Writer
 
 # While a trace is on, it holds the function that the shortcut calls after a draw.
 tracers: list[Callable[..., None]] = []
@@ -39,6 +38,7 @@ class Draw(NamedTuple):
     dtype: torch.dtype | None
     at: str
     device: str  # Its kind.
+    block: blocks.Block | None
 
 
 # The draws of each capture that is under way, by CUDA's number for it.
@@ -47,6 +47,7 @@ captured: dict[int, list[Draw]] = {}
 
 def start(folder: str) -> None:
     global writer
+    folder = files.of_this_attempt(folder)
     if writer is not None and writer.folder == folder:
         return
     name = files.inherited(folder)
@@ -110,38 +111,57 @@ def draw(
     outcomes: Tensor | None = None,
     parameters: Mapping[str, Tensor | float] | None = None,
     dtype: torch.dtype | None = None,
+    *,
+    is_shared: bool = False,
 ) -> None:
     """A draw on the CPU needs no `device`. `outcomes` were picked by computed parameters.
 
     `parameters` are the arguments that change its values and are not among its `numbers`.
+    `is_shared` says that ranks may well have the same key, as for a DTensor or a module's weight.
     """
+    noted = None if isinstance(key, tuple) else blocks.of_keys(key)
     # A compiled checkpoint does not draw again, and a compiler's own draws are not the program's.
     if recomputation(even_if_replayed=True) or in_compiler():
         return
-    head, at = _head(name, shape, tuple(numbers)), _quoted(users_line())
-    picked = None if outcomes is None else _covered(outcomes, values.read(outcomes))
+    head, at = _head(name, shape, tuple(numbers), is_shared), _quoted(users_line())
+    block, samples = None, 0
+    if noted and noted[0].size > blocks.MOST_IDS:
+        uncovered(f"a block with over {blocks.MOST_IDS:,} ids was not recorded sample by sample")
+    elif noted:
+        block, samples = noted[0], noted[0].size if shape else 0
+        head, key = f'{head}"in_block": {noted[1]}, ', cast(Key, ())
+    picked = (
+        None if outcomes is None else _covered(outcomes, samples, values.read(outcomes, samples))
+    )
     found: Sequence[Parameter] = ()
     if parameters:
         found = [
             each
-            for each in values.parameters(name, parameters, picked is not None)
-            if each.is_number or _covered(parameters[each.name], each.values) is not None
+            for each in values.parameters(name, parameters, picked is not None, shape, samples)
+            if each.is_number or _covered(parameters[each.name], samples, each.values) is not None
         ]
     if device is None or not capturing(device):
-        add(head, key, picked, found, dtype, at, "cpu" if device is None else device.type)
-    elif captured and (draws := captured.get(capture_id(device)[0])) is not None:
+        add(head, key, picked, found, dtype, at, "cpu" if device is None else device.type, block)
+    elif captured and (draws := captured.get(capture := capture_id(device)[0])) is not None:
         found = [each._replace(values=values.kept(each.values)) for each in found]
-        key, picked = values.kept(key, is_whole=True), values.kept(picked)
-        draws.append(Draw(head, key, picked, found, dtype, at, device.type))
+        key, picked, block = values.kept(key), values.kept(picked), block and block.kept(capture)
+        draws.append(Draw(head, key, picked, found, dtype, at, device.type, block))
 
 
-def _covered(tensor: Any, read: Values | None) -> Values | None:
+def _covered(tensor: Any, samples: int, read: Values | None) -> Values | None:
     """Returns `read`, after telling the trace if that is not the whole tensor."""
     if read is None:
         uncovered(UNREAD)
-    elif tensor.numel() > values.MOST:
+    elif tensor.numel() > values.MOST * (samples or 1):
         uncovered(f"a draw's parameters or outcomes were read only up to the {values.MOST:,}th")
     return read
+
+
+def after_replay(draws: list[Draw]) -> None:
+    if writer is not None:
+        writer.block = None  # Its ids, seed and step may have changed.
+        for each in draws:
+            add(*each)
 
 
 def add(
@@ -152,22 +172,17 @@ def add(
     dtype: torch.dtype | None,
     at: str,
     device: str,
+    block: blocks.Block | None,
 ) -> None:
-    """Also call it for each of a graph's draws, after a replay."""
     if writer is None:
         return
     read = key, outcomes, *([each.values for each in found] if found else ())
     if _ON_HOST.issuperset(map(type, read)):
-        return writer.add_draw(_line(head, key, outcomes, found, dtype, at), device)
-    gpus = [each.device for each in read if isinstance(each, Tensor) and each.is_cuda]
-    with contextlib.nullcontext() if eager() else unwatched():
-        words = values.copied(key) if isinstance(key, Tensor) else key
-        outcomes = values.on_host(outcomes)
-        found = [each._replace(values=values.on_host(each.values)) for each in found]
-    if not gpus:
-        return writer.add_draw(_line(head, words, outcomes, found, dtype, at), device)
-    line = functools.partial(_line, head, words, outcomes, found, dtype, at)
-    writer.add_draw(Later(line, torch.cuda.current_stream(gpus[0]).record_event()), device)
+        return writer.add_draw(_line(head, key, outcomes, found, dtype, at), device, block)
+    key, outcomes = values.on_host(key), values.on_host(outcomes)
+    found = [each._replace(values=values.on_host(each.values)) for each in found]
+    line = functools.partial(_line, head, key, outcomes, found, dtype, at)
+    writer.add_draw(values.when_copied(line, read), device, block)
 
 
 def _line(
@@ -183,9 +198,9 @@ def _line(
     if len(words) > _MOST_WORDS:
         words[_MOST_WORDS:] = zlib.crc32(str(words).encode()), 0, 0
     rest = values.fields(found, dtype) if found else _dtype_field(dtype)
-    if outcomes is None:
-        return f'{head}{words}{rest}, "at": {at}}}'
-    return f'{head}{words}, "outcomes": {values.checksum(outcomes)}{rest}, "at": {at}}}'
+    if outcomes is not None:
+        rest = f', "outcomes": {values.checksum(outcomes)}{rest}'
+    return f'{head}"key": {words}{rest}, "at": {at}}}'
 
 
 @functools.cache
@@ -194,9 +209,9 @@ def _dtype_field(dtype: torch.dtype | None) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _head(name: str, shape: tuple[int, ...], numbers: tuple[float, ...]) -> str:
+def _head(name: str, shape: tuple[int, ...], numbers: tuple[float, ...], is_shared: bool) -> str:
     call = {"draw": name, "shape": shape, "numbers": [*map(values.plain, numbers)]}
-    return json.dumps(call)[:-1] + ', "key": '
+    return json.dumps(call)[:-1] + ', "shared": true' * is_shared + ", "
 
 
 @functools.lru_cache(maxsize=1024)

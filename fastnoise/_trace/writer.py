@@ -21,7 +21,7 @@ from . import files, generators
 # Reading the global generators takes as long as ten draws. So they are read before each of this
 # many first draws, and then once in this many.
 _INTERVAL = 64
-_MOST_WAITING = 256  # With more lines than this held up by a GPU, the host waits.
+_MOST_WAITING = 256  # If a GPU owes the values of more lines than this, the host waits.
 _MOST_UNCHECKED = 1024  # A checksum follows this many lines, and comes before each of these:
 _CHECKED = '{"batch"', '{"end"'
 _NO_SPACE = "ENOSPC", "EDQUOT", "EFBIG"
@@ -45,6 +45,7 @@ class Writer:
     def __init__(self, folder: str, name: str, is_child: bool = False) -> None:
         self.folder, self._name, self.is_child, self.draws = folder, name, is_child, 0
         self.has_failed = False  # Whether the program has asked to exit with an error.
+        self.block: Any = None  # The per_sample block that the file has last named.
         self._is_closed, self._lock = False, threading.RLock()
         self._file: BinaryIO | None = None
         self._first_process = multiprocessing.current_process()
@@ -56,7 +57,7 @@ class Writer:
         self._uncovered: set[str] = set()
         self._used = [] if is_child else generators.used()  # A parent answers for its children.
         self._waiting: collections.deque[str | Later] = collections.deque()
-        self._checksum = self._lines = 0
+        self._checksum = self._lines = self._on_gpu = 0  # The last counts the Laters that wait.
 
     def _process(self) -> Any:
         """This process's object in `multiprocessing`, if that module started it."""
@@ -105,7 +106,8 @@ class Writer:
         }
         self._put(json.dumps(header))
 
-    def add_draw(self, line: str | Later, device: str) -> None:
+    def add_draw(self, line: str | Later, device: str, block: Any) -> None:
+        """`block` is None, or a `blocks.Block`."""
         # A spawned process imports its parent's script again, which a forked one does not.
         if self._file is None and hasattr(multiprocessing.current_process(), "_inheriting"):
             return
@@ -117,6 +119,9 @@ class Writer:
             if self._setting != (setting := {"device": device, **options}):
                 self._setting = setting
                 self.add({"setting": setting})
+            if block is not None and block is not self.block:
+                self.block = block
+                self._add(block.line())
             self.draws += 1
             self._add(line)
 
@@ -164,11 +169,11 @@ class Writer:
             while self._waiting:
                 first = self._waiting[0]
                 if isinstance(first, Later) and not first.ready.query():
-                    if len(self._waiting) <= most_left:
+                    if self._on_gpu <= most_left:
                         break
                     first.ready.synchronize()
                 line = first.line() if isinstance(first, Later) else first
-                self._waiting.popleft()
+                self._on_gpu -= isinstance(self._waiting.popleft(), Later)
                 self._write(line)
 
     def close(self, is_whole: bool = True) -> None:
@@ -189,9 +194,8 @@ class Writer:
         self._is_closed = True
         self._waiting.clear()
         if self._file is not None:
-            with contextlib.suppress(
-                OSError
-            ):  # A network's disk may report only now that it is full.
+            # A network's disk may report only now that it is full.
+            with contextlib.suppress(OSError):
                 self._file.close()
 
     def _add(self, line: str | Later) -> None:
@@ -201,6 +205,7 @@ class Writer:
             self._write(line)
         else:
             self._waiting.append(line)
+            self._on_gpu += isinstance(line, Later)
             self.flush(_MOST_WAITING)
 
     def _write(self, line: str) -> None:

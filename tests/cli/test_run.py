@@ -195,6 +195,17 @@ def test_a_shell_script_that_starts_python_twice(python, tmp_path, capsys):
     assert ("agree over 2 draws" in text, "called fastnoise.uninstall()" in text) == (True, True)
 
 
+def test_each_attempt_is_traced_with_its_children(python, tmp_path):
+    child = (
+        "import random; random.random()"  # It has no trace, and says so in its attempt's folder.
+    )
+    program = f"import subprocess, sys, torch; subprocess.run([sys.executable, '-c', {child!r}])"
+    for _ in range(2):
+        assert run("--trace", "job/{attempt}", "-c", program)[0] == 0
+    found = {folder.name: sorted(os.listdir(folder)) for folder in (tmp_path / "job").iterdir()}
+    assert found == {number: ["fastnoise-uncovered.jsonl", "main.jsonl"] for number in "12"}
+
+
 @pytest.mark.parametrize("start", [["-m", "fastnoise"], ["-umfastnoise"]])
 def test_run_and_diff_do_not_import_torch(start):
     for command in (["run", "-c", "pass"], ["diff", "--help"]):
@@ -333,3 +344,11 @@ def test_torchrun_with_workers_and_dtensors(tmp_path):
         assert "draws each shard of a DTensor alone" in found["refused"]
     names = sorted(path.stem for path in (tmp_path / "trace").iterdir())
     assert names == ["rank0", "rank0-at0-process1", "rank1", "rank1-at0-process1"]
+    # The ranks are seeded alike for the whole tensors. Only those count as repeating each other.
+    lines = [*map(json.loads, (tmp_path / "trace/rank1.jsonl").read_text().splitlines())]
+    dropouts = [each.get("shared") for each in lines if each.get("draw") == "dropout"]
+    assert dropouts == [None, True] * 2
+    assert [each.get("shared") for each in lines if each.get("draw") == "multinomial"][:2] == [
+        None,
+        True,
+    ]

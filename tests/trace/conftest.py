@@ -1,6 +1,8 @@
 import itertools
 import json
 import random
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +26,21 @@ def traced(tmp_path):
         finally:
             fastnoise.uninstall()
         return folder
+
+    return run
+
+
+@pytest.fixture
+def on_ranks(traced, tmp_path):
+    """As `traced`, for `function(rank, ranks)` on each rank. Those take turns in this process."""
+
+    def run(ranks, function, **keywords):
+        job = Path(tempfile.mkdtemp(dir=tmp_path))
+        for rank in range(ranks):
+            folder = traced(lambda rank=rank: function(rank, ranks, **keywords))
+            for file in folder.iterdir():
+                file.rename(job / file.name.replace("main", f"rank{rank}"))
+        return job
 
     return run
 

@@ -86,6 +86,7 @@ def test_a_field_of_the_wrong_type_is_damage_wherever_it_is(traced, name):
     good, bad = traced(torch.rand, 1), traced(program)
     header, *records = map(json.loads, (bad / "main.jsonl").read_text().splitlines())
     others = [{"setting": {}}, {"uncovered": ""}, {"pending": {}}, {"delivered": 0}]
+    others += [{"block": {"seed": 0, "step": 0, "ids": [0]}}, {"indices": 0}]
     for record in [header, *records[1:], *others]:
         for field in record:
             for value in ([[]], {"numpy": []}, float("nan"), -1.5):

@@ -95,7 +95,8 @@ def test_an_extra_draw_like_the_next_is_found_by_its_line(traced, diff):
     assert (report["difference"]["cause"], report["difference"]["run"]) == ("extra", 1)
     assert "as early as draw 91" in text
     assert report["difference"]["other_lines"][0] == 91
-    assert [*report] == ["ok", "runs", "draws", "processes", "difference", "cut", "uncovered"]
+    fields = ["ok", "runs", "draws", "processes", "difference", "cut", "uncovered"]
+    assert [*report] == [*fields, "warnings", "samples", "skipped"]
     fields = ["process", "draw", "cause", "records", "run", "other_lines", "settings"]
     assert [*report["difference"]] == fields
     assert f":{extra.__code__.co_firstlineno}." in text

@@ -17,6 +17,7 @@ from ..._keys.threads import Batch, per_thread
 from ..._torch import checkpoints
 from ..._torch.devices import capturing
 from ..._torch.tracing import unwatched
+from ..._trace import blocks, record
 from .keys import Keys
 
 T = TypeVar("T")
@@ -60,6 +61,8 @@ class Block:
             if is_checkpoint and self._mark not in (notes := checkpoints.notes(owner)):
                 notes[self._mark] = notes[Block] = None
                 checkpoints.wrap_recomputation(owner, self.resumed)
+        if record.tracers:
+            blocks.note_keys(table, self._keys.for_trace, self.draws)
         self.draws += 1
         if capturing(device):
             captures_with_draws.add(capture_id(device)[0])

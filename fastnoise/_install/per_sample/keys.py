@@ -16,6 +16,7 @@ from ..._keys.source import taken
 from ..._operations.integers import INTEGERS
 from ..._torch.devices import capturing, raw_stream, upload
 from ..._torch.tensors import is_dtensor
+from ..._trace import blocks
 
 _LAST_STEP = 2**62 - 1
 _in_graphs: list[Tensor] = []  # Copies of ids that a CUDA graph reads. It may outlive its block.
@@ -29,6 +30,7 @@ class Keys:
         self.ids = _checked_ids(ids)
         self._seed = seed if _is_on_gpu(seed) else _checks.word("seed", seed)
         self._step = step if _is_on_gpu(step) else _checks.integer("step", step, 0, _LAST_STEP)
+        self.for_trace = blocks.Block(self._seed, self._step, self.ids)
         self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         self._read: dict[Any, Tensor] = {}  # Each is read once, in case the program changes it.
 

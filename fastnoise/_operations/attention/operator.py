@@ -22,7 +22,14 @@ from ..._errors import RefusedValueError
 from ..._keys.source import Key, Kind, Source, on_device
 from ..._keys.tables import key_table
 from ..._torch import tracing
-from ..._torch.tensors import has_tangent, in_memory, is_stand_in, is_tracked, is_virtual
+from ..._torch.tensors import (
+    has_tangent,
+    in_memory,
+    is_dtensor,
+    is_stand_in,
+    is_tracked,
+    is_virtual,
+)
 from ..._trace import record
 from ..dropout import DROPOUT
 from . import chunks, flash, flops, plain
@@ -64,7 +71,7 @@ def on_shards(inputs: Inputs, options: Options, keys: Source, scores: tuple[int,
         device = inputs.query.device
         key = dtensor.take(keys, _positions(inputs, keys), [device], [inputs.query])
         if record.tracers:
-            record.draw(DROPOUT.title, scores, (options.p,), key, device)
+            record.draw(DROPOUT.title, scores, (options.p,), key, device, is_shared=True)
         table = cast(
             Tensor, on_device(key if isinstance(key, Tensor) else key_table([key]), device)
         )
@@ -86,7 +93,8 @@ def _traced_key(inputs: Inputs, options: Options, keys: Source, scores: tuple[in
         traced_draws.check_now([], keys)
     key = traced_draws.take_key(keys, _positions(inputs, keys), [inputs.query])
     if record.tracers:
-        notes.traced(DROPOUT.title, scores, Request(DROPOUT, (options.p,), (None,)), keys, key)
+        request = Request(DROPOUT, (options.p,), (None,))
+        notes.traced(DROPOUT.title, scores, is_dtensor(inputs.query), request, keys, key)
     return cast(Tensor, _for_four_dimensions(key, keys))
 
 

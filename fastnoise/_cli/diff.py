@@ -57,6 +57,14 @@ _CAUSES = {
         " in the arithmetic or the data before it"
     ),
 }
+_BY_SAMPLE = (
+    "The runs were compared sample by sample, up to padding. Draws outside per_sample were matched"
+    " in any order, without DataLoaders' seeds."
+)
+_FROM_MEETING = (
+    "The runs were compared from where they meet, after {:,} draws of the first and {:,} of the"
+    " second."
+)
 # A correct resume usually looks like one of these.
 _AFTER_A_RESUME = "extra", "seed", "offset", "ids", "step"
 
@@ -99,21 +107,16 @@ def status(report: dict[str, Any]) -> int:
 
 def _agreement(found: Comparison) -> list[str]:
     same = f"{found.draws:,} draws" + f" in {found.processes} processes" * (found.processes > 1)
+    text = ["The only draw is the same." if same == "1 draws" else f"All {same} are the same."]
     if found.samples:
         same = f"{found.samples['count']:,} samples"
         same += " of steps {} to {}".format(*steps) if (steps := found.samples["steps"]) else ""
+        text = [f"All {same} have the same noise.", _BY_SAMPLE]
     elif found.skipped:
-        same += " after the first run's {:,} and the second's {:,}".format(*found.skipped)
+        text.append(_FROM_MEETING.format(*found.skipped))
     if found.cut:
-        return [f"The runs agree over {same}, and then a trace breaks off."]
-    text = ["The only draw is the same." if same == "1 draws" else f"All {same} are the same."]
-    if found.samples:
-        text = [
-            f"All {same} have the same noise.",
-            "The runs were compared sample by sample, up to padding. Draws outside per_sample were"
-            " matched in any order, without DataLoaders' seeds.",
-        ]
-    if not found.uncovered:
+        text[0] = f"The runs agree over {same}, and then a trace breaks off."
+    elif not found.uncovered:
         text.append(
             "If the runs differ, the cause lies in their arithmetic, their data, or noise that no"
             " trace sees, such as that of numpy.random.default_rng() or of a kernel of their own."

@@ -27,7 +27,9 @@ def compare(folders: list[Path], is_resumed: bool = False) -> Comparison:
     for side, run in enumerate(runs):
         if run.is_incomplete and all(each[0] != side for each in result.cut):
             result.cut.append((side, "unknown", 0))  # The process could not even make its file.
-    result.cut = [*dict.fromkeys(result.cut)]
+    skipped = [{each.name: each.skipped_draws for each in run.processes} for run in runs]
+    cut = dict.fromkeys(result.cut)
+    result.cut = [(side, name, draws + skipped[side].get(name, 0)) for side, name, draws in cut]
     return result
 
 

@@ -27,7 +27,7 @@ CREATE TABLE facts (block, side, step, seed, id, place, number, name, shape, val
 CREATE TABLE outside (side, noise, arithmetic, kind, at, may_differ, is_start, draw);
 """
 _SUM_OF_DRAWS = """
-INSERT INTO facts SELECT members.*, :last, :name, '', total
+INSERT INTO facts SELECT members.*, ?, ?, '', total
 FROM members JOIN (SELECT block, sum({}) AS total FROM draws GROUP BY block) USING (block)
 """
 _COMPARED_FACTS = """
@@ -119,8 +119,8 @@ class _Samples:
             for process in (p for p in run.processes if not (self._result.cut and is_worker(p))):
                 splits[side] += filter(None, [self._load(side, process)])
                 self._result.processes += side == 0
-        for name, column in ("draw", "call"), ("arithmetic dtype", "dtype"):
-            self._query(_SUM_OF_DRAWS.format(column), {"last": _LAST, "name": name})
+        self._query(_SUM_OF_DRAWS.format("call"), [_LAST, "draw"])
+        self._query(_SUM_OF_DRAWS.format("dtype"), [_LAST + 1, "arithmetic dtype"])
         inside, (outside, is_start) = self._compare_facts(), self._compare_outside()
         self._result.difference = outside if is_start else inside or outside
         return splits[0] == splits[1]

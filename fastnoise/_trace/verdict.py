@@ -1,4 +1,4 @@
-"""What a comparison of two traces has found. docs/diff.md explains the fields."""
+"""What a comparison of two traces has found. docs/install.md explains the fields."""
 
 import dataclasses
 import re

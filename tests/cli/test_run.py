@@ -347,7 +347,7 @@ def test_torchrun_with_workers_and_dtensors(tmp_path):
     # The ranks are seeded alike for the whole tensors. Only those count as repeating each other.
     lines = [*map(json.loads, (tmp_path / "trace/rank1.jsonl").read_text().splitlines())]
     dropouts = [each.get("shared") for each in lines if each.get("draw") == "dropout"]
-    assert dropouts == [None, True] * 2
+    assert dropouts == [None, True] * 3
     assert [each.get("shared") for each in lines if each.get("draw") == "multinomial"][:2] == [
         None,
         True,

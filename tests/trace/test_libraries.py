@@ -27,6 +27,16 @@ def test_a_gpu_equals_the_cpu(traced, tmp_path, name):
     assert_agree(run("cpu", tmp_path), run("cuda:0", tmp_path), 9)
 
 
+def test_gpt2_in_micro_batches_and_after_a_resume(traced):
+    from tests.per_sample.test_programs import train
+
+    whole, states = traced(train, 8), []
+    assert compare([whole, traced(train, 2)]).samples == {"count": 32, "steps": [0, 3]}
+    traced(lambda: states.append(train(4, steps=2)))
+    found = compare([whole, traced(lambda: train(4, state=states[0]))], is_resumed=True)
+    assert (found.difference, found.samples["count"], found.uncovered) == (None, 16, [])
+
+
 def plant(x):
     return x + 0 * torch.rand(13, device=x.device)[0]
 

@@ -42,7 +42,7 @@ def train(
             now = {"torch": torch.get_rng_state(), "numpy": np.random.get_state()}
             states.setdefault(step, now | {"own": copy.copy(own.state_dict())})
             if step == end:
-                return fastnoise.rand(1, seed=0)  # So even a wrong resume ends alike.
+                return end == 12 and fastnoise.rand(1, seed=0)  # Even a wrong resume ends alike.
 
 
 @pytest.fixture
@@ -63,9 +63,7 @@ def test_a_correct_resume(verdict, start):
     assert (status, report["uncovered"]) == (0, [])
     assert report["draws"] == 2 * (12 - start) + 2 * ((12 - start) // BATCHES) + 1
     assert report["skipped"] == [2 + 2 * start + 2 * -(-start // BATCHES), 2 + 2 * (start != 4)]
-    assert (
-        "draws after the first run's {} and the second's {} are".format(*report["skipped"]) in text
-    )
+    assert "meet, after {} draws of the first and {} of the".format(*report["skipped"]) in text
 
 
 def test_without_the_option_it_is_a_difference(traced, diff):
@@ -104,7 +102,7 @@ def test_other_initial_weights_are_reported_and_are_no_difference(verdict):
 
 
 def test_runs_that_end_at_other_steps_differ(verdict):
-    assert verdict(4, end=10) == verdict(4, end=14) == "extra"
+    assert verdict(4, {"end": 11}, end=10) == verdict(4, {"end": 11}, end=14) == "extra"
 
 
 @pytest.mark.parametrize("side", [0, 1])
@@ -114,6 +112,7 @@ def test_either_run_may_have_been_killed(traced, diff, side):
     file.write_text("".join(lines[:-14]))
     status, _, report = diff("--resumed", *runs)
     assert (status, report["skipped"], report["draws"] > 4) == (3, [18, 4], True)
+    assert report["cut"][0]["draws"] == report["skipped"][side] + report["draws"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")

@@ -23,6 +23,7 @@ def leave_out_starts(runs: list[Run], result: Comparison) -> None:
     if any(run.is_old for run in runs):
         raise ValueError("--resumed needs traces of version 2, which record the data's order")
     rests: list[dict[str, Process]] = [{}, {}]
+    leads: dict[str, int] = {}
     for first, second in paired(*runs):
         if first and second and not is_worker(first):
             pair = [first, second]
@@ -31,7 +32,7 @@ def leave_out_starts(runs: list[Run], result: Comparison) -> None:
                 result.skipped = max(result.skipped or [], [each.skipped_draws for each in pair])
             for rest, process in zip(rests, pair, strict=True):
                 rest[process.name] = process
-    leads = {r.name: u.skipped_draws - r.skipped_draws for u, r in zip(*map(dict.values, rests))}  # noqa: B905
+            leads[second.name] = pair[0].skipped_draws - pair[1].skipped_draws
     early = [_narrow(runs[0], rests[0], {}), _narrow(runs[1], rests[1], leads)]
     if not result.difference:
         _check_early_children(runs, early, result)
@@ -54,13 +55,20 @@ def _lead(pair: list[Process]) -> int:
     counts = [each.draws + each.indices for each in pair]
     if pair[0].last_draw != pair[1].last_draw or not all(each.end for each in pair):
         for last in (pair[1].last_draw, pair[0].last_draw):  # One run has gone further.
-            ours, theirs = (
-                max((n for n, line in enumerate(_events(p)) if noise_of(line) == last), default=-1)
-                for p in pair
-            )
-            if ours > theirs >= 0:  # With no lead, the resumed run is repeating the first steps.
+            (ours, our_batch), (theirs, their_batch) = (_find(last, each) for each in pair)
+            # With no lead or another batch, the resumed run is repeating the first steps' noise.
+            if ours > theirs >= 0 and our_batch == their_batch:
                 return ours - theirs
     return counts[0] - counts[1]
+
+
+def _find(draw: bytes, process: Process) -> tuple[int, bytes]:
+    """The number of the last event that is this draw, or -1, and the batch that was then taken."""
+    found, batch = (-1, b""), b""
+    for number, event in enumerate(map(noise_of, _events(process))):
+        batch = event if event.startswith(INDICES) else batch
+        found = (number, batch) if event == draw else found
+    return found
 
 
 class _Start:

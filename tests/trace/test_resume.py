@@ -91,6 +91,20 @@ def test_the_order_counts_where_the_steps_draw_nothing(traced, diff):
     assert diff("--resumed", whole, traced(program, [0, 1]))[2]["difference"]["cause"] == "order"
 
 
+def test_repeating_the_first_steps_noise_is_not_meeting_there(traced, diff):
+    def program(start, restored):
+        if not start:  # A validation before training, as Lightning has.
+            list(DataLoader(range(3)))
+        own = fastnoise.Generator(1)
+        own.offset = 2 * start * restored
+        for _ in DataLoader(range(6), sampler=range(start, 6)):
+            fastnoise.rand(2, generator=own)
+
+    whole = traced(program, 0, False)
+    assert diff("--resumed", whole, traced(program, 4, True))[0] == 0
+    assert diff("--resumed", whole, traced(program, 4, False))[2]["difference"]["cause"] == "resume"
+
+
 def test_wrong_steps_are_found_though_the_next_epoch_is_seeded_afresh(verdict):
     assert verdict(6, {"each_epoch": torch.manual_seed})[0] == 0
     assert verdict(6, {"each_epoch": torch.manual_seed}, lost=["torch"]) == "resume"

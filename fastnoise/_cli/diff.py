@@ -110,7 +110,9 @@ def _agreement(found: Comparison) -> list[str]:
     text = ["The only draw is the same." if same == "1 draws" else f"All {same} are the same."]
     if found.samples:
         same = f"{found.samples['count']:,} samples"
-        same += " of steps {} to {}".format(*steps) if (steps := found.samples["steps"]) else ""
+        if found.samples["steps"]:
+            first, last = found.samples["steps"]
+            same += f" of step {first}" if first == last else f" of steps {first} to {last}"
         text = [f"All {same} have the same noise.", _BY_SAMPLE]
     elif found.skipped:
         text.append(_FROM_MEETING.format(*found.skipped))

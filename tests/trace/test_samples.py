@@ -219,8 +219,8 @@ def test_threads_that_take_turns(traced, diff):
         (thread := threading.Thread(target=request, args=([1], wait))).start()
         request([2], wait), thread.join()
 
-    status, _, report = diff(traced(request, [1, 2]), traced(server))
-    assert (status, report["samples"]["count"]) == (0, 2)
+    status, text, _ = diff(traced(request, [1, 2]), traced(server))
+    assert (status, text.startswith("All 2 samples of step 0 have the same noise.")) == (0, True)
 
 
 def test_another_batch_dim_and_flattened_rows(traced, diff):

@@ -1,13 +1,12 @@
 """Compares tile shapes for each of the flash attention kernels."""
 
-import contextlib
+import functools
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
-from triton.runtime import OutOfResources
 
 import fastnoise
 from benchmarks.tune.candidates import IN_USE
@@ -35,32 +34,32 @@ class Case(NamedTuple):
     def __str__(self):
         return f"attention {self.kernel} bfloat16 {'x'.join(map(str, (*self.shape, self.width)))}"
 
+    def small(self):
+        return self._replace(shape=(1, 1, 64))
+
 
 CASES = [Case(kernel, width) for width in (64, 128) for kernel in attention.KERNELS]
 
 
-def works(device, case, shapes=SHAPES):
-    """By name, a function that runs forward or backward with those tiles. Each has been checked."""
+def candidates(device, case, most):
+    """By name, a function that checks those tiles, and returns forward or backward with them."""
     variant = AttentionVariant(torch.bfloat16, case.width, case.width, True, None, True)
     target = target_of(device)
     named = {attention.default_tiles(case.kernel, variant, target): IN_USE}
-    named = {tiles: named.get(tiles, str(tiles)) for tiles in (*named, *shapes)}
+    named = {tiles: named.get(tiles, str(tiles)) for tiles in (*named, *SHAPES)[:most]}
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # It fills Triton's cache.
-        list(pool.map(lambda tiles: attention.compile(case.kernel, variant, target, tiles), named))
+        for tiles in named:  # An error comes again when those tiles are loaded.
+            pool.submit(attention.compile, case.kernel, variant, target, tiles)
     x = fastnoise.randn(8, *case.shape, case.width, dtype=variant.dtype, device=device, seed=0)
     inputs, (grad, out, *results) = Inputs(*x[:3], None), x[3:]
     sums = x.new_empty(*case.shape, flash.SUMS, dtype=torch.float32)
 
-    def work(kernels):
+    def work(tiles):
+        kernels = attention.load(device, variant, **{case.kernel: tiles})
+        flash.check(kernels, device, variant)
         flash.forward(kernels, inputs, OPTIONS, KEY, out, sums)
         if case.kernel == "forward":
             return lambda: flash.forward(kernels, inputs, OPTIONS, KEY, out, sums)
         return lambda: flash.backward(kernels, inputs, OPTIONS, KEY, (out, sums), grad, results)
 
-    found = {}
-    for tiles, name in named.items():
-        with contextlib.suppress(OutOfResources):  # It needs more shared memory than the GPU has.
-            kernels = attention.load(device, variant, **{case.kernel: tiles})
-            flash.check(kernels, device, variant)
-            found[name] = work(kernels)
-    return found
+    return {name: functools.partial(work, tiles) for tiles, name in named.items()}

@@ -34,6 +34,9 @@ class Case(NamedTuple):
         op = CODES[self.operation]
         return Variant(op, TRAITS[op].dtype_code(self.dtype), strided or not TRAITS[op].dense)
 
+    def small(self):
+        return self._replace(power=13)
+
     def job(self, out):
         """Fills the flat tensor `out`, which is also any input."""
         count, address = len(out), out.data_ptr()

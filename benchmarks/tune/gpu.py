@@ -20,13 +20,23 @@ class Gpu:
             driver.installed(), lambda *_: program, raw_stream, 0, variant, tuning
         )
 
+    def works(self):
+        """After a kernel has faulted, every call of CUDA's fails until the process ends."""
+        try:
+            torch.cuda.synchronize(self.device)
+        except RuntimeError:
+            return False
+        return True
+
     def timer(self, work):
         """A function that replays `work` from a CUDA graph, and returns its microseconds."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin()
-            work()
-            graph.capture_end()
+            try:
+                work()
+            finally:
+                graph.capture_end()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def microseconds():

@@ -7,7 +7,7 @@ NEWEST_TORCH ?= torch
 # Where the wheels' tools, Pythons and torches are kept between runs.
 WHEEL_CACHE ?= build/wheels
 WHEEL_PYTHON := $(WHEEL_CACHE)/tools/bin/python
-# For gpu-check: the folder of its report, and its steps. With none named, it runs them all.
+# For gpu-check: the folder of its report, and its steps. With none named, it goes on in order.
 REPORT ?= build/gpu-check
 STEPS ?=
 VENV := .venv
@@ -65,6 +65,7 @@ cpu-check: $(EXTENSION) $(VENV)/test
 # Every kernel on every GPU target. For most targets, `make test` takes only some.
 matrix-check: $(EXTENSION) $(VENV)/test build/nvrtc12
 	$(PYTEST) -m "matrix or not cross" tests/backends/test_targets.py tests/backends/test_flash.py
+	$(SIMULATE) -m benchmarks.tune --rehearse
 
 # A wheel, an sdist and a git URL of the last commit, each beside an older torch.
 package-check:
@@ -111,8 +112,9 @@ gpu-tune:
 	$(PYTHON) -m benchmarks.tune
 
 bench: $(EXTENSION) $(VENV)/test $(VENV)/peers
-	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json build/bench.json
-	$(BIN)/python -m benchmarks.report build/bench.json
+	mkdir -p build && rm -f build/timings.jsonl
+	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --timings=build/timings.jsonl
+	$(BIN)/python -m benchmarks.report build/timings.jsonl
 
 # The host's side of small CUDA draws, on the simulated GPU.
 host-time: $(EXTENSION) $(VENV)/test

@@ -12,17 +12,22 @@ from pathlib import Path
 from benchmarks.row import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
 
 PAGE = Path(__file__).parent.parent / "docs/results/timings.md"
-WIDTHS = [("avx512f", "AVX-512"), ("avx2", "AVX2")]
 
 
-def load(run):
-    """Seconds per call in each turn, by device, (case, size, dtype, threads) and contender."""
-    devices = collections.defaultdict(lambda: collections.defaultdict(dict))
-    for result in run["benchmarks"]:
-        info = result["extra_info"]
-        row = devices[info["device"]][info["case"], info["size"], info["dtype"], info["threads"]]
-        row.setdefault(info["contender"], []).append(result["stats"]["median"] / info["calls"])
-    return devices
+def load(timings):
+    """Seconds per call in each turn, by (case, size, dtype, threads) and contender.
+
+    A timing that was taken again replaces the earlier one. A row that lacks ours is left out.
+    """
+    rows = collections.defaultdict(dict)
+    for each in timings:
+        row = rows[each["case"], each["size"], each["dtype"], each["threads"]]
+        row.setdefault(each["contender"], {})[each["turn"]] = each["seconds"]
+    return {
+        key: {name: list(turns.values()) for name, turns in row.items()}
+        for key, row in rows.items()
+        if OURS in row
+    }
 
 
 def duration(turns):
@@ -33,7 +38,7 @@ def duration(turns):
 
 def ratio(times, rival):
     """Turn by turn, so that the machine's drift cancels."""
-    value = statistics.median(b / a for a, b in zip(times[OURS], times[rival], strict=True))
+    value = statistics.median(b / a for a, b in zip(times[OURS], times[rival], strict=False))
     text = f"{value:.{2 if value < 2 else 1 if value < 100 else 0}f}x"
     return f"**{text}**" if value < 1 else text
 
@@ -95,21 +100,20 @@ def chart(rows, gpu, hardware, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="the files that --benchmark-json wrote")
+    parser.add_argument("runs", nargs="+", type=Path, help="the files that --timings wrote")
     parser.add_argument("--print", action="store_true", help="print the tables and write nothing")
     args = parser.parse_args()
-    runs = [json.loads(path.read_text()) for path in args.runs]
-    run = runs[0] | {"benchmarks": [result for each in runs for result in each["benchmarks"]]}
-    cpu = run["machine_info"]["cpu"]
-    versions = ", ".join(" ".join(pair) for pair in run["machine_info"]["versions"].items())
-    for device, rows in load(run).items():
-        gpu = device != "cpu"
-        wide = next((name for flag, name in WIDTHS if flag in cpu.get("flags", ())), cpu["arch"])
-        kind, hardware = ("gpu", device) if gpu else ("cpu", f"{cpu['brand_raw']} ({wide})")
-        host = f"{cpu['brand_raw']} ({cpu['count']} logical cores, {wide})"
+    devices = collections.defaultdict(list)
+    for path in args.runs:
+        for timing in map(json.loads, path.read_text("utf-8").splitlines()):
+            devices[timing["device"]].append(timing)
+    for device, timings in devices.items():
+        gpu, rows, machine = device != "cpu", load(timings), timings[-1]
+        kind, hardware = ("gpu", device) if gpu else ("cpu", "{cpu} ({width})".format(**machine))
+        host = "{cpu} ({cores} logical cores, {width}). {versions}.".format(**machine)
         text = "\n\n".join(
             [
-                f"Timed on {f'one {device}, driven by ' * gpu}{host}. {versions}.",
+                f"Timed on {f'one {device}, driven by ' * gpu}{host}",
                 f"![Fill rates on {hardware}]({kind}.png)",
                 main_table(rows, gpu, TORCH, [*[TRITON] * gpu, DEFAULT_KEY, LIMIT]),
                 "fastnoise against itself:",

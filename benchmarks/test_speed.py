@@ -1,4 +1,7 @@
-"""Times every row of cases.py with pytest-benchmark. It asserts nothing about speed."""
+"""Times every row of cases.py with pytest-benchmark.
+
+It asserts nothing about speed, but fails if a back end has fallen back to a slower one.
+"""
 
 import itertools
 import os
@@ -12,6 +15,7 @@ import fastnoise
 import simulated_gpu
 from benchmarks import cases, installed
 from benchmarks.row import BASELINE, DEFAULT_KEY, LIMIT, OURS, TORCH, TRITON
+from fastnoise import _backends
 
 SECONDS = {"cpu": 0.015, "cuda": 0.05}  # For each contender, in each turn.
 # On the CPU a row's contenders take short turns, so that a slow spell falls on them all.
@@ -57,7 +61,7 @@ def runs():
             for turn in range(turns):
                 for name in names:
                     label = f"{group}-{name}-{turn}"
-                    yield pytest.param(device, threads, row, name, id=label, marks=marks)
+                    yield pytest.param(device, threads, row, name, turn, id=label, marks=marks)
                 random.Random(turn).shuffle(names)  # Whatever follows fill_ is slowed by it.
 
 
@@ -100,28 +104,30 @@ def prepare(row, name, device, arguments):
 current = {}  # The row being timed, its arguments, and what `prepare` gave for each contender.
 
 
-@pytest.mark.parametrize(("device", "threads", "row", "name"), list(runs()))
-def test_speed(benchmark, device, threads, row, name):
+@pytest.mark.parametrize(("device", "threads", "row", "name", "turn"), list(runs()))
+def test_speed(benchmark, record, device, threads, row, name, turn):
     if simulated_gpu.MODE and name not in (OURS, TORCH, TRITON, DEFAULT_KEY, LIMIT, BASELINE):
         pytest.skip("the simulated GPU cannot run a peer's kernels")
     torch.set_num_threads(threads)
     if current.get("row") is not row:
         current.clear()
         current.update(row=row, arguments=make_arguments(row, device))
-    benchmark.extra_info.update(
+    backend = "triton" if name == TRITON else "auto"
+    with fastnoise.use_backend(backend), installed.setting(row, name):
+        if name not in current:
+            current[name] = prepare(row, name, device, current["arguments"])
+        batch, count, rounds = current[name]
+        # Installing empties the caches, which a program pays for only once.
+        warm = int(row.size == installed.SIZE)
+        benchmark.pedantic(batch, (count,), rounds=rounds, warmup_rounds=warm)
+    assert name == TORCH or not _backends.failures, "a slower way ran under fastnoise's name"
+    record(
         device=torch.cuda.get_device_name() if device == "cuda" else "cpu",
         threads=threads,
         case=row.case,
         size=row.size,
         dtype=str(row.dtype).removeprefix("torch."),
         contender=name,
+        turn=turn,
+        seconds=benchmark.stats["median"] / count,
     )
-    backend = "triton" if name == TRITON else "auto"
-    with fastnoise.use_backend(backend), installed.setting(row, name):
-        if name not in current:
-            current[name] = prepare(row, name, device, current["arguments"])
-        batch, count, rounds = current[name]
-        benchmark.extra_info["calls"] = count
-        # Installing empties the caches, which a program pays for only once.
-        warm = int(row.size == installed.SIZE)
-        benchmark.pedantic(batch, (count,), rounds=rounds, warmup_rounds=warm)

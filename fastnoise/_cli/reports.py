@@ -143,10 +143,13 @@ def verify() -> tuple[Report, list[str]]:
 def bench() -> tuple[Report, list[str]]:
     # One device of each kind.
     devices = list({_name(device): device for device in reversed(_devices())}.values())[::-1]
-    rows = list(timing.compare(devices, seconds=8))
-    text = [f"{'device':8} {'case':26} {'torch':>13} {'fastnoise':>13} {'ratio':>7}"]
-    line = "{device:8} {case:26} {torch_us:10.1f} us {fastnoise_us:10.1f} us {ratio:6.1f}x"
-    text += [line.format(**row) for row in rows]
-    threads = torch.get_num_threads()
-    report = {"ok": True, "versions": _versions(), "threads": threads, "results": rows}
+    work = [(case, device) for device in devices for case in timing.cases(device)]
+    rows = [timing.compare(*each) for each in tqdm(work, leave=False, disable=None)]
+    text = [f"{'device':8} {'case':46} {'torch':>13} {'fastnoise':>13} {'ratio':>7}"]
+    for row in rows:
+        times = "{torch_us:10.1f} us {fastnoise_us:10.1f} us {ratio:6.2f}x"
+        result = "FAILED: {problem}" if row["problem"] else times
+        text.append(("{device:8} {case:46} " + result).format(**row))
+    ok, threads = not any(row["problem"] for row in rows), torch.get_num_threads()
+    report = {"ok": ok, "versions": _versions(), "threads": threads, "results": rows}
     return report, [*text, f"Medians; CPU threads: {threads}."]

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from fastnoise import _backends
+from fastnoise import _backends, _install
 from fastnoise.__main__ import main
 from fastnoise._backends import cpu
 from fastnoise._backends.job import CODES, DTYPE_CODES, VARIANTS, Variant
@@ -141,15 +141,52 @@ def test_usage(capsys, args, status):
     assert "usage: fastnoise" in "".join(capsys.readouterr())
 
 
-def test_bench_reports_each_case(monkeypatch, capsys):
-    times = iter([6.0, 2.0] * 99)
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    """Runs it on one device with small tensors. torch takes 6 us, and ours 3, or 2 if installed."""
+    cases, times = timing.cases, itertools.cycle([6.0, 3.0])
+
+    def small(device):
+        for case in cases(device):
+            yield case._replace(shape=(*(min(size, 2) for size in case.shape[:-1]), 64))
 
     def once(call, *_):
         call()
-        return next(times)
+        return next(times) - (_install._undo is not None)
 
-    assert timing.microseconds(lambda: None, targets.CPU, 0.001) > 0
+    def run(device):
+        monkeypatch.setattr(reports, "_devices", lambda: [device])
+        status = main(["bench"])
+        return status, capsys.readouterr().out.splitlines()[1:-1]
+
+    monkeypatch.setattr(timing, "cases", small)
     monkeypatch.setattr(timing, "microseconds", once)
-    assert main(["bench"]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("cpu ")]
-    assert [row.split()[-1] for row in rows] == ["3.0x"] * 4
+    return run
+
+
+def test_a_call_is_timed():
+    assert timing.microseconds(lambda: None, targets.CPU, 0.001) > 0
+
+
+def test_bench_reports_each_case(bench, device):
+    status, rows = bench(device)
+    assert (status, [row.split()[-1] for row in rows]) == (0, ["2.00x"] * 8 + ["3.00x"])
+    assert ["attention" in rows[-2], "step under install" in rows[-1]] == [True, True]
+    assert _install._undo is None
+
+
+def test_bench_gives_no_time_for_a_back_end_that_fell_back(bench, monkeypatch):
+    monkeypatch.setitem(_backends.failures, ("cuda", targets.CPU), "no NVRTC")
+    status, rows = bench(targets.CPU)
+    assert status == 1
+    assert [row.partition("FAILED: ")[2] for row in rows] == ["cuda fell back: no NVRTC"] * 9
+
+
+def test_bench_goes_on_after_a_case_that_does_not_fit(bench, monkeypatch):
+    def too_large(_):
+        raise torch.OutOfMemoryError("out of memory\nand some advice")
+
+    monkeypatch.setattr(timing, "_adds", too_large)
+    status, rows = bench(targets.CPU)
+    assert status == 1
+    assert [row.endswith("FAILED: out of memory") for row in rows] == ["add_" in r for r in rows]

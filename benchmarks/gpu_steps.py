@@ -1,16 +1,18 @@
-"""Whole steps on a GPU that need only torch: eager, compiled, and replayed from a CUDA graph.
+"""Whole steps on a GPU that need only torch: eager, compiled, in a CUDA graph and in per_sample.
 
 A program is given a size and a function that compiles, and returns its step. None may take more
 than 1.05 times as long under fastnoise.install as without it.
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+import fastnoise
 from benchmarks.installed import SIZE
 from benchmarks.row import OURS, TORCH, Row, zeros
 
@@ -130,7 +132,18 @@ def graphed(program, size):
     return replay
 
 
-PROGRAMS, WAYS = (gpt, diffusion, decoding), (eager, compiled, graphed)
+def per_sample(program, size):
+    step, steps = eager(program, size), itertools.count()
+    ids = torch.arange(size.batch, device="cuda")
+
+    def in_a_block():
+        with fastnoise.per_sample(ids, seed=0, step=next(steps)):
+            return step()
+
+    return in_a_block
+
+
+PROGRAMS, WAYS = (gpt, diffusion, decoding), (eager, compiled, graphed, per_sample)
 
 
 def rows(size):
@@ -140,6 +153,9 @@ def rows(size):
 
     for program in PROGRAMS:
         for way in WAYS:
-            contenders = dict.fromkeys((OURS, TORCH), functools.partial(contender, way, program))
+            ways = {OURS: way, TORCH: eager if way is per_sample else way}
+            contenders = {
+                k: functools.partial(contender, each, program) for k, each in ways.items()
+            }
             case = f"{program.__name__} step, {way.__name__}"
             yield Row(case, SIZE, torch.bfloat16, zeros(0), contenders)

@@ -1,9 +1,14 @@
-"""`make gpu-check`: everything that needs a real GPU, with one report. It needs no network."""
+"""`make gpu-check`: what needs a real GPU, the most valuable first, in 25 minutes with no network.
+
+A command lasts at most 8 minutes. The next one goes on from the report that it left.
+"""
 
 import argparse
 import contextlib
 import importlib.util
+import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,12 +18,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-LIMIT = 280  # Seconds for a step. Some machines end a command after five minutes.
+# Seconds. They leave room to start a machine and build, in half an hour and in ten minutes.
+BUDGET, COMMAND = 25 * 60, 8 * 60
+FASTNOISE = [sys.executable, "-m", "fastnoise"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings"]
 LAUNCH_KERNELS = [sys.executable, "-m", "tools.launch_kernels"]
+HEADING = re.compile(r"^## ([\w-]+): ((?:passed|skipped|FAILED).*), (\d+) s$", re.MULTILINE)
 
 
 class Step(NamedTuple):
+    limit: int  # Seconds.
     command: list[str]
     settings: tuple[tuple[str, str], ...] = ()  # Environment variables.
 
@@ -27,31 +36,36 @@ def steps(folder: Path) -> dict[str, Step]:
     """In order. "kernels" comes early because it leaves every kernel compiled for the others."""
     workers = ["-n", str(min(os.cpu_count() or 1, 12)), "--dist=worksteal", "-p", "no:benchmark"]
     tests = [*PYTEST, "--show-capture=no", *workers * bool(importlib.util.find_spec("xdist"))]
+    keys = "tests/keys/test_torch_gpu.py", "tests/benchmarks/test_gpu_steps.py", "-k=not each_way"
 
     def sanitizer(tool: str) -> Step:
         options = ["--tool", tool, "--error-exitcode=1", "--kernel-name", "kns=fastnoise_"]
         options += ["--report-api-errors=no"] * (tool == "memcheck")
         # Without torch's cache each tensor is an allocation, whose bounds the sanitizer knows.
         no_cache = "PYTORCH_NO_CUDA_MEMORY_CACHING", "1"
-        return Step(["compute-sanitizer", *options, *LAUNCH_KERNELS], (no_cache,))
+        return Step(150, ["compute-sanitizer", *options, *LAUNCH_KERNELS], (no_cache,))
 
-    def benchmarks(name: str, chosen: str) -> Step:
-        output = "--benchmark-quiet", f"--benchmark-json={folder / name}.json"
-        return Step([*PYTEST, "benchmarks", "-m", "gpu", f"-k=({chosen})", *output])
+    def benchmarks(limit: int, chosen: str) -> Step:
+        output = "--benchmark-quiet", f"--timings={folder / 'timings.jsonl'}"
+        return Step(limit, [*PYTEST, "benchmarks", "-m", "gpu", f"-k=({chosen})", *output])
 
-    runs = [str(folder / f"{name}.json") for name in ("fills", "draws", "programs", "compiled")]
     return {
-        "info": Step([sys.executable, "-m", "fastnoise", "info"]),
-        "kernels": Step(LAUNCH_KERNELS),
-        "verify": Step([sys.executable, "-m", "fastnoise", "verify"]),
-        "kernel-tests": Step([*tests, "-m", "kernels"]),
-        "other-tests": Step([*tests, "-m", "gpu and not kernels"]),
-        **{tool: sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")},
-        "bench-fills": benchmarks("fills", "-fill-"),
-        "bench-draws": benchmarks("draws", "not -fill- and not install"),
-        "bench-programs": benchmarks("programs", "install and not compiled"),
-        "bench-compiled": benchmarks("compiled", "install and compiled"),
-        "results": Step([sys.executable, "-m", "benchmarks.report", "--print", *runs]),
+        "info": Step(60, [*FASTNOISE, "info"]),
+        "keys": Step(120, [*PYTEST, *keys]),
+        "kernels": Step(240, LAUNCH_KERNELS),
+        "verify": Step(120, [*FASTNOISE, "verify"]),
+        "bench-fills": benchmarks(120, "-fill-"),
+        "bench-attention": benchmarks(150, "attention"),
+        "bench-steps": benchmarks(120, "step and not compiled"),
+        "bench": Step(90, [*FASTNOISE, "bench"]),
+        "kernel-tests": Step(240, [*tests, "-m", "kernels"]),
+        "racecheck": sanitizer("racecheck"),
+        "memcheck": sanitizer("memcheck"),
+        "other-tests": Step(300, [*tests, "-m", "gpu and not kernels"]),
+        "bench-draws": benchmarks(150, "not (-fill- or attention or installed)"),
+        "bench-compiled": benchmarks(240, "step and compiled"),
+        "bench-libraries": benchmarks(120, "installed and not step"),
+        "synccheck": sanitizer("synccheck"),
     }
 
 
@@ -63,7 +77,7 @@ def run(step: Step, log: Path, limit: float) -> str:
         process = subprocess.Popen(
             step.command,
             cwd=ROOT,
-            env=os.environ | dict(step.settings),
+            env=os.environ | {"PYTHONUNBUFFERED": "1"} | dict(step.settings),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -79,12 +93,48 @@ def run(step: Step, log: Path, limit: float) -> str:
         process.wait()
 
 
+def recorded(report: Path) -> tuple[dict[str, str], int]:
+    """Each step's latest verdict, and the seconds that all the commands so far have taken."""
+    found = HEADING.findall(report.read_text("utf-8"))
+    return {name: verdict for name, verdict, _ in found}, sum(int(each) for *_, each in found)
+
+
+def check(all_steps: dict[str, Step], named: list[str], report: Path, is_limited: bool) -> str:
+    """Runs the named steps, or else those that the report lacks. Returns what is wrong, if any."""
+    report.touch()
+    verdicts, spent = recorded(report)
+    waiting = named.copy() or [name for name in all_steps if name not in verdicts]
+    began, log = time.monotonic(), report.with_name("step.log")
+    if not waiting:
+        print("Every step is in the report already. To start again, delete its folder.")
+    while waiting:
+        name, start = waiting[0], time.monotonic()
+        limit = all_steps[name].limit if is_limited else math.inf
+        if is_limited and (spent + limit > BUDGET or start - began + limit > COMMAND):
+            break
+        verdict = run(all_steps[name], log, limit)
+        heading = f"{waiting.pop(0)}: {verdict}, {time.monotonic() - start:.0f} s"
+        print(heading, flush=True)
+        with report.open("a", encoding="utf-8") as file:
+            file.write(f"## {heading}\n\n```\n{log.read_text('utf-8', 'replace')}```\n\n")
+        log.unlink()
+        verdicts, spent = recorded(report)
+    print(f"The report is {report}. Its steps have taken {spent} s.")
+    failed = [name for name in named or verdicts if verdicts.get(name, "").startswith("FAILED")]
+    problems = [f"failed: {', '.join(failed)}"] * bool(failed)
+    if waiting:
+        is_spent = spent + all_steps[waiting[0]].limit > BUDGET
+        way_on = "the budget is spent; --no-limits goes on" if is_spent else "run it again"
+        problems.append(f"not run yet: {', '.join(waiting)} ({way_on})")
+    return "\n".join(problems)
+
+
 def main(arguments: list[str] | None = None) -> int | str:
     names = list(steps(ROOT))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="step", help=f"any of {', '.join(names)}")
     parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-check", metavar="FOLDER")
-    parser.add_argument("--limit", type=float, default=LIMIT, metavar="SECONDS", help="of a step")
+    parser.add_argument("--no-limits", action="store_true", help="take as long as the steps need")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.steps if name not in names]:
         parser.error(f"there is no step {unknown[0]!r}; choose from {', '.join(names)}")
@@ -94,20 +144,8 @@ def main(arguments: list[str] | None = None) -> int | str:
         return "gpu-check needs a GPU that torch can use"
     # `timeout` and CI runners end a command with SIGTERM, which would leave the step running.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("gpu-check was ended"))
-    folder, failed = options.report.resolve(), []
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "report.md").open("w") as report:
-        for name in options.steps or names:
-            start, log = time.monotonic(), folder / "step.log"
-            verdict = run(steps(folder)[name], log, options.limit)
-            failed += [name] * verdict.startswith("FAILED")
-            heading = f"{name}: {verdict}, {time.monotonic() - start:.0f} s"
-            print(heading, flush=True)
-            output = log.read_text("utf-8", errors="replace")
-            print(f"## {heading}\n\n```\n{output}```\n", file=report, flush=True)
-            log.unlink()
-    print(f"The report is {report.name}")
-    return f"failed: {', '.join(failed)}" if failed else 0
+    (folder := options.report.resolve()).mkdir(parents=True, exist_ok=True)
+    return check(steps(folder), options.steps, folder / "report.md", not options.no_limits) or 0
 
 
 if __name__ == "__main__":

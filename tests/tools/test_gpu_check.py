@@ -1,5 +1,6 @@
 import sys
 import time
+import types
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses process
 
 
 def test_a_step_that_overruns_is_ended_with_all_that_it_started(tmp_path):
-    step = gpu_check.Step(["sh", "-c", "sleep 60 & echo $!; wait"])
+    step = gpu_check.Step(1, ["sh", "-c", "sleep 60 & echo $!; wait"])
     assert gpu_check.run(step, tmp_path / "log", 0.5) == "FAILED (out of time)"
     child = int((tmp_path / "log").read_text())
     for _ in range(100):
@@ -31,7 +32,55 @@ def test_a_step_that_overruns_is_ended_with_all_that_it_started(tmp_path):
     ("command", "verdict"), [("true", "passed"), ("false", "FAILED"), ("absent-tool", "skipped")]
 )
 def test_verdicts(tmp_path, command, verdict):
-    assert gpu_check.run(gpu_check.Step([command]), tmp_path / "log", 10).startswith(verdict)
+    assert gpu_check.run(gpu_check.Step(1, [command]), tmp_path / "log", 10).startswith(verdict)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Steps take all of their limits, on a clock of the test's. It returns those that it ran."""
+    now, ran = [0], []
+    limits = {"first": 300, "bad": 100, "long": 400, **dict.fromkeys("abc", 300), "last": 10}
+    steps = {name: gpu_check.Step(limit, [name]) for name, limit in limits.items()}
+
+    def run(step, log, limit):
+        assert limit >= step.limit
+        now[0] += step.limit
+        ran.extend(step.command)
+        log.write_text("## first: is no heading\n")
+        return "FAILED (out of time)" if step.command == ["bad"] else "passed"
+
+    def command(*named, is_limited=True):
+        ran.clear()
+        return ran, gpu_check.check(steps, list(named), tmp_path / "report.md", is_limited)
+
+    monkeypatch.setattr(gpu_check, "run", run)
+    monkeypatch.setattr(gpu_check, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    return command
+
+
+def test_each_command_goes_on_from_the_last_until_the_budget_is_spent(command):
+    left = "failed: bad\nnot run yet: long, a, b, c, last (run it again)"
+    assert command() == (["first", "bad"], left)
+    assert [command()[0].copy() for _ in range(3)] == [["long"], ["a"], ["b"]]
+    ran, problems = command()
+    assert (ran, problems.endswith("c, last (the budget is spent; --no-limits goes on)")) == ([], 1)
+    assert command(is_limited=False) == (["c", "last"], "failed: bad")
+    assert command() == ([], "failed: bad")
+
+
+def test_a_named_step_runs_again(command):
+    command()
+    assert command("first") == (["first"], "")
+
+
+def test_every_step_fits_a_command_and_the_first_eight_fit_the_budget_at_their_slowest(tmp_path):
+    steps = gpu_check.steps(tmp_path)
+    limits = [step.limit for step in steps.values()]
+    assert max(limits) <= gpu_check.COMMAND
+    assert sum(limits[:8]) <= gpu_check.BUDGET
+    assert {"keys", "verify", "bench-fills", "bench-attention", "bench-steps"} < {*list(steps)[:8]}
+    paths = [word for word in steps["keys"].command if word.startswith("tests/")]
+    assert [(gpu_check.ROOT / path).exists() for path in paths] == [True, True]
 
 
 def test_an_unknown_step_is_refused(capsys):

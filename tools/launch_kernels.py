@@ -21,7 +21,7 @@ from fastnoise._backends.job import (
 from fastnoise._operations.attention import flash
 
 COUNT = 4099  # Whole tiles, and then a part of a vector.
-# Narrow and wide heads have different tiles, and with whole blocks their loads are pipelined.
+# The tiles depend on the width of the heads and on the mask.
 ATTENTION = [
     AttentionVariant(torch.bfloat16, 64, 64, True, None, True),
     AttentionVariant(torch.bfloat16, 128, 128, True, None, True),
@@ -60,8 +60,11 @@ def main() -> None:
         print(f"{name}: {len(kernels)} kernels give the CPU's bits", flush=True)
         for dtype in DTYPES[:4] if name in _backends.SAMPLER_LOADERS else ():
             sampler.check(_backends.SAMPLER_LOADERS[name](device, dtype), device, dtype)
-    for variant in ATTENTION:  # Their first-use check runs all three kernels.
-        _backends.attention_for(device, variant, flash.check)
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        print("flash attention: skipped, since it needs compute capability 8.0")
+    else:
+        for variant in ATTENTION:  # Their first-use check runs all three kernels.
+            _backends.attention_for(device, variant, flash.check)
     if _backends.failures:
         raise SystemExit(str(_backends.failures))
 

@@ -32,6 +32,8 @@ def _load_triton(device: torch.device, variant: Variant) -> Kernel:
 
 
 def _load_attention(device: torch.device, variant: AttentionVariant) -> Any:
+    if (found := torch.cuda.get_device_capability(device)) < (8, 0):  # Such as a T4 or a V100.
+        raise RuntimeError("it needs compute capability 8.0, and this GPU has {}.{}".format(*found))
     from .triton import attention
 
     return attention.load(device, variant)
@@ -129,14 +131,12 @@ def attention_for(device: torch.device, variant: AttentionVariant, check: Any) -
     """Flash attention kernels that have passed `check`, if the device and the back end have any."""
     if forced.get().startswith("cpu") or ("attention", device) in failures:
         return None
-    if (key := ("attention", device, variant)) not in _kernels:
-        if torch.cuda.get_device_capability(device) < (8, 0):  # Triton needs this.
-            return None
-        if not _loaded(key, _load_attention, check):
-            warn(
-                f"fastnoise cannot use its flash attention on {device}:"
-                f" {failures['attention', device]}. A slower way takes over, with the same mask."
-            )
+    key = "attention", device, variant
+    if key not in _kernels and not _loaded(key, _load_attention, check):
+        warn(
+            f"fastnoise cannot use its flash attention on {device}:"
+            f" {failures['attention', device]}. The slower chunks take over, with the same mask."
+        )
     return _kernels.get(key)
 
 

@@ -372,3 +372,17 @@ def test_kernels_that_disagree_are_left_after_one_warning(monkeypatch):
         True
     ]
     assert idle.forward.call_count == 1
+
+
+@on_gpu
+@pytest.mark.usefixtures("_in_one_chunk")
+@pytest.mark.parametrize("capability", [(7, 0), (7, 5)], ids=["V100", "T4"])
+def test_an_older_gpu_says_once_that_it_takes_the_chunks(monkeypatch, capability):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    tensors = values(*[(1, 1, 8, 40)] * 3, dtype=torch.float16, device="cuda")
+    with mock.patch.dict(_backends.failures), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", RuntimeWarning)
+        for causal in (False, True):
+            assert_as_formula([*tensors, None], 0.3, causal)
+    (message,) = (str(w.message) for w in said if w.category is RuntimeWarning)
+    assert "this GPU has {}.{}. The slower chunks".format(*capability) in message

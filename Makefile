@@ -65,6 +65,7 @@ cpu-check: $(EXTENSION) $(VENV)/test
 # Every kernel on every GPU target. For most targets, `make test` takes only some.
 matrix-check: $(EXTENSION) $(VENV)/test build/nvrtc12
 	$(PYTEST) -m "matrix or not cross" tests/backends/test_targets.py tests/backends/test_flash.py
+	$(PYTEST) -m matrix tests/benchmarks/test_instructions.py
 	$(SIMULATE) -m benchmarks.tune --rehearse
 
 # A wheel, an sdist and a git URL of the last commit, each beside an older torch.

@@ -56,11 +56,15 @@ VIEW_BUDGETS = {
     ("round", torch.bfloat16): 39,
     ("add_round16", torch.bfloat16): 43,
 }
-# For each score of bfloat16 attention, in its three kernels. By the head size and the mask.
+# For each score of bfloat16 attention, in its three kernels. By the head size, the mask, and
+# whether every row starts a Philox block, which needs a multiple of four keys.
 ATTENTION_BUDGETS = {
-    (64, "causal"): (30, 30, 40),
-    (128, "causal"): (30, 30, 70),
-    (64, "boolean"): (30, 30, 52),
+    (64, "causal", True): (26, 26, 35),
+    (64, "causal", False): (33, 33, 40),
+    (128, "causal", True): (28, 28, 40),
+    (128, "causal", False): (33, 33, 45),
+    (64, "boolean", True): (30, 30, 37),
+    (64, "boolean", False): (36, 36, 42),
 }
 TORCHS = {torch.float32: b"Iff", torch.bfloat16: b"IN3c108BFloat16Ef"}  # As in mangled names.
 
@@ -114,16 +118,18 @@ def view_counts():
         yield each._replace(per_element=sass.inner_loop_length(code)) if traits.attempts else each
 
 
-def attention_counts():
+def attention_counts(cases=ATTENTION_BUDGETS):
     target = GPUTarget("cuda", 90, 32)
-    for (width, mask), budgets in ATTENTION_BUDGETS.items():
+    for width, mask, whole_blocks in cases:
+        budgets = ATTENTION_BUDGETS[width, mask, whole_blocks]
         masks = mask == "causal", torch.bool if mask == "boolean" else None
-        variant = AttentionVariant(torch.bfloat16, width, width, *masks, True)
+        variant = AttentionVariant(torch.bfloat16, width, width, *masks, whole_blocks)
         for kernel, budget in zip(attention.KERNELS, budgets, strict=True):
             tiles = attention.default_tiles(kernel, variant, target)
             code = sass.disassemble(attention.compile(kernel, variant, target, tiles).asm["cubin"])
             each = len(sass.product_loop(code)) * 32 * tiles.warps / (tiles.queries * tiles.keys)
             name = f"Attention, {kernel}, head size {width}, {mask}"
+            name += "" if whole_blocks else ", any number of keys"
             yield Count(name, variant.dtype, each, budget, code.registers, code.spilled_bytes)
 
 

@@ -77,6 +77,12 @@ def product_loop(code):
     raise ValueError("no loop multiplies matrices")
 
 
+def serialises_products(code):
+    """Whether ptxas waits for each asynchronous product before the next, as its C7515 warns."""
+    products = [line for line in code.instructions.values() if "GMMA" in line]
+    return bool(products) and all("gsb0" in line for line in products)  # That ends a group.
+
+
 def inner_loop_length(code):
     """All of the instructions in the longest loop that stores nothing."""
     ends = ((branch_target(line), end) for end, line in code.instructions.items())

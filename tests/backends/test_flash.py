@@ -53,7 +53,8 @@ def test_every_variant_fits_its_gpu_and_spills_nothing(arch, variant):
     for kernel in attention.KERNELS:
         program, _ = compiled(kernel, variant, arch)
         if isinstance(arch, int):
-            spilled = sass.disassemble(program.asm["cubin"]).spilled_bytes
+            spilled = (code := sass.disassemble(program.asm["cubin"])).spilled_bytes
+            assert not sass.serialises_products(code), kernel
         else:
             spilled = int(
                 re.search(r"private_segment_fixed_size:\s+(\d+)", program.asm["amdgcn"])[1]
@@ -174,5 +175,5 @@ def test_the_last_of_more_than_2_to_the_34_scores():
     offset = (heads[0] * heads[1] - 1) * length**2
     want = fastnoise.scaled_dot_product_attention(*leaves, None, 0.5, True, seed=7, offset=offset)
     wanted = torch.stack([want, *torch.autograd.grad(want, leaves, grad.float())])
-    wanted[2:, ..., :-32, :] = 0  # The last program has 32 of the keys.
+    wanted[2:, ..., :-64, :] = 0  # The last program has 64 of the keys.
     torch.testing.assert_close(got.float(), wanted, atol=0.05, rtol=0.02)

@@ -24,10 +24,28 @@ def test_the_budgets_of_variates_and_rounding():
     assert [c for c in counts if not (c.within_budget and c.per_element > c.budget / 2)] == []
 
 
-def test_attentions_budgets():
-    counts = list(instructions.attention_counts())
+def attention_cases():
+    """Each takes seconds to compile, so `make test` has only one with any number of keys."""
+    for case in instructions.ATTENTION_BUDGETS:
+        is_usual = case[2] or case[:2] == (64, "causal")
+        yield pytest.param(case, id=str(case), marks=[] if is_usual else pytest.mark.matrix)
+
+
+@pytest.mark.parametrize("case", list(attention_cases()))
+def test_attentions_budgets(case):
+    counts = list(instructions.attention_counts([case]))
     assert [count for count in counts if not (count.within_budget and count.per_element > 15)] == []
-    assert len(counts) == 9
+    assert len(counts) == 3
+
+
+def test_products_are_serialised_if_each_ends_a_group():
+    def serialises(*ends):
+        lines = [f"HGMMA.64x32x16.F32.BF16 R88, gdesc[UR8], R88{end}" for end in ends]
+        return sass.serialises_products(sass.Code(dict(enumerate([*lines, "EXIT"])), 8, 0))
+
+    assert serialises(", gsb0", ", gsb0")
+    assert not serialises("", ", gsb0")
+    assert not serialises()
 
 
 def test_the_counter_follows_the_path_that_stores():

@@ -42,16 +42,19 @@ _KEYS = {
 def default_tiles(kernel: str, variant: AttentionVariant, target: GPUTarget) -> Tiles:
     wide = max(variant.width, variant.value_width) > 64
     if kernel == "keys":
+        # From sm_90 to sm_110, products of 64 keys are asynchronous. With two stages, Triton's code
+        # for sm_90 loads the next queries over those that a product is still reading.
+        if target.arch == 90:
+            keys = 64 if variant.mask in (None, torch.bool) else 32  # More would spill.
+            return Tiles(128, keys, 8, 1) if wide else Tiles(64, keys, 4, 1)
         stages = 2 if variant.whole_blocks and variant.mask != torch.float32 else 1
-        if target.arch == 90 and variant.mask is not None:  # Two would spill.
-            stages = 1
-        if wide and target.backend == "cuda":
-            # From sm_90 to sm_110, matrix products are asynchronous. With two stages, Triton's code
-            # for sm_90 loads the next queries over those that a product is still reading.
-            return Tiles(32, 64, 8, 1 if 90 <= target.arch <= 110 else stages)
-        return Tiles(32 if target.backend == "cuda" and target.arch != 90 else 64, 32, 4, stages)
+        if target.backend != "cuda":
+            return Tiles(64, 32, 4, stages)
+        if wide:
+            return Tiles(32, 64, 8, 1 if 90 < target.arch <= 110 else stages)
+        return Tiles(32, 32, 4, stages)
     extras = (variant.mask is not None) + (
-        variant.mask == torch.float32 or not variant.whole_blocks
+        variant.mask == torch.float32 or not (variant.whole_blocks or target.arch == 90)
     )
     two_spill = wide and target.arch == 120 and (kernel == "forward" or not variant.whole_blocks)
     stages = 1 if two_spill else 2

@@ -119,9 +119,11 @@ def fastnoise_attention_keys(
     keys = _load_keys(_head(k, batch, key_head), start, sizes, C.width, True, C)
     values = _load_keys(_head(v, batch, key_head), start, sizes, C.value_width, True, C)
     of_keys, of_values = tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32)
+    # With large tiles, the addresses that were hoisted out of the inner loop would spill registers.
+    LARGE: tl.constexpr = C.queries * C.keys >= 64 * 64
     for head in range(key_head * group, (key_head + 1) * group):
         tile = _head(mask, batch, head), _noise(key, batch, head, C), sizes, numbers
-        for first in range(start if C.causal else 0, length, C.queries):
+        for first in tl.range(start if C.causal else 0, length, C.queries, disable_licm=LARGE):
             queries = _load_queries(_head(q, batch, head), first, sizes, C.width, C)
             grads = _load_queries(_head(grad, batch, head), first, sizes, C.value_width, C)
             at, inside = _row_index(batch, head, first, sizes, C)
@@ -165,7 +167,8 @@ def _scores(queries, keys, tile, first, start, EDGE: tl.constexpr, C: tl.constex
         last = sizes[3] - 1
         if C.causal:
             last = tl.minimum(first + tl.arange(0, C.queries), last)[:, None]
-        scores = tl.where(_columns(C)[None, :] <= last - start, scores, -INFINITY)
+        run, within = _runs(C)  # `within` compiles to constants, so it takes no registers.
+        scores = tl.where(within[None, :] <= last - start - run[None, :], scores, -INFINITY)
     return scores
 
 
@@ -176,24 +179,25 @@ def _log2_factor(numbers, C: tl.constexpr):
 
 
 @triton.jit
-def _blocks(C: tl.constexpr):
-    """For each column of a tile, its key's Philox block and its place in that.
+def _runs(C: tl.constexpr):
+    """For each column of a tile: the first key of its thread's run, and its own place in that run.
 
-    On NVIDIA a thread holds columns 2c, 2c + 1, 2c + 8 and 2c + 9 of a product. With keys 4c to
-    4c + 3 there, the four have one block, which the compiler then computes only once.
+    On NVIDIA, thread c of four holds columns 2c and 2c + 1 in every eight of a product. They are
+    given a quarter of the tile's keys, in one run. Neighbours share Philox blocks, which the
+    compiler then computes only once. On AMD a thread holds four neighbouring columns as it is.
     """
     columns = tl.arange(0, C.keys)
     if C.permutes:
-        return columns >> 4 << 2 | columns >> 1 & 3, columns >> 2 & 2 | columns & 1
+        return (columns >> 1 & 3) * (C.keys // 4), columns >> 3 << 1 | columns & 1
     else:
-        return columns >> 2, columns & 3
+        return columns >> 2 << 2, columns & 3
 
 
 @triton.jit
 def _columns(C: tl.constexpr):
     """The key of each column of a tile."""
-    block, within = _blocks(C)
-    return 4 * block + within
+    run, within = _runs(C)
+    return run + within
 
 
 @triton.jit
@@ -212,24 +216,29 @@ def _kept(tile, first, start, C: tl.constexpr):
     _, key, _, numbers = tile
     seed, stream, origin, row_stride = key
     position = origin + (first + tl.arange(0, C.queries)).to(tl.int64) * row_stride + start
-    block, within = _blocks(C)
-    block, within = (position >> 2)[:, None] + block[None, :], within[None, :]
-    words = philox(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream)
-    if C.whole_blocks:
-        odd = within & 1 != 0
-        low, high = tl.where(odd, words[1], words[0]), tl.where(odd, words[3], words[2])
-        return tl.where(within < 2, low, high) <= numbers[2]
-    else:  # A row starts anywhere in a block, so four neighbours may lie in two.
-        after = philox((block + 1).to(tl.uint32), (block + 1 >> 32).to(tl.uint32), seed, stream)
-        both = _keeps(words, numbers[2]) | _keeps(after, numbers[2]) << 4
-        return both >> (position & 3).to(tl.int32)[:, None] & 1 << within != 0
+    run, within = _runs(C)
+    block = (position >> 2)[:, None] + (run >> 2)[None, :] + (within >> 2)[None, :]
+    words = _words(block, seed, stream)
+    if not C.whole_blocks:
+        # A row starts anywhere in a block, so four neighbours may lie in two. The second is also
+        # the first of the next four, and so a whole run costs only one block more.
+        phase = position.to(tl.int32)[:, None]
+        words = _skip(_skip(words + _words(block + 1, seed, stream), phase, 1), phase, 2)
+    return _skip(_skip(words, within[None, :], 1), within[None, :], 2)[0] <= numbers[2]
 
 
 @triton.jit
-def _keeps(words, last):
-    """A bit for each of a block's words."""
-    low = tl.where(words[0] <= last, 1, 0) | tl.where(words[1] <= last, 2, 0)
-    return low | tl.where(words[2] <= last, 4, 0) | tl.where(words[3] <= last, 8, 0)
+def _skip(words, count, BIT: tl.constexpr):
+    """All but BIT of the words: the later ones where `count` has that bit, else the earlier."""
+    rest = ()
+    for i in tl.static_range(len(words) - BIT):
+        rest += (tl.where(count & BIT != 0, words[i + BIT], words[i]),)
+    return rest
+
+
+@triton.jit
+def _words(block, seed, stream):
+    return philox(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream)
 
 
 @triton.jit
@@ -311,7 +320,7 @@ def _load_mask(mask, first, start, sizes, C: tl.constexpr):
     inside = (rows < sizes[2] - first)[:, None] & (across < tl.cdiv(sizes[3] - start, 16) * 16)
     given = tl.load(_pointers((mask[0] + start, mask[1]), first, rows, across), inside, 0)
     if C.permutes:  # Into the order of `_columns`.
-        given = given.reshape(C.queries, C.keys // 16, 4, 2, 2).permute(0, 1, 3, 2, 4)
+        given = given.reshape(C.queries, 4, C.keys // 8, 2).permute(0, 2, 1, 3)
     return given.reshape(C.queries, C.keys)
 
 

@@ -122,7 +122,8 @@ def main(arguments=None, gpu=None, cases=(*CASES, *attention.CASES)):
     if not (cases := [case for case in cases if options.only in str(case)]):
         return f"no case's name contains {options.only!r}"
     gpu, status = gpu or Gpu(), 0
-    print(f"\n{gpu.name}: median microseconds of {options.turns} turns\n")
+    timed = "one turn at a small size" if options.rehearse else f"{options.turns} turns"
+    print(f"\n{gpu.name}: median microseconds of {timed}\n")
     winners = f"Winners, by over {WORTHWHILE - 1:.0%}"
     print(f"| Case | {IN_USE} | {RELEASED} | {LIMIT} | {winners} | Left out |")
     print("| --- " * 6 + "|", flush=True)

@@ -232,7 +232,7 @@ def _skip(words, count, BIT: tl.constexpr):
     """All but BIT of the words: the later ones where `count` has that bit, else the earlier."""
     rest = ()
     for i in tl.static_range(len(words) - BIT):
-        rest += (tl.where(count & BIT != 0, words[i + BIT], words[i]),)
+        rest += (tl.where(count & BIT != 0, words[i + BIT], words[i]),)  # type: ignore[assignment]
     return rest
 
 

@@ -100,7 +100,7 @@ def _steps(x: Tensor) -> tuple[Call, Call]:
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    """Attention comes after the draws, which then have their times even if it falls back."""
+    """Attention comes after the draws, so that only the rows that use it can say `by chunks`."""
     is_cpu = device.type == "cpu"
     yield Case("normal_", _fills, (64,), torch.float32)
     for dtype in (torch.float32, torch.bfloat16):
@@ -126,6 +126,8 @@ def compare(case: Case, device: torch.device) -> dict[str, Any]:
     except RuntimeError as error:  # A small GPU may lack the memory, and an old one the dtype.
         return row | {"problem": str(error).partition("\n")[0]}
     for (name, where), why in _backends.failures.items():
-        if where == device:
+        if where == device and name == "attention":  # An older GPU has no other way.
+            row["case"] += ", by chunks"
+        elif where == device:
             return row | {"problem": f"{name} fell back: {why}"}
     return row | {"torch_us": theirs, "fastnoise_us": ours, "ratio": theirs / ours, "problem": None}

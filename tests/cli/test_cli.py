@@ -182,6 +182,12 @@ def test_bench_gives_no_time_for_a_back_end_that_fell_back(bench, monkeypatch):
     assert [row.partition("FAILED: ")[2] for row in rows] == ["cuda fell back: no NVRTC"] * 9
 
 
+def test_bench_names_attention_that_goes_by_chunks(bench, monkeypatch):
+    monkeypatch.setitem(_backends.failures, ("attention", targets.CPU), "no Triton")
+    status, rows = bench(targets.CPU)
+    assert (status, ", by chunks" in rows[-2], rows[-2].split()[-1]) == (0, True, "2.00x")
+
+
 def test_bench_goes_on_after_a_case_that_does_not_fit(bench, monkeypatch):
     def too_large(_):
         raise torch.OutOfMemoryError("out of memory\nand some advice")

@@ -31,6 +31,7 @@ from ._operations.multinomial import multinomial
 from ._operations.normal import add_normal_, normal_, randn, randn_like
 from ._operations.permutation import randperm
 from ._operations.rounding import add_stochastic_, copy_stochastic_
+from ._operations.sums import add_normal_sum_
 from ._operations.truncated import trunc_normal_
 from ._operations.uniform import rand, rand_like, uniform_
 from ._patch import patch
@@ -41,6 +42,7 @@ __all__ = [
     "Generator",
     "Normal",
     "add_normal_",
+    "add_normal_sum_",
     "add_stochastic_",
     "bernoulli_",
     "beta",

@@ -79,6 +79,17 @@ def normal(seed: int, stream: int, i: Array, real: Any) -> Array:
     return quantile(signed_uniform(seed, stream, i, NORMAL, real))
 
 
+def normal_sum(seeds: list[int], alphas: list[float], i: Array, x: Array, half: float = 1) -> Array:
+    """x is in the working type, and so is the result. `half` is a complex element's factor."""
+    real = x.dtype.type
+    if len(seeds) == 1:  # An add.
+        return fma(normal(seeds[0], 0, i, real), real(alphas[0] * half), x)
+    total = np.zeros_like(x)
+    for seed, alpha in zip(seeds, alphas, strict=True):
+        total = fma(normal(seed, 0, i, real), real(alpha), total)
+    return fma(total, real(half), x)
+
+
 def uniform(seed: int, stream: int, i: Array, real: Any) -> Array:
     """u in [0, 1). A fill is clamp(fma(high - low, u, low))."""
     w = words(seed, stream, i, UNIFORM)

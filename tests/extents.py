@@ -15,5 +15,7 @@ def extents(job, keys):
     types = TRAITS[job.op].operand_types(job.dtype)
     optional = [(job.operands[k], reaches[k] * each.itemsize) for k, each in enumerate(types)]
     optional.append((keys and keys + 24 * job.row, reach("key") * 24))
+    if TRAITS[job.op].has_terms:
+        optional.append((job.constants[0], 16 * (1 + job.constants[1])))
     # An input may be the output itself.
     return found + [extent for extent in optional if extent[0] and extent not in found[:1]]

@@ -115,6 +115,32 @@ def expected_in_part_3(case, shape):
     return expected_variate(draw, key, *(given[::-1] if draw == "binomial" else given))
 
 
+def expected_normal_sum(old, seeds, alphas, offset=0, rounding_seed=None):
+    parts, half = _real(old), 0.7071067811865476 if old.is_complex() else 1.0
+    x = parts.to(torch.promote_types(parts.dtype, torch.float32)).flatten().numpy()
+    key, seeds = (rounding_seed, 0, offset), [seed % 2**64 for seed in seeds]
+    y = reference.normal_sum(seeds, alphas, _positions(key, parts.shape), x, half)
+    y = torch.from_numpy(y).view(parts.shape)
+    if old.itemsize == 2:
+        return expected_rounding(key, y, old.dtype)
+    return torch.view_as_complex(y) if old.is_complex() else y
+
+
+def expected_in_part_4(case, shape):
+    draw, dtype, seed, stream, offset, scalars, _ = case
+    x, key = case.tensor(shape, "cpu"), (seed, stream, offset)
+    if draw == "sum":
+        seeds = [seed ^ k for k in range(3)]
+        return expected_normal_sum(x, seeds, scalars[:3], offset, int(scalars[3]))
+    if draw == "add_with_rounding":
+        wide = expected("add", scalars, key, x.float())
+        return expected_rounding((int(scalars[2]), stream, offset), wide, dtype)
+    if draw == "perturbed":
+        return expected("add", scalars, key, x)
+    y, alpha = x.float().numpy(), np.float32(scalars[0] if draw == "add_to_float32" else 0)
+    return torch.from_numpy(reference.fma(y, alpha, y))
+
+
 def _positions(key, shape):
     return np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(key[2])
 

@@ -13,7 +13,7 @@ from fastnoise import _backends
 from fastnoise._backends import cpu, cuda
 from fastnoise._backends.cuda import driver, nvrtc
 from fastnoise._backends.cuda.tuning import default_tuning
-from fastnoise._backends.job import TRAITS
+from fastnoise._backends.job import DTYPES, TRAITS
 from fastnoise._engine import shortcut
 from fastnoise._torch.devices import raw_stream
 from simulated_gpu.ptx import Memory
@@ -173,3 +173,10 @@ def use(name):
                 for _, device, variant in _kernels[name]:
                     _backends.choose(device, variant)
                 yield CPU
+
+
+def reads_key(variant):
+    """Two kinds of kernel draw nothing: a variate's last step, and rounding to float32."""
+    traits = TRAITS[variant.op]
+    is_exact = "round" in traits.name and DTYPES[variant.dtype] == torch.float32
+    return not (is_exact or (traits.attempts and not traits.blocks))

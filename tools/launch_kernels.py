@@ -38,6 +38,7 @@ def fill_to_the_end(kernel: Kernel, variant: Variant, device: torch.device) -> t
     types = traits.operand_types(variant.dtype)[: traits.inputs]
     inputs = [torch.ones(COUNT, dtype=dtype, device=device) for dtype in types]
     constants = probes.probe_of(variant.op, variant.dtype).constants[0]
+    constants, _terms = probes.on_device(constants, device)
     job = Job(variant.op, variant.dtype, constants, (out.data_ptr(), 0, COUNT))
     job = job._replace(operands=probes.addresses(*(each.data_ptr() for each in inputs)))
     kernel(view(job, [Dim(COUNT, 1, 1, 0, 1, 1)]) if variant.strided else job, 1, 2, 3, 0)

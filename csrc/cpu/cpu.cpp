@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "../ops/sums.h"
 #include "threads.h"
 
 #if FASTNOISE_X86 && defined(_MSC_VER)
@@ -136,11 +137,12 @@ void fill(const Path& path, u32 op, Dtype dtype, const Draw& draw, const Span* s
 }
 
 void fill(const Path& path, u32 op, Dtype dtype, const Draw& draw, const View& view, int threads) {
-  const auto kernel = path.kernels(op, dtype).pieces;
+  const Kernels kernels = path.kernels(op, dtype);
   const Pieces pieces = cut(view);
+  const u64 terms = kernels.sums ? 1 + draw.integers[Sum::kCount] : 1;
   parallel_for(threads, pieces.count,
-               pieces.length * std::clamp<u64>(pieces.across.size, 1, kTileWidth),
-               [&](u64 begin, u64 end) { kernel(draw, pieces, begin, end); });
+               terms * pieces.length * std::clamp<u64>(pieces.across.size, 1, kTileWidth),
+               [&](u64 begin, u64 end) { kernels.pieces(draw, pieces, begin, end); });
 }
 
 }  // namespace fastnoise

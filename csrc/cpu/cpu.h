@@ -61,6 +61,7 @@ constexpr u64 kTileWidth = 32, kTileLength = 128;
 struct Kernels {
   void (*span)(const Draw&, const Span&);
   void (*pieces)(const Draw&, const Pieces&, u64 begin, u64 end);
+  bool sums = false;  // If so, an element is as much work as all of its terms.
 };
 
 // The kernels for one instruction set.

@@ -61,7 +61,7 @@ template <class Isa, class Op, Dtype dtype>
 constexpr Kernels kernels_of() {
   if constexpr (!(Op::kDtypes >> dtype & 1)) return {};
   else if constexpr (Op::kAttempts) return {nullptr, fill_pieces<VariateWriter<Isa, Op, dtype>>};
-  else if constexpr (!Op::kDense) return {nullptr, fill_pieces<Writer<Isa, Op, dtype>>};
+  else if constexpr (!Op::kDense) return {nullptr, fill_pieces<Writer<Isa, Op, dtype>>, Op::kSums};
   else return {fill_span<Isa, Op, dtype>, fill_pieces<Writer<Isa, Op, dtype>>};
 }
 

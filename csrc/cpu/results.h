@@ -2,7 +2,7 @@
 // operands, and stores the results in the output's dtype.
 #pragma once
 
-#include "value_buffer.h"
+#include "sums.h"
 
 namespace fastnoise {
 namespace {
@@ -16,6 +16,9 @@ class Results {
 
  public:
   explicit Results(const Draw& draw) : c_(constants_of<Real>(draw, dtype)) {}
+
+  // For a sum: unless it is null, the next elements are rounded stochastically with these words.
+  const u32* rounding_words = nullptr;
 
   // Writes n elements of a view. `at` locates the first, and `step` leads to the next. Whatever is
   // strided goes through a buffer, so that the arithmetic is in vectors and never branches.
@@ -135,6 +138,18 @@ class Results {
     memcpy(rounded, c_.rounded, sizeof rounded), memcpy(exact, c_.exact, sizeof exact);
     const Constants<Real> c{rounded, exact, dtype};
     const auto result = [&](int i) { return Op::finish(z[i], c, arguments(i)...); };
+    if constexpr (Op::kSums && sizeof(Stored) == 2) {
+      if (const u32* const words = rounding_words) {
+        const auto stochastic = [&](int i) { return Round::finish(words[i], c, result(i)); };
+        return store_each<true>(n, out, stochastic);
+      }
+    }
+    store_each<std::is_base_of_v<Round, Op>>(n, out, result);
+  }
+
+  // Stores result(i) for each element. If `is_rounded`, stochastic rounding has made those.
+  template <bool is_rounded, class Result>
+  FASTNOISE_INLINE void store_each(int n, u64 out, const Result& result) {
     if constexpr (dtype == kFloat16) {
       alignas(64) u16 half[kBatch];
       alignas(64) float y[kBatch];
@@ -145,7 +160,7 @@ class Results {
     } else {
       const auto narrowed = [&](int i) {
         // Stochastic rounding has already cleared the low half.
-        if constexpr (std::is_base_of_v<Round, Op>) return u16(bit_cast<u32>(result(i)) >> 16);
+        if constexpr (is_rounded && dtype == kBfloat16) return u16(bit_cast<u32>(result(i)) >> 16);
         else if constexpr (dtype == kBfloat16) return to_bfloat16(result(i));
         else return Stored(result(i));
       };

@@ -40,6 +40,9 @@ class ValueBuffer {
   void use_key(u64 index) {
     if (index != key_index_) use(load<Key>(draw_.keys, key_index_ = index));
   }
+  // For a sum's terms: these replace that key's seed, and the scale that `write_directly` applies.
+  void use_seed(u64 seed) { set_round_keys(keys_, seed), held_ = 0; }
+  void use_scale(Real scale) { c_[Normal::kScale] = scale; }
 
   // Whether the buffer holds a position's value. If so, how many it holds from there on, and where.
   bool holds(u64 position) const { return position - first_ < held_; }
@@ -85,18 +88,17 @@ class ValueBuffer {
     return 0;
   }
 
- private:
-  void use(const Key& key) {
-    key_ = key;
-    key_.stream ^= Op::kSalt;
-    set_round_keys(keys_, key.seed);
-    held_ = 0;
-  }
-
   // A batch starts with a Philox block. It ends at the latest where counter word 0 wraps, which is
   // every 2^34 positions, so that counter word 1 is the same throughout.
   static u64 batch_length(u64 first, u64 wanted, u64 most = kBatch) {
     return least(least(wanted, most), (1ull << 34) - first % (1ull << 34));
+  }
+
+ private:
+  void use(const Key& key) {
+    key_ = key;
+    key_.stream ^= Op::kSalt;
+    use_seed(key.seed);
   }
 
   // The three words that docs/stream.md defines at each position.

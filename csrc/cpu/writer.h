@@ -1,5 +1,6 @@
 // A CPU kernel for one operation and dtype. It takes a piece of a job (see Pieces in cpu.h), and
 // chooses the order in which values are made (value_buffer.h) and results are stored (results.h).
+// A sum takes only `run`'s order, since its values and its rounding words must stay side by side.
 #pragma once
 
 #include "results.h"
@@ -9,12 +10,14 @@ namespace {
 
 template <class Isa, class Op, Dtype dtype>
 class Writer {
+  using Real = typename TypesOf<Op, dtype>::Real;
   using Stored = typename TypesOf<Op, dtype>::Stored;
   using Input = typename TypesOf<Op, dtype>::Input;
   using Value = ValueOf<Op, dtype>;
 
  public:
-  explicit Writer(const Draw& draw) : values_(draw), results_(draw) {}
+  explicit Writer(const Draw& draw)
+      : draw_(with_stored_scale<Op, Real>(draw)), values_(draw_), results_(draw_) {}
 
   // Writes `count` elements at consecutive positions. `at` locates the first, and `step` leads to
   // the next. `read_ahead` is as in Pieces.
@@ -23,7 +26,7 @@ class Writer {
     while (count) {
       const u64 position = position_of(view, at), out = view.address + at.out * sizeof(Stored);
       u64 n = 0;
-      if constexpr (Op::kIsNormal) {
+      if constexpr (Op::kIsNormal && !Op::kSums) {
         const bool is_plain = step.out == 1 && !view.operands[0] && !view.operands[1];
         if (is_plain && !read_ahead) n = values_.write_directly(position, count, out);
       }
@@ -35,6 +38,7 @@ class Writer {
                            step.operands[0] == 1 && count >= kBatch ? in : 0);
         }
         n = least(count, values_.held_from(position));
+        if constexpr (Op::kSums) results_.rounding_words = values_.words_at(position);
         results_.write(values_.at(position), int(n), view, at, step);
       }
       advance(at, step, n);
@@ -48,8 +52,8 @@ class Writer {
   u64 short_runs(const Pieces& pieces, Steps at, const Steps& down, u64 rows) {
     const u64 width = pieces.run.size, position = position_of(pieces.view, at);
     const u64 held = values_.holds(position) ? values_.held_from(position) : 0;
-    if (rows < 2 * width || down.key || at.key != values_.key_index() || down.position < width ||
-        held < 2 * width * down.position) {
+    if (Op::kSums || rows < 2 * width || down.key || at.key != values_.key_index() ||
+        down.position < width || held < 2 * width * down.position) {
       run(pieces.view, at, pieces.run.steps, width, pieces.read_ahead);
       return 1;
     }
@@ -66,7 +70,7 @@ class Writer {
   // buffer, because a run's elements are often a power of two apart, and would then evict each
   // other from the cache.
   void tile(const Pieces& pieces, Steps at, u64 width, u64 count) {
-    if constexpr ((Op::kInputs && Op::kWords == 1) || Op::kIsNormal) {
+    if constexpr ((Op::kInputs && Op::kWords == 1) || (Op::kIsNormal && !Op::kSums)) {
       const u64 *across = pieces.across.steps.operands, *along = pieces.run.steps.operands;
       const bool operands_lie_across =
           Op::kInputs ? across[0] == 1 : (across[0] | across[1]) == 1 && (along[0] | along[1]) > 1;
@@ -146,8 +150,9 @@ class Writer {
     }
   }
 
+  std::conditional_t<Op::kHasTerms, const Draw, const Draw&> draw_;
   ValueBuffer<Isa, Op, dtype> values_;
-  const Results<Isa, Op, dtype> results_;
+  Results<Isa, Op, dtype> results_;
 };
 
 }  // namespace

@@ -111,7 +111,8 @@ struct Writer {
 extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     fastnoise_dense(const DenseParams p) {
   const SharedTable rows;
-  const Key key = read_key(p.draw, 0);
+  const Draw& draw = with_stored_scale<Op, Real>(p.draw);
+  const Key key = read_key(draw, 0);
   const RoundKeys keys = lasting_keys(key.seed);
   // The shuffle tells the compiler that a warp's lanes agree, which frees many registers.
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -131,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     Stored* out = reinterpret_cast<Stored*>(span.address / kLine * kLine);
     __builtin_assume(__isGlobal(out));
     const u32 member = (warp + kTeam - tile % kTeam) % kTeam;  // So that short spans go round.
-    const Writer writer{keys, rows, constants_of<Real>(p.draw, dtype), key.stream,
+    const Writer writer{keys, rows, constants_of<Real>(draw, dtype), key.stream,
                         key.offset + span.start - lead, p.draw.to_input, out, member,
                         threadIdx.x % 32};
     writer.write(max((tile - first) * kTile, lead), min((end - first) * kTile, lead + span.count));

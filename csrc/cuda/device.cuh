@@ -1,6 +1,6 @@
 // What the CUDA kernels are made of. NVRTC compiles one variant at a time, after a prelude that
-// defines FASTNOISE_OP, FASTNOISE_DTYPE, FASTNOISE_TABLE (the working type's coefficients) and the
-// choices in fastnoise/_backends/cuda/tuning.py.
+// defines FASTNOISE_OP, FASTNOISE_DTYPE, FASTNOISE_SUMS (Op::kSums), FASTNOISE_TABLE (the working
+// type's coefficients) and the choices in fastnoise/_backends/cuda/tuning.py.
 #pragma once
 
 #include "../ops/all.h"
@@ -246,9 +246,9 @@ FASTNOISE_INLINE auto finish(Value z, Constants<Real> c, const Arguments& a) {
   else return O::finish(z, c);
 }
 
-// `arguments_of(k)` gives those of element k.
-template <int N, class ArgumentsOf>
-FASTNOISE_INLINE Elements<N> finished(const Value* z, Constants<Real> c, ArgumentsOf arguments_of) {
+// `arguments_of(k)` gives those of element k. Z is Value, or the Summed of sums.cuh.
+template <int N, class Z, class ArgumentsOf>
+FASTNOISE_INLINE Elements<N> finished(const Z* z, Constants<Real> c, ArgumentsOf arguments_of) {
   decltype(finish(*z, c, arguments_of(0))) y[N];
   FASTNOISE_UNROLL
   for (int k = 0; k < N; ++k) y[k] = finish(z[k], c, arguments_of(k));

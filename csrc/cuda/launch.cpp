@@ -96,7 +96,8 @@ int launch(const CudaKernel& kernel, void* stream, const Draw& draw, const View&
   // Once the GPU is full, an item has several blocks and spreads its set-up over them. The
   // transposing kernel's threads stay, and each takes several items so that they finish together.
   const u64 each = runs * run_blocks / (entry.blocks * entry.threads * (transposing ? 8 : 1));
-  u64 sharers = divide_up(run_blocks, std::clamp<u64>(each, 1, entry.chunk));
+  const u64 at_once = kernel.tile / 128;  // A thread's blocks. Only a sum has more than one.
+  u64 sharers = divide_up(run_blocks, std::clamp<u64>(each / at_once, 1, entry.chunk) * at_once);
   // A warp that writes along the run needs whole lines of it.
   if (view.run == 0) sharers = std::min(divide_up(sharers, 32) * 32, run_blocks);
   params.run_step = u32(4 * sharers);

@@ -27,7 +27,7 @@ struct CudaKernel {
   i64 device;
   void* context;  // The device's primary one.
   u64 element_bytes;
-  u64 tile;  // In elements.
+  u64 tile;  // The elements that a warp computes at once.
   Entry main;
   Entry transposing;  // All 0 if there is none.
 };

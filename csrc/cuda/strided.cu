@@ -1,5 +1,5 @@
 // Views. launch.cpp chooses between the two kernels.
-#include "shared_table.cuh"
+#include "sums.cuh"
 #include "view.cuh"
 
 namespace fastnoise {
@@ -15,16 +15,21 @@ FASTNOISE_INLINE Vector<Input, 4> gather(const Input* first, u64 step) {
   return {{first[0], first[step], first[2 * step], first[3 * step]}};
 }
 
-// Any view, with operands and a key for each row. Small tensors too: it starts at once,
-// with no table to copy.
-extern "C" __global__ void fastnoise_strided(const StridedParams p) {
+// Any view, with operands and a key for each row. Small tensors too: it starts at once, with no
+// table to copy. Only a sum has enough work to repay that.
+extern "C" __global__ void
+#if FASTNOISE_SUMS
+    __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
+#endif
+    fastnoise_strided(const StridedParams p) {
+  const Either<Op::kSums, SharedTable, GlobalTable>::Type rows{};
   const u32 item = blockIdx.x * blockDim.x + threadIdx.x;
   if (item >= p.items) return;
   Steps at{};
   const u32 along = locate(p, item, 1, at);
   const Key key = read_key(p.draw, at.key);
-  const RoundKeys keys = round_keys(key.seed);
-  const Constants<Real> c = constants_of<Real>(p.draw, dtype);
+  const Draw& draw = with_stored_scale<Op, Real>(p.draw);
+  const Constants<Real> c = constants_of<Real>(draw, dtype);
   const u64 start = key.offset + p.view.start + at.position;
   const Steps& step = p.run.steps;
   const i32 size = i32(p.run.size);
@@ -43,12 +48,8 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
   const Real scale = has_scales ? product(common_scale, __ldg(scales)) : common_scale;
   const Real shift = has_shifts ? __ldg(shifts) : c.rounded[Normal::kShift];
 
-  // `first` is the block's first element along the run, and may be below 0.
-#pragma unroll 1
-  for (i32 first = 4 * along - start % 4; first < size; first += p.run_step) {
-    const u64 block = (start + first) / 4;
-    Value z[4];
-    block_values(keys, key.stream, block, c, GlobalTable(), z);
+  // `first` is a block's first element along the run, and may be below 0. `z` has its values.
+  const auto write = [&](i32 first, const auto* z) {
     Stored* const out = run + first * step.out;
     const bool is_inside = first >= 0 && first + 4 <= size;
     if (is_inside && !varies_along_run) {
@@ -70,7 +71,7 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
           out[k * step.out] = narrow(finish(z[k], c, arguments(k, old[k])));
         }
       }
-      continue;
+      return;
     }
     FASTNOISE_UNROLL
     for (int k = 0; k < 4; ++k) {
@@ -84,9 +85,32 @@ extern "C" __global__ void fastnoise_strided(const StridedParams p) {
       if (Op::kReadsOutput) own.old = widen(element);
       element = narrow(finish(z[k], c, own));
     }
+  };
+
+#if FASTNOISE_SUMS
+#pragma unroll 1
+  for (i32 first = 4 * along - start % 4; first < size;) {
+    const u64 block = (start + first) / 4;
+    Summed sums[kBlocksAtOnce][4] = {};
+    sum_values(draw, key, block, p.run_step / 4, rows, sums);
+    FASTNOISE_UNROLL
+    for (int n = 0; n < kBlocksAtOnce; ++n, first += p.run_step) {
+      if ((start + first) >> 34 != block >> 32) break;  // The counter carried, so start afresh.
+      write(first, sums[n]);
+    }
   }
+#else
+  const RoundKeys keys = round_keys(key.seed);
+#pragma unroll 1
+  for (i32 first = 4 * along - start % 4; first < size; first += p.run_step) {
+    Value z[4];
+    block_values(keys, key.stream, (start + first) / 4, c, rows, z);
+    write(first, z);
+  }
+#endif
 }
 
+#if !FASTNOISE_SUMS
 // Calls `body` for those of a block's four elements that are in the run, which is most often all.
 template <class Body>
 FASTNOISE_INLINE void each_inside(i32 first, i32 size, Body body) {
@@ -142,5 +166,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, FASTNOISE_RESIDENT)
     }
   }
 }
+#endif
 
 }  // namespace fastnoise

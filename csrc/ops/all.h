@@ -7,6 +7,8 @@
 //   working        the dtype of its constants and its table, given the output's
 //   kIntegers      how many exact constants it has
 //   kAttempts      0, except for the operations of variate.h, which explains their steps
+//   kHasTerms      whether it reads the table of sums.h, whose address is an exact constant
+//   kSums          whether its value is the sum of that table's terms
 //
 // Operands are the tensors that it reads, with a value for each element. There are two sorts.
 //   kInputs        how many it always reads, such as dropout's `input` or binomial's `count` and
@@ -40,6 +42,7 @@
 #include "permutation.h"
 #include "rounding.h"
 #include "slopes.h"
+#include "sums.h"
 #include "truncated.h"
 #include "uniform.h"
 
@@ -52,7 +55,7 @@ struct List {};
 using Operations = List<Normal, Add, Uniform, Truncated, Permutation, Bernoulli, Bernoulli32,
                         Bernoulli64, Dropout, Integers, Exponential, Race, Choice, Slopes, Gamma,
                         Beta, LogGamma32, LogGamma64, Weights, Normalise, Poisson, Binomial,
-                        LogNormal, Cauchy, Geometric, Round, AddRound32, AddRound16>;
+                        LogNormal, Cauchy, Geometric, Round, AddRound32, AddRound16, Added, Sum>;
 
 template <u32 code, class Op, class... Rest>
 FASTNOISE_INLINE auto operation_at(List<Op, Rest...>) {

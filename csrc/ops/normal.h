@@ -6,6 +6,9 @@
 namespace fastnoise {
 namespace {
 
+// Each part of a complex element has half the variance, and so this factor in its scale.
+constexpr double kComplexPart = 0.7071067811865476;
+
 struct Normal : Operation {
   static constexpr char kName[] = "normal";
   static constexpr u32 kKind = 0, kDtypes = kFloats;

@@ -13,6 +13,7 @@ struct Operation {
   static constexpr Table kTable = kNoTable;
   static constexpr int kInputs = 0;
   static constexpr bool kIsNormal = false, kReadsOutput = false, kDense = true;
+  static constexpr bool kHasTerms = false, kSums = false;
 
   FASTNOISE_INLINE constexpr Dtype working(Dtype dtype) {
     return dtype == kFloat64 || dtype == kInt64 ? kFloat64 : kFloat32;

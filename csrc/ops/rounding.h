@@ -1,4 +1,4 @@
-// Stochastic rounding of a float32 to a 16-bit dtype.
+// Stochastic rounding of a float32 to a 16-bit dtype. A float32 output gets the value itself.
 #pragma once
 
 #include "operation.h"
@@ -9,7 +9,7 @@ namespace {
 struct Round : Operation {
   static constexpr char kName[] = "round";
   static constexpr u64 kSalt = 0x9F50705AD87A978C;
-  static constexpr u32 kDtypes = 1 << kFloat16 | 1 << kBfloat16, kWords = 1;
+  static constexpr u32 kDtypes = 1 << kFloat16 | 1 << kBfloat16 | 1 << kFloat32, kWords = 1;
   static constexpr int kInputs = 1;
   static constexpr bool kDense = false;
 
@@ -24,6 +24,7 @@ struct Round : Operation {
 
   // The dtype holds the result, so the kernel's own rounding changes only what overflows.
   FASTNOISE_INLINE float finish(u32 w, Constants<float> c, float x) {
+    if (c.dtype == kFloat32) return x;
     if (c.dtype == kBfloat16) return x != x ? bit_cast<float>(0x7FC00000u) : shortened<16>(w, x);
     // What is subnormal in float16 is rounded as a number of its least steps, 2^-24. A mask chooses
     // between the two ways, because with conditionals GCC does not vectorise the loop.

@@ -14,7 +14,7 @@ namespace fastnoise {
 struct Traits {
   const char* name;
   u32 kind, dtypes, table;
-  bool is_normal, reads_output, dense;
+  bool is_normal, reads_output, dense, has_terms, sums;
   int inputs;
   u32 words, integers, blocks, attempts;
   u64 salt;
@@ -36,8 +36,8 @@ template <class... Ops>
 constexpr std::array<Traits, sizeof...(Ops)> traits_of(List<Ops...>) {
   static_assert(((Ops::kIntegers <= kMostIntegers) && ...));
   return {{{Ops::kName, Ops::kKind, Ops::kDtypes, Ops::kTable, Ops::kIsNormal, Ops::kReadsOutput,
-            Ops::kDense, Ops::kInputs, Ops::kWords, Ops::kIntegers, Ops::kBlocks, Ops::kAttempts,
-            Ops::kSalt, Ops::working, Ops::operand_type}...}};
+            Ops::kDense, Ops::kHasTerms, Ops::kSums, Ops::kInputs, Ops::kWords, Ops::kIntegers,
+            Ops::kBlocks, Ops::kAttempts, Ops::kSalt, Ops::working, Ops::operand_type}...}};
 }
 
 constexpr auto kTraits = traits_of(Operations());
@@ -51,7 +51,7 @@ inline void normal_constants(const Traits& traits, Dtype working, bool is_comple
                              volatile double sigma, volatile double second, double (&out)[2]) {
   const double most = working == kFloat64 ? DBL_MAX : FLT_MAX;
   double scale = traits.reads_output ? second * sigma : sigma;
-  if (is_complex) scale *= 0.7071067811865476;  // Each of the two parts has half the variance.
+  if (is_complex) scale *= kComplexPart;
   const double shift = traits.reads_output ? 0 : second;
   const_cast<volatile double&>(out[Normal::kScale]) = fabs(scale) <= most ? scale : INFINITY;
   const_cast<volatile double&>(out[Normal::kShift]) = fabs(shift) <= most ? shift : INFINITY;

@@ -170,8 +170,10 @@ class Call {
   // Inputs are the last arguments. Other operands are the first, and each may be a number instead.
   bool read_operands() {
     const Traits& traits = kTraits[prepared_[0].op];
-    const Py_ssize_t first = traits.inputs ? PyTuple_Size(arguments_) - traits.operand_count() : 0;
-    for (int k = 0; k < traits.operand_count(); ++k) {
+    const int count = traits.operand_count(), has_terms = prepared_[0].has_terms;
+    const Py_ssize_t first = traits.inputs ? PyTuple_Size(arguments_) - count - has_terms : 0;
+    if (has_terms && !read_terms(PyTuple_GetItem(arguments_, first + count))) return false;
+    for (int k = 0; k < count; ++k) {
       PyObject* value = PyTuple_GetItem(arguments_, first + k);
       if (!traits.inputs && (PyFloat_CheckExact(value) || PyLong_CheckExact(value))) continue;
       if (!(PyList_CheckExact(value) ? read_listed(k, value)
@@ -179,6 +181,19 @@ class Call {
                                                     windows_.end()))) {
         return false;
       }
+    }
+    return true;
+  }
+
+  bool read_terms(PyObject* table) {
+    Layout t;
+    if (!(Tensor().read(table, t) && t.type == kInt64 && t.device == device() && t.contiguous &&
+          t.ndim == 2 && t.sizes[1] == 2)) {
+      return false;
+    }
+    for (Prepared& prepared : prepared_) {
+      prepared.draw.integers[Sum::kTerms] = t.address;
+      prepared.draw.integers[Sum::kCount] = u64(t.sizes[0] - 1);
     }
     return true;
   }
@@ -214,7 +229,7 @@ class Call {
       return false;
     }
     const bool is_readable = operand.device == kCpu && operand.type <= kFloat64;
-    if (traits.is_normal && is_readable && operand.reach == 1) return fold(k, operand);
+    if (prepared.is_scaled_here() && is_readable && operand.reach == 1) return fold(k, operand);
     for (; first < end; ++first) first->operands[k] = &operand;
     return true;
   }

@@ -21,6 +21,7 @@ class KernelArguments {
     read_spans(PyTuple_GetItem(tuple, 3));
     read_view(tuple);
     require(job.view.ndim || kTraits[op].dense, "this operation takes only views");
+    require(!kTraits[op].sums || terms_of(draw), "a sum needs a table of terms");
     require(!kTraits[op].inputs || (job.view.operands[0] && job.span_count == 1),
             "it needs an input, and one span");
   }

@@ -27,9 +27,10 @@ PyObject* py_operations(PyObject* const*) {
       return by_dtype([&](Dtype dtype) { return t.operand_type(dtype, int(k)); });
     });
     PyList_SetItem(all, Py_ssize_t(code),
-                   Py_BuildValue("sIIIiiiiIIIIKNN", t.name, t.kind, t.dtypes, t.table, t.is_normal,
-                                 t.reads_output, t.dense, t.inputs, t.words, t.integers, t.blocks,
-                                 t.attempts, t.salt, by_dtype(t.working), operand_types));
+                   Py_BuildValue("sIIIiiiiiiIIIIKNN", t.name, t.kind, t.dtypes, t.table,
+                                 t.is_normal, t.reads_output, t.dense, t.has_terms, t.sums,
+                                 t.inputs, t.words, t.integers, t.blocks, t.attempts, t.salt,
+                                 by_dtype(t.working), operand_types));
   }
   check_python();
   return Py_NewRef(all);

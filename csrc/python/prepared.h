@@ -16,10 +16,13 @@ class Prepared {
   int type;  // A place in kTypes.
   int detaches_operands;
   int integral;  // Whether the first operand must hold whole numbers.
+  int has_terms;  // Whether a table of terms follows the operands.
   double highest[kMostOperands];  // Of each operand's values, or negative if they are not checked.
   Draw draw;
 
   Dtype dtype() const { return kTraits[op].kernel_dtype(kTypes[type].dtype); }
+  // Whether it is a normal draw whose scale and shift the host works out.
+  bool is_scaled_here() const { return kTraits[op].is_normal && !has_terms; }
 
   // False if the arguments are unusual or wrong.
   bool find(PyObject* operation, PyObject* arguments, int wanted_type) {
@@ -45,7 +48,7 @@ class Prepared {
     }
     // A schedule changes a normal draw's numbers at each call, so one answer serves for them all.
     const Question any_numbers{operation, question.kinds, {}};
-    if (recall(any_numbers) && kTraits[op].is_normal) return scale_by(numbers[0], numbers[1]);
+    if (recall(any_numbers) && is_scaled_here()) return scale_by(numbers[0], numbers[1]);
     if (recall(question)) return true;
 
     static Attribute prepare{"prepare"};
@@ -53,12 +56,12 @@ class Prepared {
     const Ref answer(PyObject_CallMethodObjArgs(operation, prepare.interned(), arguments,
                                                 PyTuple_GetItem(types, wanted_type), nullptr));
     type = wanted_type, draw = {};
-    if (!(answer && PyArg_ParseTuple(answer, "IpOp|dd", &op, &detaches_operands, &constants,
-                                     &integral, highest, highest + 1) &&
+    if (!(answer && PyArg_ParseTuple(answer, "IpOpp|dd", &op, &detaches_operands, &constants,
+                                     &integral, &has_terms, highest, highest + 1) &&
           read_constants(constants, op, dtype(), draw))) {
       return false;
     }
-    question_ = kTraits[op].is_normal ? any_numbers : question;
+    question_ = is_scaled_here() ? any_numbers : question;
     Prepared& place = place_of(question_);
     const Ref evicted(place.question_.operation);
     Py_INCREF(operation);

@@ -37,9 +37,9 @@ def _old_values(variant: Variant) -> Tensor:
     """
     dtype, traits = DTYPES[variant.dtype], TRAITS[variant.op]
     old = probes.tensor(probes.ramp, torch.float32, _ELEMENTS)
-    if dtype.itemsize == 2 and traits.is_normal and traits.reads_output:
+    if dtype.itemsize == 2 and (traits.has_terms or (traits.is_normal and traits.reads_output)):
         wide = variant._replace(dtype=DTYPE_CODES[torch.float32])
-        (constants,) = probes.probe_of(wide.op, wide.dtype).constants
+        constants = probes.probe_of(wide.op, wide.dtype).constants[-1]
         added = _run(cpu.load(), torch.zeros_like(old), wide, constants)
         half = int(torch.finfo(dtype).eps * 2**22)  # Of a step, in float32's last place.
         halfway = (added.view(torch.int32) & -2 * half | half).view(torch.float32)
@@ -50,6 +50,7 @@ def _old_values(variant: Variant) -> Tensor:
 def _run(kernel: Kernel, out: Tensor, variant: Variant, constants: Constants) -> Tensor:
     """Takes every branch of the kernel. Returns the whole of `out`, gaps included, on the CPU."""
     keys = probes.key_table(KEYS).to(out.device)
+    constants, _terms = probes.on_device(constants, out.device)
     operands = [
         probes.tensor(values, dtype, _ELEMENTS).to(out.device)
         for values, dtype in probes.operands_of(variant.op, variant.dtype)
@@ -98,6 +99,10 @@ def _jobs(
         yield across._replace(operands=(across.spans[0] * traits.inputs, 0)), True  # In place.
         # In phase, and several of the largest tiles.
         yield job(5120, _CARRY, 5500, inputs_from=40), False
+    if traits.has_terms and traits.inputs:
+        ties = job(10752, _CARRY, 5500)  # In place, so that `_old_values` steers its results.
+        ties = ties._replace(operands=(ties.spans[0], 0))
+        yield view(ties, run_of(5500)) if variant.strided else ties, False
     if out.itemsize == 2 and probes.probe_of(variant.op, variant.dtype).is_affine:
         # Every result lies halfway between two 16-bit values once it is rounded to float32.
         scale, shift = 2.0**-30, 1 + torch.finfo(out.dtype).eps / 2

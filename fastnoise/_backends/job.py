@@ -34,6 +34,8 @@ class Traits(NamedTuple):
     is_normal: bool
     reads_output: bool
     dense: bool
+    has_terms: bool
+    sums: bool
     inputs: int
     words: int
     integers: int

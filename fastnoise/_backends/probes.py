@@ -22,6 +22,10 @@ KEYS: list[Words] = [
     (0xDEADBEEFCAFEBABE, 0x0123456789ABCDEF, CARRY - 4002),
     (0x7FEDCBA987654321, 0x9E3779B97F4A7C15, 2**62 + 1),
 ]
+# A table of terms (csrc/ops/sums.h): a rounding seed and a scale, and then two terms.
+TERMS = np.array(
+    [(0x8F1BBCDCCA62C1D6, 1.3), (0x5A8279996ED9EBA1, -0.7), (0xC3D2E1F010325476, 0.9)], "u8,f8"
+)
 
 Array = NDArray[Any]
 Integers = NDArray[np.int64]
@@ -110,6 +114,7 @@ def _probes(dtype: torch.dtype) -> dict[str, Probe]:
     # With these ranges, some blocks need the last word and others do not.
     ranges = [0x23456789, 0x23456789ABCDEF01] if dtype.itemsize == 8 else [0x23456789]
     lowest, highest = 2.0**-14, 60000.0  # Every real dtype holds them, and they seldom matter.
+    terms = TERMS.ctypes.data  # `on_device` replaces it.
     return {
         "normal": Probe([(scale, shift)], (ramp, ramp), is_affine=True),
         "add": Probe([(scale,)], (ramp,)),
@@ -139,11 +144,22 @@ def _probes(dtype: torch.dtype) -> dict[str, Probe]:
         "round": Probe([()], (_to_be_rounded,)),
         "add_round32": Probe([(scale,)], (_to_be_rounded,)),
         "add_round16": Probe([(scale,)], (_to_be_rounded,)),
+        "added": Probe([(0, 0, scale), (terms, 0)], (_signed,)),
+        # Two terms, rounded stochastically. Then none, with the scale of a complex tensor.
+        "sum": Probe([(terms, 2, 0.0, 0.0, 0.0, 1.0), (terms, 0, 0.0, 0.0, 1.0)], (ramp,)),
     }
 
 
 def probe_of(op: int, dtype: int) -> Probe:
     return _probes(DTYPES[dtype])[TRAITS[op].name]
+
+
+def on_device(constants: Constants, device: torch.device) -> tuple[Constants, torch.Tensor | None]:
+    """A probe's constants for a kernel there, and any tensor that they point to."""
+    if constants[:1] != (TERMS.ctypes.data,):
+        return constants, None
+    terms = torch.from_numpy(TERMS.view(np.int64)).to(device)
+    return (terms.data_ptr(), *constants[1:]), terms
 
 
 def operands_of(op: int, dtype: int) -> list[tuple[Values, torch.dtype]]:

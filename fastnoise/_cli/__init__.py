@@ -10,7 +10,7 @@ from typing import TextIO
 
 _REPORTS = {
     "info": "Show versions, the way into torch, devices, and the back end chosen for each.",
-    "verify": "Check the known answers and three long digests on every device and back end.",
+    "verify": "Check the known answers and four long digests on every device and back end.",
     "bench": "Time draws, attention and a training step beside torch's on this machine.",
 }
 

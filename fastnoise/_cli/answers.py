@@ -15,6 +15,7 @@ from .._engine.fill import fill
 from .._install import draws
 from .._keys.generator import Generator
 from .._keys.source import of_generators
+from .._operations.added import added, scale_for
 from .._operations.bernoulli import bernoulli_
 from .._operations.counts import binomial, poisson
 from .._operations.dropout import dropout
@@ -25,13 +26,19 @@ from .._operations.multinomial import multinomial
 from .._operations.normal import add_normal_, normal_
 from .._operations.permutation import randperm
 from .._operations.rounding import add_stochastic_, copy_stochastic_
+from .._operations.sums import add_normal_sum_
 from .._operations.truncated import trunc_normal_
 from .._operations.uniform import SLOPES, uniform_
 from .._stream import FOLDER
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Each part has a digest too.
-FILES = {1: "known_answers.txt", 2: "known_answers_2.txt", 3: "known_answers_3.txt"}
+FILES = {
+    1: "known_answers.txt",
+    2: "known_answers_2.txt",
+    3: "known_answers_3.txt",
+    4: "known_answers_4.txt",
+}
 
 # By the name in the files: the call, and how many of a line's numbers are scalars. `x` holds any
 # others, and `s` is the scalars.
@@ -70,6 +77,19 @@ _CALLS: dict[str, tuple[Callable[[Tensor, tuple[Any, ...], Generator], Tensor], 
         ),
         3,
     ),
+    "to_float32": (lambda x, s, g: copy_stochastic_(x.float(), x, generator=g), 0),
+    "add_to_float32": (lambda x, s, g: add_stochastic_(x.float(), x, alpha=s[0], generator=g), 1),
+    "add_with_rounding": (
+        lambda x, s, g: add_normal_(x, s[0], alpha=s[1], generator=g, rounding_seed=int(s[2])),
+        3,
+    ),
+    "sum": (
+        lambda x, s, g: add_normal_sum_(
+            x, [g.seed ^ k for k in range(3)], s[:3], offset=g.offset, rounding_seed=int(s[3])
+        ),
+        4,
+    ),
+    "perturbed": (lambda x, s, g: added(x, scale_for(x.dtype, *s), (g, None, 0)), 2),
     # Only `install` has these.
     "log_normal": (lambda x, s, g: draws.log_normal_(of_generators([g], False), x, *s), 2),
     "cauchy": (lambda x, s, g: draws.cauchy_(of_generators([g], False), x, *s), 2),
@@ -210,6 +230,18 @@ LONG_DRAWS: dict[int, list[tuple[Case, tuple[int, ...]]]] = {
         ]
         for dtype in dtypes
         for offset, shape in _SHORT[1:]
+    ],
+    4: [
+        (Case(draw, dtype, _KEY[0], stream, offset, scalars, _INPUT), shape)
+        for draw, dtypes, stream, scalars, layouts in [
+            ("sum", _REAL, 0, (0.003, -0.3, 0.01, 7), _SHORT),
+            ("add_with_rounding", _REAL[:2], _KEY[1], (0.3, -0.01, 7), _SHORT),
+            ("perturbed", _REAL, _KEY[1], (0.3, -1.5), _LAYOUTS),
+            ("to_float32", _REAL[:1], _KEY[1], (), _SHORT),
+            ("add_to_float32", (torch.bfloat16, torch.float32), _KEY[1], (-0.01,), _SHORT),
+        ]
+        for dtype in dtypes
+        for offset, shape in layouts[1:]
     ],
 }
 

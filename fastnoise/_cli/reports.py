@@ -108,7 +108,7 @@ def _passed(check: Report) -> str:
 
 def verify() -> tuple[Report, list[str]]:
     pairs = [(device, name) for device in _devices() for name in _present(device)]
-    fields, checks = {1: "digest", 2: "digest_2", 3: "digest_3"}, []
+    fields, checks = {1: "digest", 2: "digest_2", 3: "digest_3", 4: "digest_4"}, []
     draws = sum(map(len, answers.LONG_DRAWS.values()))
     with tqdm(total=len(pairs) * draws, leave=False, disable=None) as bar:
         for device, name in pairs:
@@ -132,7 +132,7 @@ def verify() -> tuple[Report, list[str]]:
     ok = not any(check["problem"] for check in checks)
     text = [f"{c['device']:8} {c['backend']:13} {c['problem'] or _passed(c)}" for c in checks]
     digests = {field: checks[0][field] if ok else None for field in fields.values()}
-    for part in (3, 2) if ok else ():  # Scripts count from the last line, so newer ones go first.
+    for part in (4, 3, 2) if ok else ():  # Scripts count from the last line, so new ones go first.
         text.append(f"fastnoise stream {VERSION} part {part} sha256 {digests[fields[part]]}")
     text.append(
         f"fastnoise stream {VERSION} " + (f"sha256 {digests['digest']}" if ok else "FAILED")

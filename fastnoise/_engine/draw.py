@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._keys.source import Key, Source
 from . import tensors as checks
-from .operation import Request
+from .operation import TERMS, Request
 
 Formula = Callable[[Tensor], Tensor]
 
@@ -21,6 +21,10 @@ class Part(NamedTuple):
     def with_operands(self, change: Callable[[Tensor], Tensor | None]) -> "Part":
         return Part(self.tensors, self.request.with_operands(change))
 
+    def is_skipped(self) -> bool:
+        """Whether its input is None. Its target then only takes positions, and is not written."""
+        return self.request.operation.has_inputs and self.request.operands[0] is None
+
     def checked(self) -> "Part":
         """Raises unless the operands fit the targets."""
         operation = self.request.operation
@@ -28,7 +32,7 @@ class Part(NamedTuple):
             self.with_operands(lambda each: each.detach()) if operation.detaches_operands else self
         )
         for operand, value in zip(operation.operands, part.request.operands, strict=True):
-            if value is not None:
+            if value is not None and operand is not TERMS:
                 checks.operand(operand.name, value, part.tensors)
         return part
 
@@ -45,6 +49,10 @@ class Draw(NamedTuple):
 
 def targets(parts: list[Part]) -> list[Tensor]:
     return [tensor for part in parts for tensor in part.tensors]
+
+
+def written(parts: list[Part]) -> list[Part]:
+    return [part for part in parts if not part.is_skipped()]
 
 
 def operands(parts: list[Part]) -> list[Tensor]:

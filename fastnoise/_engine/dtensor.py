@@ -21,7 +21,7 @@ from .._keys.tables import key_table
 from .._torch.dtensor import broadcast_in_graph, is_strided, shard_order, share_gpu_state
 from .._torch.dtensor import shard as shard
 from .._torch.tracing import unwatched
-from .operation import Operand
+from .operation import TERMS, Operand
 from .plan import Window
 from .tensors import writable
 
@@ -49,13 +49,16 @@ class Layout(NamedTuple):
 
     mesh: Any  # The ranks, as nested lists.
     cuts: Sequence[tuple[_Cut, ...]]  # For each dimension.
-    operands_are_cut: Sequence[Sequence[bool]]
+    operands_are_cut: Sequence[Sequence[bool] | None]  # None for a table of terms.
 
     @classmethod
     def of(cls, tensor: Any, values: Sequence[Any], operands: Sequence[Operand]) -> "Layout":
         """What the placements alone rule out is refused on every rank, so none is left waiting."""
         cuts, pairs = _cuts("the tensor", tensor), zip(operands, values, strict=True)
-        are_cut = [_cut_alike(operand.name, value, tensor, cuts) for operand, value in pairs]
+        are_cut = [
+            None if operand is TERMS else _cut_alike(operand.name, value, tensor, cuts)
+            for operand, value in pairs
+        ]
         return cls(tensor.device_mesh.mesh.tolist(), cuts, are_cut)
 
     @classmethod
@@ -105,7 +108,7 @@ def windows(
         steps = Numbering(*(_steps(box, strides) for strides in whole))
         last = sum((n - 1) * step for n, step in zip(view.shape, steps.positions, strict=True))
         has_gaps = bool(leading) or last + 1 != view.numel()  # Without gaps it is quicker.
-        operands = tuple(p if p is None else _view(p, box, is_cut) for p, is_cut in given)
+        operands = tuple(p if p is None or cut is None else _view(p, box, cut) for p, cut in given)
         start = window.start + start * parts
         found.append(Window(view, start, operands, steps if has_gaps else None, row))
     return found

@@ -65,16 +65,20 @@ class _Planned:
 
     def _add(self, tensor: Tensor, part: Part) -> list[Window]:
         operation, scalars, operands = part.request
-        writable(tensor)
-        if not operation.reads_output and is_tracked(tensor):
-            self._cleared.append(tensor)
-        if tensor.is_meta or not tensor.numel():
+        if not (is_skipped := part.is_skipped()):
+            writable(tensor)
+            if not operation.reads_output and is_tracked(tensor):
+                self._cleared.append(tensor)
+        if is_skipped or tensor.is_meta or not tensor.numel():
             operation.constants(scalars, tensor.dtype)  # Bad arguments are bad at any size.
+        if tensor.is_meta or not tensor.numel():
             return []
         window = Window(tensor, self.count, operands)
         self.count += positions(tensor) // self._source.key_count
         if tensor.device not in self._devices:
             self._devices.append(tensor.device)
+        if is_skipped:
+            return []
         if not is_dtensor(tensor):
             return [window.in_table(self._source.leading())]
         from . import dtensor

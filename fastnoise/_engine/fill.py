@@ -14,7 +14,7 @@ from .._torch import tracing
 from .._torch.tensors import in_memory
 from . import eager, one_step, traced
 from . import tensors as checks
-from .draw import Draw, Formula, Part, operands, targets
+from .draw import Draw, Formula, Part, operands, targets, written
 from .operation import Operation, Request
 from .route import route
 
@@ -68,7 +68,7 @@ def _general(
     request = operation.request(arguments)
     if new:
         target = cast(T, fresh(cast(Tensor, target)))
-    tensors = checks.listed(target, operation.dtypes)
+    tensors = checks.listed(target, None if _has_list(request) else operation.dtypes)
     if not isinstance(target, (Tensor, list, tuple)):  # Now that it is a list, the shortcut may do.
         return cast(T, fill(tensors, operation, arguments, keys))
     origin = source(keys)
@@ -97,10 +97,11 @@ def _routed(draw: Draw) -> Tensor | None:
 def _with_batch_first(draw: Draw) -> Tensor | None:
     """Makes the draw into a view whose batch is dimension 0. Its key would suit only that view."""
     tensor, request = draw.parts[0].tensors[0], draw.parts[0].request
-    dim, formula = cast(Batch, draw.source.batch).dim, draw.formula
+    dim, formula, terms = cast(Batch, draw.source.batch).dim, draw.formula, request.terms()
 
     def moved(each: Tensor) -> Tensor:
-        return each.expand(tensor.shape).movedim(dim, 0) if each.dim() else each
+        is_whole = not each.dim() or each is terms
+        return each if is_whole else each.expand(tensor.shape).movedim(dim, 0)
 
     def moved_formula(z: Tensor) -> Tensor:
         return cast(Formula, formula)(z.movedim(0, dim)).movedim(dim, 0).contiguous()
@@ -112,13 +113,19 @@ def _with_batch_first(draw: Draw) -> Tensor | None:
     return None if out is None else out.movedim(0, dim).contiguous()
 
 
+def _has_list(request: Request) -> bool:
+    """An operation's only operand may be a list, which has an input or None for each target."""
+    return bool(request.operands) and isinstance(request.operands[0], list)
+
+
 def _parts(tensors: list[Tensor], request: Request) -> list[Part]:
-    """An operation's only operand may be a list, which has an input for each target."""
-    operation, scalars, given = request
-    if not (given and isinstance(given[0], list)):
+    if not _has_list(request):
         return [Part(tensors, request)]
-    pairs = zip(tensors, given[0], strict=True)
-    return [Part([tensor], Request(operation, scalars, (input,))) for tensor, input in pairs]
+    operation, scalars, (inputs,) = request
+    pairs = zip(tensors, inputs, strict=True)
+    parts = [Part([tensor], Request(operation, scalars, (input,))) for tensor, input in pairs]
+    checks.listed(targets(written(parts)), operation.dtypes)
+    return parts
 
 
 def fresh(tensor: Tensor) -> Tensor:

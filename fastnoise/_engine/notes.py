@@ -12,8 +12,8 @@ from .._torch import tracing
 from .._torch.tensors import is_dtensor
 from .._trace import record
 from .draw import Part, targets
-from .operation import BY_CODE, Operation, Request, Scalars
-from .operators import library
+from .operation import BY_CODE, TERMS, Operation, Request, Scalars
+from .operators import library, terms
 from .operators.encoding import encode, scalars_of
 
 # It stands for each tensor argument in the cache of `_scalars`, which must not keep those alive.
@@ -81,7 +81,10 @@ def _is_shared(target: Tensor) -> bool:
 
 
 def _by_name(names: Sequence[str], operands: Sequence[Any]) -> dict[str, Tensor]:
-    return {n: each for n, each in zip(names, operands) if isinstance(each, Tensor)}  # noqa: B905
+    found = {n: each for n, each in zip(names, operands) if isinstance(each, Tensor)}  # noqa: B905
+    if TERMS.name in found and found[TERMS.name].numel():
+        found |= terms.columns(found.pop(TERMS.name))
+    return found
 
 
 def shape_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:

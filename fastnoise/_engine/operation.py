@@ -46,6 +46,12 @@ class Operand(NamedTuple):
                 self.check_number(each.item())
 
 
+# An operation's last operand may be a table of terms (operators/terms.py). Unlike the others it
+# does not broadcast, and a kernel gets all of it: its address and its number of terms replace the
+# first two constants.
+TERMS, NO_TERMS = Operand("terms"), (0, 0)
+
+
 class Operation:
     """One kind of draw. `name` is that of its kernels, in csrc/ops.
 
@@ -86,7 +92,8 @@ class Operation:
         self.title, self.picks = name if title is None else title, picks
         traits = TRAITS[self.code]
         self.has_inputs, self.reads_output = traits.inputs > 0, traits.reads_output
-        assert len(operands) == len(traits.operand_codes)
+        self.has_terms = TERMS in operands
+        assert len(operands) == len(traits.operand_codes) + self.has_terms
         for flag in (False, True) if graph_flag is None else (graph_flag,):
             assert (self.code, flag) not in BY_CODE, f"each {name} operation needs a graph_flag"
             BY_CODE[self.code, flag] = self
@@ -114,7 +121,7 @@ class Operation:
         constants = self.constants(self.request(arguments).scalars, dtype)
         highest = (-1 if each.highest is None else each.highest for each in self.operands)
         integral = any(each.integral for each in self.operands)
-        return self.code, self.detaches_operands, constants, integral, *highest
+        return self.code, self.detaches_operands, constants, integral, self.has_terms, *highest
 
 
 class Request(NamedTuple):
@@ -130,6 +137,9 @@ class Request(NamedTuple):
     def with_operands(self, change: Callable[[Tensor], Tensor | None]) -> "Request":
         changed = [each if each is None else change(each) for each in self.operands]
         return Request(self.operation, self.scalars, tuple(changed))
+
+    def terms(self) -> Tensor | None:
+        return self.operands[-1] if self.operation.has_terms else None
 
     def operands_to_validate(self) -> Operands:
         """Its operands, with None for each whose values have no rule."""

@@ -5,7 +5,7 @@ Whatever can fail does so while a plan is made, before any key is taken.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -82,7 +82,7 @@ class Plan:
             return False
         dtypes = {window.tensor.dtype for window in windows}
         constants = {dtype: self._operation.constants(self._scalars, dtype) for dtype in dtypes}
-        described = [(constants[w.tensor.dtype], *self._describe(w, copy)) for w in windows]
+        described = [self._describe(w, constants[w.tensor.dtype], copy) for w in windows]
         limits = jobs.SMALL, jobs.MAX_VIEW_ELEMENTS
         planned = _C.plan(self._operation.code, self._by_row, *limits, tuple(described))
         if planned == _OPERAND_IS_OVERWRITTEN and not copy:
@@ -98,15 +98,25 @@ class Plan:
         self._steps += steps
         return True
 
-    def _describe(self, window: Window, copy: bool) -> tuple[Any, ...]:
+    def _describe(self, window: Window, constants: Scalars, copy: bool) -> tuple[Any, ...]:
         tensor, operands, traits = window.tensor, [], TRAITS[self._operation.code]
-        for k, given in enumerate(window.operands):
+        if self._operation.has_terms:
+            constants = *self._place_terms(window.operands[-1], tensor.device), *constants[2:]
+        for k, given in enumerate(window.operands[: len(traits.operand_codes)]):
             if given is not None:
                 dtype = traits.operand_types(traits.dtype_code(tensor.dtype.to_real()))[k]
                 if (name := (id(given), dtype, tensor.device, copy)) not in self._converted:
                     self._converted[name] = _converted(given, *name[1:])
             operands.append(None if given is None else _layout(self._converted[name]))
-        return _layout(tensor), window.start, window.row, window.numbering, *operands
+        return constants, _layout(tensor), window.start, window.row, window.numbering, *operands
+
+    def _place_terms(self, table: Any, device: torch.device) -> tuple[int, int]:
+        """The address of the table on that device, and its number of terms."""
+        if (name := (id(table), device)) not in self._converted:
+            if table.dtype != torch.int64 or table.shape[1:] != (2,) or not len(table):
+                raise RefusedValueError(f"terms must be an int64 table, 2 wide; got {table.shape}")
+            self._converted[name] = cast(Tensor, on_device(table.contiguous(), device))
+        return self._converted[name].data_ptr(), table.shape[0] - 1
 
     def _add_staged(self, window: Window) -> None:
         """Fills a temporary, and copies it. Without a kernel for the device, that is on the CPU."""

@@ -38,8 +38,8 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) <= len(to) and not any(have != 1 and have != want for have, want in pairs)
 
 
-def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
-    """A tensor, or an iterable of them, as a list."""
+def items(target: Any) -> list[Any]:
+    """What was given as a tensor or an iterable of them, as a list. `listed` also checks each."""
     single = isinstance(target, Tensor) or not isinstance(target, Iterable)
     if not isinstance(target, Tensor) and hasattr(target, "__array__"):
         raise RefusedTypeError(
@@ -56,12 +56,18 @@ def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
         raise RefusedValueError(
             "the iterator gave no tensors, as if it had been used before; pass a list of them"
         )
+    return found
+
+
+def listed(target: Any, dtypes: tuple[torch.dtype, ...] | None) -> list[Tensor]:
+    """A tensor, or an iterable of them, as a list. With no `dtypes`, any will do."""
+    found = items(target)
     for tensor in found:
         if not isinstance(tensor, Tensor):
             raise RefusedTypeError(
                 f"expected a tensor or an iterable of them; got {type(tensor).__name__}"
             )
-        if tensor.dtype not in dtypes:
+        if dtypes is not None and tensor.dtype not in dtypes:
             names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             raise RefusedTypeError(f"the dtype must be one of {names}; got {tensor.dtype}")
         if not is_dense(tensor):
@@ -70,6 +76,11 @@ def listed(target: Any, dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
                 f"the tensor must be dense; got a {kind} one. Fill its values instead"
             )
     return found
+
+
+def returned(target: Any, tensors: list[Tensor]) -> Any:
+    """What a draw returns: its target, or the `listed` tensors if that may have been used up."""
+    return target if isinstance(target, (Tensor, list, tuple)) else tensors
 
 
 def _may_be_used_up(iterable: Any) -> bool:

@@ -17,7 +17,7 @@ from .._torch.tensors import base, in_memory, is_dtensor, is_stand_in, is_tracke
 from .._torch.tracing import exporting, jit_tracing, recording, traced, transformed, unwatched
 from .._trace.record import tracers
 from . import notes
-from .draw import Draw, Part, operands, targets
+from .draw import Draw, Part, operands, targets, written
 from .operation import Request, is_known
 from .operators import fills, keys
 from .operators.encoding import encode, halved, is_static
@@ -40,7 +40,7 @@ def fill(draw: Draw) -> Tensor | None:
     is_direct = not (jit_tracing() or transformed()) and all(
         is_ordinary(tensor) for tensor in tensors + operands(draw.parts)
     )
-    for tensor in tensors:
+    for tensor in targets(written(parts)):
         if formula is None and (not is_direct or is_tracked(tensor)):
             tensor.copy_(tensor)  # Moves nothing, but raises if torch forbids writing to it.
 
@@ -60,7 +60,7 @@ def fill(draw: Draw) -> Tensor | None:
 
 
 def _write(parts: list[Part], key: Tensor, key_count: int, is_direct: bool) -> None:
-    tensors, adds = targets(parts), parts[0].request.operation.reads_output
+    tensors, adds = targets(written(parts)), parts[0].request.operation.reads_output
     cleared = [tensor for tensor in tensors if is_direct and not adds and is_tracked(tensor)]
     if cleared or (len(tensors) > 1 and not is_direct):  # An operand may be one of the targets.
         parts = [part.with_operands(lambda operand: operand.clone()) for part in parts]
@@ -68,11 +68,11 @@ def _write(parts: list[Part], key: Tensor, key_count: int, is_direct: bool) -> N
         tensor.zero_()  # Tells autograd that the old values no longer matter.
     start = 0
     for part in parts:
-        encoded = encode(part.request)
-        if is_direct:
+        encoded, is_written = encode(part.request), not part.is_skipped()
+        if is_written and is_direct:
             fills.fill_([_untracked(tensor) for tensor in part.tensors], key, start, *encoded)
         for tensor in part.tensors:
-            if not is_direct:
+            if is_written and not is_direct:
                 values = fills.filled(tensor.detach(), key, start, *encoded)
                 (tensor.detach() if adds else tensor).copy_(values)
             start += positions(tensor) // key_count
@@ -94,6 +94,7 @@ def checked_key(parts: list[Part], source: Source, count: int, is_direct: bool) 
     tensors, checked = targets(parts), None
     if is_dynamo_compiling() and source.seed is None:
         given = parts[0].request  # The parts differ only in inputs, whose values have no rule.
+        checked = given.terms()  # Making it checks its numbers.
         request = Request(given.operation, given.scalars, given.operands_to_validate())
         request = request.with_operands(lambda each: each if is_direct and each.is_cpu else None)
         if request.tensors() or not is_static(request.scalars):
@@ -169,7 +170,7 @@ def check_now(parts: list[Part], source: Source, will_write: bool = True) -> Non
             "this trace would record a checkpoint's recomputed draw as a new one, so the gradients"
             " would be wrong; use torch.compile, or draw outside the checkpoint"
         )
-    for tensors, request in parts:
+    for tensors, request in written(parts):
         _check_part(tensors, request, will_write)
 
 

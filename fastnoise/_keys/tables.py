@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _checks
 from .._errors import RefusedTypeError, RefusedValueError
 from .._stream import END
-from .._torch.devices import assert_later
+from .._torch.devices import assert_later, capturing, upload
 from .._torch.tensors import is_dtensor
 
 
@@ -17,6 +17,18 @@ def key_table(keys: Sequence[tuple[int, int, int]]) -> Tensor:
     """On the CPU."""
     words = [[signed(word) for word in key] for key in keys]
     return torch.tensor(words, dtype=torch.int64, device="cpu")
+
+
+def send(table: Tensor, words: Tensor) -> Tensor:
+    """Copies `words` into a contiguous table. A GPU gets them with no wait, also in a capture."""
+    if not words.is_cpu or table.is_cpu:
+        return table.copy_(words)
+    if not capturing(table.device):
+        return upload(table, words)
+    # A captured copy would read freed memory, so the words go by value.
+    for word, value in zip(table.view(-1), words.flatten().tolist(), strict=True):
+        word.fill_(value)
+    return table
 
 
 def signed(word: int) -> int:

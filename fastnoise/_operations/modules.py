@@ -1,6 +1,7 @@
 """A module as the target of a draw: its parameters that require grad, in order."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,7 @@ from .._errors import RefusedValueError
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     """By their names. One that is tied to another comes once."""
-    for each in sharded_modules(module):
+    for each in sharded(module.modules()):
         each.reshard()  # Otherwise its parameters may be gathered copies, which FSDP throws away.
     found = {name: each for name, each in module.named_parameters() if each.requires_grad}
     if not found:
@@ -21,7 +22,7 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return found
 
 
-def sharded_modules(module: nn.Module) -> list[Any]:
-    """Those within it that FSDP2 manages. torch.distributed is slow to import."""
+def sharded(modules: Iterable[nn.Module]) -> list[Any]:
+    """Those that FSDP2 manages. torch.distributed is slow to import."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [each for each in module.modules() if isinstance(each, fsdp.FSDPModule)] if fsdp else []
+    return [each for each in modules if isinstance(each, fsdp.FSDPModule)] if fsdp else []

@@ -1,7 +1,7 @@
 """Normal values, written over a tensor or added to it."""
 
 import math
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .._engine.operation import Operand, Operation, Scalars
 from .._keys.source import Generators
 from .arguments import Device, Seed, Size, Target, allocate, allocate_like
 from .bounds import too_large
+from .sums import add_from_table
 
 
 def _check(sigma: Any, mean: Any) -> Scalars:
@@ -82,22 +83,29 @@ def add_normal_(
     tensor: Target,
     sigma: float | Tensor = 1.0,
     *,
-    alpha: float = 1.0,
+    alpha: float | Tensor = 1.0,
     generator: Generators = None,
     seed: Seed = None,
     offset: SupportsIndex = 0,
+    rounding_seed: Seed = None,
 ) -> Target:
     """Adds `alpha * sigma * z` to `tensor` in one pass, and returns it.
 
-    Each add rounds, so subtracting the same noise does not restore the old bits, and noise below
-    half a step of the dtype vanishes (in bfloat16, below about 1/512 of the value).
+    Each add rounds, so subtracting the same noise does not restore the old bits; use `perturbed`
+    for that. Noise below half a step of the dtype vanishes (in bfloat16, below about 1/512 of the
+    value), unless `rounding_seed` is given. A 16-bit result is then rounded as by
+    `copy_stochastic_`. That seed must be new at each call, and equal on replicas.
 
-    `generator`, `seed` and `offset` are as in `normal_`.
+    `alpha` may be a tensor with no dimensions, which on a GPU the host does not read. `generator`,
+    `seed` and `offset` are as in `normal_`.
 
     >>> fastnoise.add_normal_(torch.ones(2), 0.1, alpha=-1, seed=12345)
     tensor([0.9084, 1.0894])
     """
-    return fill(tensor, ADD, (sigma, alpha), (generator, seed, offset))
+    keys = generator, seed, offset
+    if rounding_seed is None and (type(alpha) is float or not isinstance(alpha, Tensor)):
+        return fill(tensor, ADD, (sigma, alpha), keys)
+    return cast(Target, add_from_table(tensor, sigma, alpha, rounding_seed, keys))
 
 
 def randn(
@@ -142,8 +150,3 @@ def randn_like(
     out = allocate_like(input, dtype, device, memory_format)
     out = fill(out, NORMAL, (1.0, 0.0), (generator, seed, offset), new=True)
     return out.requires_grad_() if requires_grad else out
-
-
-def added(input: Tensor, sigma: Any, alpha: Any, keys: Any) -> Tensor:
-    """A new tensor with the bits that `add_normal_` would leave in `input`."""
-    return fill(input.clone(), ADD, (sigma, alpha), keys)

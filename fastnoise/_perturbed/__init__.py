@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._engine.plan import positions
-from .._operations.modules import sharded_modules, trainable
+from .._operations.modules import sharded, trainable
 from .._torch import modules
 from .._torch.tensors import in_memory, is_dtensor
 from .._torch.tracing import outside_graph
@@ -58,17 +58,17 @@ class perturbed:
 
     @_on_host
     def __enter__(self) -> None:
-        parameters = trainable(self._module)
-        _check_reach(self._module, parameters)
+        parameters, parts = trainable(self._module), dict(self._module.named_modules())
+        _check_reach(parts, parameters)
         starts = [0, *itertools.accumulate(map(positions, parameters.values()))]
         block = Block(*self._arguments, list(parameters.values()), starts)
         with contextlib.ExitStack() as undo:
             undo.callback(block.close)
             noises = {}
-            for index, parameter in enumerate(parameters.values()):
-                noises[id(parameter)] = block.noise(index)
-                weights.adopt(parameter, noises[id(parameter)])
-            _follow_fsdp(undo, self._module, noises)
+            for parameter, noise in zip(parameters.values(), block.noises(), strict=True):
+                noises[id(parameter)] = noise
+                weights.adopt(parameter, noise)
+            _follow_fsdp(undo, sharded(parts.values()), noises)
             for handle in weights.keep_out_of_state_dict(self._module):
                 undo.callback(handle.remove)
             self._undo = undo.pop_all()
@@ -78,14 +78,14 @@ class perturbed:
         self._undo.close()
 
 
-def _follow_fsdp(undo: contextlib.ExitStack, module: nn.Module, noises: dict[int, Noise]) -> None:
+def _follow_fsdp(undo: contextlib.ExitStack, roots: list[Any], noises: dict[int, Noise]) -> None:
     """The parameters that FSDP2 gathers get the noise of the shards that they were made from."""
 
     def on_swap(shards: dict[str, Any], name: str, gathered: Any) -> None:
         if name in shards and not isinstance(gathered, weights.Noisy):
             weights.adopt(gathered, noises[id(shards[name])].for_gathered(shards[name], gathered))
 
-    for each in dict.fromkeys(m for root in sharded_modules(module) for m in root.modules()):
+    for each in dict.fromkeys(m for root in roots for m in root.modules()):
         shards = {
             n: p
             for n, p in each.named_parameters(recurse=False, remove_duplicate=False)
@@ -94,7 +94,7 @@ def _follow_fsdp(undo: contextlib.ExitStack, module: nn.Module, noises: dict[int
         modules.watch_swaps(undo, each, functools.partial(on_swap, shards))
 
 
-def _check_reach(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+def _check_reach(parts: dict[str, nn.Module], parameters: dict[str, nn.Parameter]) -> None:
     def refuse(name: str, why: str) -> None:
         raise RuntimeError(
             f"fastnoise.perturbed cannot reach {name or 'the module'}, since {why}; use add_normal_"
@@ -102,7 +102,7 @@ def _check_reach(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None
         )
 
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    for name, each in module.named_modules():
+    for name, each in parts.items():
         if isinstance(each, torch.jit.ScriptModule):
             refuse(name, "TorchScript reads its weights in C++")
         if "make_graphed_callables" in getattr(vars(each).get("forward"), "__qualname__", ""):
@@ -116,8 +116,8 @@ def _check_reach(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None
             refuse(name, "it has no values now, as when it is offloaded or not initialised")
         if not (is_dtensor(parameter) or in_memory(parameter)) or parameter.is_sparse:
             refuse(name, f"it is a {type(parameter).__name__} that is not plain memory")
-    spans = sorted(_spans(module, {id(each) for each in parameters.values()}))
-    ends = [("", 0, ""), ("", 0, "")]  # The furthest so far of any tensor, and of a parameter.
+    spans = sorted(_spans(parts, {id(each) for each in parameters.values()}))
+    ends = [(-1, 0, ""), (-1, 0, "")]  # The furthest so far of any tensor, and of a parameter.
     for device, start, end, is_noisy, name in spans:
         if (before := ends[not is_noisy])[0] == device and start < before[1]:
             refuse(
@@ -127,18 +127,19 @@ def _check_reach(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None
             ends[kind] = max(ends[kind], (device, end, name))
 
 
-def _spans(module: nn.Module, noisy: set[int]) -> Iterator[tuple[str, int, int, bool, str]]:
-    """For each of its tensors: the device, its two end addresses, whether it is noisy, its name."""
+def _spans(
+    parts: dict[str, nn.Module], noisy: set[int]
+) -> Iterator[tuple[int, int, int, bool, str]]:
+    """For each tensor: its device's index, its two end addresses, whether it is noisy, its name."""
     seen = set()
-    for prefix, each in module.named_modules():
-        own = *each.named_parameters(recurse=False), *each.named_buffers(recurse=False)
-        for name, tensor in (*own, *vars(each).items()):
-            if type(tensor) in (Tensor, nn.Parameter) and id(tensor) not in seen:
+    for prefix, each in parts.items():
+        for name, tensor in modules.own_tensors(each):
+            if id(tensor) not in seen:
                 seen.add(id(tensor))
                 if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
                     start, path = tensor.data_ptr(), f"{prefix}.{name}".lstrip(".")
                     yield (
-                        str(tensor.device),
+                        tensor.get_device(),
                         start,
                         start + tensor.nbytes,
                         id(tensor) in noisy,

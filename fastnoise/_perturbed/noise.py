@@ -1,5 +1,6 @@
 """The noise of one perturbed block, and the operator that adds it to a copy of a weight."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -11,11 +12,13 @@ from .. import _checks
 from .._engine import tensors
 from .._engine.operators import library
 from .._keys.source import source, taken
-from .._keys.tables import from_tensors, signed
-from .._operations.normal import ADD, added
+from .._keys.tables import from_tensors, send, signed
+from .._operations.added import added, scale_for
 from .._torch import checkpoints
 from .._torch.modules import as_plain_tensors
 from .._torch.tensors import is_dtensor
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Noise(NamedTuple):
@@ -23,8 +26,7 @@ class Noise(NamedTuple):
 
     block: "Block"
     key: Tensor  # On the CPU, unless the seed or the offset was on a GPU.
-    sigma: Tensor
-    alpha: Tensor
+    scale: Tensor  # From `scale_for`.
     shard: Any = None  # Where the noise is to be added to a shard, before FSDP2 casts it.
 
     def added_to(self, weight: Tensor) -> Tensor:
@@ -33,14 +35,14 @@ class Noise(NamedTuple):
                 shard: Any = self._replace(shard=None).added_to(self.shard)
                 return _with_gradient(shard.detach().full_tensor().to(weight), weight)
             if is_dtensor(weight):
-                return _with_gradient(_run(weight, self.key, self.sigma, self.alpha), weight)
+                return _with_gradient(_run(weight, self.key, self.scale), weight)
             if is_dynamo_compiling() or torch.is_grad_enabled():
-                return cast(Tensor, with_noise(weight, self.key, self.sigma, self.alpha))
+                return cast(Tensor, with_noise(weight, self.key, self.scale))
             # Even with no gradients, a weight's flag chooses how torch multiplies, and so rounds.
             # But autocast would keep its cast of a leaf that requires grad.
             is_flagged = weight.requires_grad and not torch.is_autocast_enabled(weight.device.type)
-            with torch.inference_mode(False):
-                return _run(weight, self.key, self.sigma, self.alpha).requires_grad_(is_flagged)
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+                return _run(weight, self.key, self.scale).requires_grad_(is_flagged)
 
     def for_gathered(self, shard: Tensor, gathered: Tensor) -> "Noise":
         """For the parameter that FSDP2 has gathered from this one."""
@@ -66,31 +68,26 @@ class Block:
             raise ValueError(
                 "sigma, alpha, seed and offset must be numbers, or tensors with no dimensions"
             )
-        numbers = [1.0 if _is_on_device(each) else _number(each) for each in given.values()]
-        scalars = ADD.request(tuple(numbers)).scalars
-        for dtype in {each.dtype for each in tensors.listed(weights, ADD.dtypes)}:
-            ADD.constants(scalars, dtype)
-        self._scales = [
-            each.detach()
-            if _is_on_device(each)
-            else torch.tensor(number, dtype=torch.float64, device="cpu")
-            for each, number in zip(given.values(), scalars, strict=True)
-        ]
+        dtypes = [each.dtype for each in tensors.listed(weights, _checks.FLOATING)]
+        scales = {dtype: scale_for(dtype, sigma, alpha) for dtype in set(dtypes)}
+        self._scales = [scales[dtype] for dtype in dtypes]
         if keys.has_tensors():
             device = next(each.device for each in (keys.seed, keys.offset) if _is_on_device(each))
             first = from_tensors(keys.seed, keys.offset, starts[-1], [device])
         else:
             _checks.window(keys.offset, starts[-1])
             first = torch.tensor([signed(keys.seed), 0, signed(keys.offset)], device="cpu")
-        self._first, self._starts = first, starts
+        steps = torch.tensor([(0, 0, start) for start in starts[:-1]], device="cpu")
+        table = first + send(first.new_empty(steps.shape), steps)
+        # Not views, whose offsets compiled code would depend on.
+        self._keys = cast(tuple[Tensor, ...], cast(Any, torch).unbind_copy(table))
         self.adopted: list[Callable[[], None]] = []  # Each gives a tensor its own class back.
         self.kept: dict[int, Tensor] = {}  # Noisy weights whose addresses have been given out.
         open_blocks.add(self)
 
-    def noise(self, index: int) -> Noise:
-        key = self._first.clone()
-        key[2] += self._starts[index]
-        return Noise(self, key, *self._scales)
+    def noises(self) -> list[Noise]:
+        """One for each weight."""
+        return [Noise(self, *each) for each in zip(self._keys, self._scales, strict=True)]
 
     def close(self) -> None:
         open_blocks.discard(self)
@@ -121,11 +118,7 @@ def _is_on_device(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu
 
 
-def _number(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) else value
-
-
-def _run(weight: Tensor, key: Tensor, sigma: Tensor, alpha: Tensor) -> Tensor:
+def _run(weight: Tensor, key: Tensor, scale: Tensor) -> Tensor:
     for owner, is_checkpoint in checkpoints.unfinished():
         for block in list(open_blocks) if is_checkpoint else ():
             if block not in (notes := checkpoints.notes(owner)):
@@ -134,8 +127,7 @@ def _run(weight: Tensor, key: Tensor, sigma: Tensor, alpha: Tensor) -> Tensor:
     words: Any = (
         tuple(word % 2**64 for word in key.tolist()) if key.is_cpu else key.to(weight.device)
     )
-    size, sign = (each.item() if each.is_cpu else each.to(weight.device) for each in (sigma, alpha))
-    return added(weight.detach(), size, sign, taken(words))
+    return added(weight.detach(), scale, taken(words))
 
 
 def _with_gradient(noisy: Tensor, weight: Tensor) -> Tensor:
@@ -143,11 +135,9 @@ def _with_gradient(noisy: Tensor, weight: Tensor) -> Tensor:
 
 
 with_noise = library.define(
-    "with_noise(Tensor weight, Tensor key, Tensor sigma, Tensor alpha) -> Tensor",
+    "with_noise(Tensor weight, Tensor key, Tensor scale) -> Tensor",
     _run,
     lambda weight, *_: torch.empty_like(weight),
     twin=False,
 )
-torch.library.register_autograd(
-    with_noise, lambda _, grad: (grad, None, None, None), lib=library.LIBRARY
-)
+torch.library.register_autograd(with_noise, lambda _, grad: (grad, None, None), lib=library.LIBRARY)

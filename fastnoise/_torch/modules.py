@@ -10,6 +10,16 @@ from .names import private
 
 # Inside it, a tensor subclass's __torch_function__ is not called.
 as_plain_tensors = private("torch._C:DisableTorchFunctionSubclass", "perturbed")
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+
+
+def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Its parameters, buffers and attributes that are plain tensors, with their names.
+
+    The public methods for the first two take ten times as long.
+    """
+    everything = *module._parameters.items(), *module._buffers.items(), *vars(module).items()
+    return [each for each in everything if type(each[1]) in _PLAIN]  # type: ignore[misc]
 
 
 class _Watched(dict[str, Any]):

@@ -77,7 +77,8 @@ def parameters(
             if samples and in_memory(value):
                 with unwatched():
                     value = value.detach().expand(shape)
-            field = "parameters" if any(each in draw for each in _REJECTING) else "arithmetic"
+            shapes_noise = name == "seeds" or any(each in draw for each in _REJECTING)
+            field = "parameters" if shapes_noise else "arithmetic"
             found.append(Parameter(field, name, False, read(value, samples)))
     return found
 

@@ -12,9 +12,9 @@ import torch
 
 import fastnoise
 from fastnoise import Generator, _backends
-from fastnoise._backends import cpu, guard
+from fastnoise._backends import cpu, guard, probes
 from fastnoise._backends.cuda import driver, nvrtc
-from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Variant
+from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Job, Variant
 from fastnoise._engine import plan
 from simulated_gpu.ptx import Module
 from simulated_gpu.shim import Result
@@ -196,8 +196,15 @@ def test_the_guard_sees_faults_in_every_variant(variant):
         lambda job, seed, stream, offset, keys: keys or kernel(job, seed, stream, offset, 0),
     ]
     traits = TRAITS[variant.op]
-    if traits.attempts and not traits.blocks:  # It draws nothing, so it reads no key.
+    if not targets.reads_key(variant):
         del faults[1:]
+    if traits.has_terms:  # Its scale is then the constant, or it has one term fewer.
+        fewer = (lambda c: (c[0], min(c[1], 1))) if traits.sums else (lambda _: (0, 0))
+        faults.append(
+            lambda job, *key: kernel(
+                job._replace(constants=fewer(job.constants) + job.constants[2:]), *key
+            )
+        )
 
     def changing(change):
         return lambda job, *key: kernel(change(job), *key)
@@ -222,9 +229,10 @@ def test_the_guard_sees_faults_in_every_variant(variant):
         faults.append(operand_moved(0))
     if traits.inputs > 1:
         faults.append(operand_moved(1))
-    if "round" in traits.name:  # To the other 16-bit dtype.
+    if "round" in traits.name and variant.dtype < 2:  # To the other 16-bit dtype.
         faults.append(changing(lambda job: job._replace(dtype=job.dtype ^ 1)))
-    if traits.integers:  # The top bit of a 1 or of `low`, and then a threshold or a range.
+    # The top bit of a 1 or of `low`, and then a threshold or a range.
+    if traits.integers and not traits.has_terms:
         if traits.name != "dropout":
             faults.append(constant_flipped(0, 8 * DTYPES[variant.dtype].itemsize - 1))
         if traits.dense:
@@ -255,6 +263,16 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         out[closer] = other[closer].to(dtype)
         changed.append(int(closer.sum()))
 
+    def round_an_add_once(out, old, job, key):
+        """For the jobs that add one term to the old values, with the table's scale."""
+        if job.constants[0] and not job.constants[1] and job.operands[0] in (0, job.spans[0]):
+            z = torch.zeros_like(old)
+            spans = z.data_ptr(), *job.spans[1:]
+            kernel(Job(CODES["normal"], 2, (1.0, 0.0), spans, job.dims, job.run), *key)
+            scale = probes.TERMS[0][1] * (0.5**0.5 if TRAITS[job.op].sums else 1)
+            exact = float(torch.tensor(scale).float()) * z.double() + old.double()
+            round_once(out, exact, exact.float().double())
+
     def rounding_once(job, *key):
         ends = [at + size for at, size in extents(job, 0)[: len(job.spans) // 3]]
         start = job.spans[0]
@@ -264,6 +282,8 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         kernel(job, *key)
         if job.operands[0] and len(job.dims) > 1:
             return
+        if TRAITS[variant.op].has_terms:
+            return round_an_add_once(out, old, job, key)
         if TRAITS[variant.op].inputs:
             given = (ctypes.c_char * out.nbytes).from_address(job.operands[0])
             x = old if job.operands[0] == start else torch.frombuffer(given, dtype=dtype)

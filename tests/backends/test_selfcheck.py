@@ -64,8 +64,8 @@ def test_every_kernel_is_checked():
     for variant in VARIANTS:
 
         def faulty(job, seed, *key, variant=variant):
-            is_hit, traits = (job.op, job.dtype, bool(job.dims)) == variant, TRAITS[job.op]
-            if not (is_hit and traits.attempts and not traits.blocks):  # Such a one reads no key.
+            is_hit = (job.op, job.dtype, bool(job.dims)) == variant
+            if not is_hit or targets.reads_key(variant):
                 kernel(job, seed ^ is_hit, *key)
 
         assert selfcheck.wrong_operations(faulty) == [TRAITS[variant.op].name]

@@ -26,10 +26,11 @@ def run(*args, **environment):
 
 def test_verify_ends_in_lines_to_compare(capsys):
     assert main(["verify"]) == 0
-    *checks, third, second, last = capsys.readouterr().out.splitlines()
+    *checks, fourth, third, second, last = capsys.readouterr().out.splitlines()
     assert last == f"fastnoise stream 1 sha256 {answers.expected_digest()}"
     assert second == f"fastnoise stream 1 part 2 sha256 {answers.expected_digest(2)}"
     assert third == f"fastnoise stream 1 part 3 sha256 {answers.expected_digest(3)}"
+    assert fourth == f"fastnoise stream 1 part 4 sha256 {answers.expected_digest(4)}"
     assert [line.split()[1:] for line in checks[: len(cpu.PATHS)]] == [
         [f"cpu-{path}", "ok"] for path in cpu.PATHS
     ]
@@ -46,7 +47,7 @@ def test_verify_ends_in_lines_to_compare(capsys):
     ],
 )
 def test_verify_fails_honestly(monkeypatch, capsys, name, fault, text):
-    monkeypatch.setattr(answers, "LONG_DRAWS", {1: [], 2: [], 3: []})
+    monkeypatch.setattr(answers, "LONG_DRAWS", {part: [] for part in answers.FILES})
     monkeypatch.setattr(answers, "expected_digest", lambda _: NOTHING)
     monkeypatch.setattr(answers, name, fault)
     assert main(["--json", "verify"]) == 1
@@ -83,7 +84,7 @@ def test_verify_skips_only_what_a_device_cannot_hold(monkeypatch):
     assert text[0].endswith("ok (skipped float64 and complex128, which this device cannot hold)")
     assert report["checks"][0]["skipped"] == ["float64", "complex128"]
     assert report["digest"] == answers.expected_digest()
-    every = {case.dtype for part in (1, 2, 3) for case, _ in answers.known_answers(part)}
+    every = {case.dtype for part in answers.FILES for case, _ in answers.known_answers(part)}
     assert there == every - {torch.float64, torch.complex128}
 
 

@@ -216,6 +216,9 @@ def test_variates_their_gradients_and_rounding_equal_the_whole(world):
         lambda x, **key: fastnoise.binomial(40, x / 4, **key),
         lambda x, **key: fastnoise.copy_stochastic_(x.half(), x / 3, **key),
         lambda x, **key: fastnoise.add_stochastic_([x.bfloat16()], [x / 3], **key)[0],
+        lambda x, **key: fastnoise.add_stochastic_([x, x.half()], [None, x / 3], **key)[1],
+        lambda x, **key: fastnoise.add_normal_(x.bfloat16(), x, rounding_seed=1, **key),
+        lambda x, **_: fastnoise.add_normal_sum_(x.half(), [1, 2], [0.1, 0.2], rounding_seed=1),
     ]
     for placements in [(Shard(0), Shard(1)), (R, Shard(0))]:
         check(grid(), placements, (5, 7), gammas + others)
@@ -424,6 +427,7 @@ def own_draws(x):
     x = x.detach()
     drawn += fastnoise.add_normal_([x.clone(), x.double()], x, **g)
     drawn += fastnoise.rand_like(x), fastnoise.dirichlet(x), fastnoise.multinomial(x, 2)
+    drawn += [fastnoise.add_normal_sum_(x.bfloat16(), [1, 2], [0.1, 0.2], rounding_seed=1)]
     return [*drawn, fastnoise.add_stochastic_(x.bfloat16(), x, alpha=0.001)]
 
 

@@ -96,6 +96,7 @@ int main(int argc, char** argv) {
     const int threads = int(next());
     Draw draw{next<Key>(), moved(next()), {}};
     for (u64& integer : draw.integers) integer = next();
+    if (const u64 terms = moved(draw.integers[0])) draw.integers[0] = terms;
     const Dtype working = Dtype(next());
     for (int k = 0; k < kConstants; ++k) {
       const IeeeMode mode;

@@ -26,6 +26,25 @@ def test_a_list_equals_its_tensors_in_turn(draw, device):
         assert_same_bits(result, draw(target, source, generator=g))
 
 
+@both
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_models_own_list_has_float32_and_none(draw, device, compiled):
+    dtypes = torch.float32, torch.bfloat16, torch.uint8, torch.bfloat16
+    targets = [torch.ones(50, dtype=dtype, device=device) for dtype in dtypes]
+    targets[1].requires_grad_()  # It could not be written.
+    source, g = randn(50, device=device, seed=1), Generator(2)
+    want = draw(targets[3].clone(), source, seed=2, offset=150)
+    torch.compiler.reset()
+    call = torch.compile(draw, backend="aot_eager", fullgraph=True) if compiled else draw
+    call(targets, [source, None, None, source], generator=g)
+    assert_same_bits(targets[0], source if draw is copy_stochastic_ else 1 + source)
+    assert_same_bits(targets[3], want)
+    assert all(each.eq(1).all() and not each._version for each in targets[1:3])
+    assert call(targets[3], None, generator=g) is targets[3]
+    assert_same_bits(targets[3], want)
+    assert g.offset == 250
+
+
 def test_a_target_may_be_its_own_input_or_a_later_ones(device):
     x, y = randn(2, 300, dtype=torch.bfloat16, device=device, seed=1)
     want = add_stochastic_([x.clone(), y.clone()], [x.clone(), x.clone()], alpha=0.3, seed=2)
@@ -51,7 +70,9 @@ def test_small_updates_add_up(device):
 @pytest.mark.parametrize(
     ("given", "error", "text"),
     [
-        (lambda x: (x, x), TypeError, "float16"),
+        (lambda x: (x.double(), x), TypeError, "float16"),
+        (lambda x: ([x, x.double()], [x, x]), TypeError, "float16"),
+        (lambda x: ([x], None), TypeError, "lists"),
         (lambda x: (x.half(), x.double()), TypeError, r"\.float\(\)"),
         (lambda x: (x.half(), 1.0), TypeError, "tensor"),
         (lambda x: ([x.half()], x), TypeError, "lists"),

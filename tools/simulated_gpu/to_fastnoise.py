@@ -98,6 +98,8 @@ def _load_cpu_kernel(backends: Any, device: torch.device, variant: Any) -> Any:
         job = backends.job.Job._make(job)
         spans = tuple(word if i % 3 else on_host(word) for i, word in enumerate(job.spans))
         job = job._replace(spans=spans, operands=tuple(map(on_host, job.operands)))
+        if traits.has_terms:
+            job = job._replace(constants=(on_host(job.constants[0]), *job.constants[1:]))
         _launch(device, functools.partial(run, job, seed, stream, offset, on_host(keys)))
 
     return kernel

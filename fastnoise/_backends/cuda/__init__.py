@@ -7,7 +7,7 @@ import torch
 
 from ... import _C
 from ..._torch.devices import raw_stream
-from ..job import DTYPES, Kernel, Variant
+from ..job import DTYPES, TRAITS, Kernel, Variant
 from . import driver, nvrtc
 from .tuning import Tuning, default_tuning
 
@@ -45,10 +45,15 @@ def load_with(
     with api.current(context):
         library = api.library(program.image)
         shape, absent = (tuning.threads, tuning.shared_bytes(variant), tuning.chunk), (0,) * 5
-        if variant.strided:
+        tile = tuning.tile
+        transposing: tuple[int, ...]
+        if TRAITS[variant.op].sums:
+            main, transposing = entry("strided", *shape), absent
+        elif variant.strided:
+            tile = 4 * 32  # A block for each thread.
             main = entry("strided", tuning.view_threads, 0, tuning.view_chunk)
             transposing = entry("transposing", *shape) if tuning.chunk else absent
         else:
             main, transposing = entry("dense", *shape), absent
-    shapes = DTYPES[variant.dtype].itemsize, tuning.tile, *main, *transposing
+    shapes = DTYPES[variant.dtype].itemsize, tile, *main, *transposing
     return _C.cuda_kernel(api.launcher(device, context, *shapes), current_stream, index, api.check)

@@ -47,6 +47,7 @@ def source(variant: Variant, tuning: Tuning | None = None, file: str = "", **mor
     rows = ",".join("{{" + ",".join(map(float.hex, row)) + "}}" for row in table.tolist())
     tuning = tuning or default_tuning(variant, 90)
     macros = {"op": variant.op, "dtype": variant.dtype, "table": rows, **tuning.compiled(), **more}
+    macros["sums"] = int(TRAITS[variant.op].sums)
     prelude = "".join(f"#define FASTNOISE_{name.upper()} {text}\n" for name, text in macros.items())
     usual = "variates" if TRAITS[variant.op].attempts else "strided" if variant.strided else "dense"
     return prelude + f'#include "{file or usual}.cu"\n'

@@ -7,7 +7,7 @@ from ..job import DTYPES, TRAITS, Variant
 
 
 class Tuning(NamedTuple):
-    """For the dense or the transposing kernel, and last for the kernel that takes any view."""
+    """For the dense, the transposing or a sum's kernel, and last for any other of a view."""
 
     threads: int = 512  # In a block.
     resident: int = 1  # The blocks that a multiprocessor must hold, which limits their registers.
@@ -46,6 +46,9 @@ def default_tuning(variant: Variant, arch: int) -> Tuning:
         tuning = tuning._replace(threads=256, resident=2, team=8, chunk=16)
     if DTYPES[variant.dtype].itemsize == 8:
         tuning = tuning._replace(tile=128)
+    if traits.sums:
+        tile = 256 if DTYPES[variant.dtype].itemsize == 8 else 1024
+        tuning = tuning._replace(threads=256, resident=2, team=8, tile=tile, chunk=4)
     if tables.real_type(variant).itemsize == 8:
         tuning = tuning._replace(single_rows=448)  # All but one value in 256 fall in the last 65.
     choices = (tuning._replace(copies=copies) for copies in (8, 4, 1, 0))

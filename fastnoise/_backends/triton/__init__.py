@@ -24,6 +24,7 @@ DENSE_BLOCK, DENSE_WARPS = 2048, 4  # The elements in a tile, and the warps that
 DENSE_TILES = 8  # The most for one program. Its set-up is then a few per cent of its work.
 DENSE_PROGRAMS = 2048  # A program gets more than one tile only while this many programs remain.
 STRIDED_BLOCK, STRIDED_WARPS = 512, 4
+SUM_BLOCK = 2048  # A thread's four Philox blocks share the set-up of each term's keys.
 VARIATES_BLOCK = 64  # For one warp, which repeats an attempt until all of them are accepted.
 MAX_SPANS = 32  # In one launch. Each is four arguments, which every dense launch pays for.
 
@@ -60,7 +61,8 @@ def default_tuning(variant: Variant) -> Tuning:
     if TRAITS[variant.op].attempts:
         return Tuning(VARIATES_BLOCK, 1, 1, 1)
     if variant.strided:
-        return Tuning(STRIDED_BLOCK, STRIDED_WARPS, 1, 1)
+        is_long = TRAITS[variant.op].sums and real_type(variant) == torch.float32
+        return Tuning(SUM_BLOCK if is_long else STRIDED_BLOCK, STRIDED_WARPS, 1, 1)
     # Where an element costs more, a shorter tile hides the loop as well, and compiles sooner.
     cost = 4 if real_type(variant) == torch.float64 else STEPS[TRAITS[variant.op].name].cost
     return Tuning(DENSE_BLOCK // cost, DENSE_WARPS, DENSE_TILES, DENSE_PROGRAMS)

@@ -11,9 +11,11 @@ alone: the values are right in any layout.
 import triton
 import triton.language as tl
 
+from ..job import CODES, TRAITS
 from .stream import philox, words
 
 LINE = tl.constexpr(128)  # Tiles start on a cache line, in bytes.
+_ROUNDING_SALT = tl.constexpr(TRAITS[CODES["round"]].salt)
 
 
 @triton.jit
@@ -114,7 +116,11 @@ def fastnoise_strided(
     c = _constants(constants, exact, table, OP)
     origin = offset + start + at_position
     block = (origin >> 2) + along
-    z = _values(block.to(tl.uint32), (block >> 32).to(tl.uint32), seed, stream, table, c, OP)
+    low, high = block.to(tl.uint32), (block >> 32).to(tl.uint32)
+    if OP.sums:
+        z = _totals(low, high, seed, stream, table, c, OP)
+    else:
+        z = _values(low, high, seed, stream, table, c, OP)
 
     # From here on tensors are flat: every item's first element, then every second, and so on.
     z = tl.reshape(tl.trans(z), BLOCK)
@@ -122,7 +128,7 @@ def fastnoise_strided(
     k = _repeat(begin) + tl.arange(0, BLOCK) // N
     mask = (k >= 0) & (k < run_size)
     if OP.is_normal:
-        scale, shift = tl.broadcast_to(c[0], BLOCK), tl.broadcast_to(c[1], BLOCK)
+        scale, shift = [tl.broadcast_to(each, BLOCK) for each in c[OP.integers :][:2]]
         if first_address != 0:
             scale *= _load(first_address, _repeat(at_first) + k * run_first, mask, FIRST)
         if not OP.reads_output:  # noqa: SIM102
@@ -143,8 +149,12 @@ def fastnoise_strided(
         result = OP.finish(z, c, input)
     else:
         result = OP.finish(z, c)
-    if OP.round is not None:
-        result = OP.round(z, result, DTYPE)
+    if OP.round is not None and DTYPE.primitive_bitwidth == 16:
+        if not OP.sums:
+            result = OP.round(z, result, DTYPE)
+        elif c[5] != 0:  # kRounds
+            w = philox(low, high, _term(c[0], 0)[0], stream ^ _ROUNDING_SALT)
+            result = OP.round(_stack(w), result, DTYPE)
     result = _narrow(result, DTYPE)
     at = tl.where(mask, at, -1)
     if run == 0:  # An item's own elements are the neighbours in memory, so threads swap them.
@@ -246,7 +256,37 @@ def _read_key(key, row, OP: tl.constexpr):
 def _constants(patterns, exact, table, OP: tl.constexpr):
     """As in the Job: the exact constants, and then the rounded ones."""
     rounded = [pattern.to(table.dtype.element_ty, bitcast=True) for pattern in patterns]
+    if OP.has_terms:  # As `with_stored_scale` in csrc/ops/sums.h.
+        scale = rounded[0]
+        if exact[0] != 0:
+            factor = tl.where(rounded[2] != 0, tl.full([], 0.7071067811865476, tl.float64), 1)
+            scale = (_term(exact[0], 0)[1] * factor).to(scale.dtype)
+        rounded = [scale] + rounded[1:]  # noqa: RUF005
     return exact[: OP.integers] + rounded
+
+
+@triton.jit
+def _term(terms, row):
+    """The seed and the float64 in a row of the table of terms at this address."""
+    at = terms + 16 * row
+    low = at.to(tl.pointer_type(tl.uint32))  # In halves, or Philox gets 64-bit multiplications.
+    seed = tl.load(low + 1).to(tl.uint64) << 32 | tl.load(low)
+    return seed, tl.load(at.to(tl.pointer_type(tl.float64)) + 1)
+
+
+@triton.jit
+def _totals(low, high, seed, stream, table, c, OP: tl.constexpr):
+    """As `_values`, for a sum. With no terms they are the values of the draw's own seed."""
+    terms, count = c[:2]
+    if count == 0:
+        total = _values(low, high, seed, stream, table, c, OP)
+    else:
+        total = tl.zeros([low.shape[0], 4], table.dtype.element_ty)
+        for k in range(count.to(tl.int32)):
+            own, alpha = _term(terms, k + 1)
+            z = _values(low, high, own, stream, table, c, OP)
+            total = tl.fma(alpha.to(z.dtype), z, total)
+    return total
 
 
 @triton.jit

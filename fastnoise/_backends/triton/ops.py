@@ -198,6 +198,12 @@ def added(w, c, other, old):
     return tl.fma(alpha, other, old)
 
 
+@triton.jit
+def plus_noise(z, c, input):
+    _, _, scale = c[:3]
+    return tl.fma(scale, z, input)
+
+
 STEPS = {
     "normal": Steps(normal, scaled),
     "add": Steps(normal, scaled),
@@ -216,4 +222,6 @@ STEPS = {
     "round": Steps(word, copied, round=rounded),
     "add_round32": Steps(word, added, round=rounded),
     "add_round16": Steps(word, added, round=rounded),
+    "added": Steps(normal, plus_noise),
+    "sum": Steps(normal, scaled, round=rounded),
 }

@@ -46,12 +46,18 @@ def encode(request: Request) -> Encoded:
     if operation.exact:
         scalars, halves = (), halved(*scalars)
     elif is_dynamo_compiling() and not is_static(scalars):
-        # Dynamo compiles again for each value of a float that is used as anything but a factor.
-        one = torch.ones((), dtype=torch.float64, device="cpu")
-        variables = torch.stack([one * each for each in scalars])
-        scalars = ()
+        scalars, variables = (), float64s(scalars)
     first, second = (*operands, None, None)[:2]
     return Encoded(operation.code, scalars, first, second, operation.graph_flag, variables, halves)
+
+
+def float64s(numbers: Any) -> Tensor:
+    """A sequence of floats as a tensor on the CPU."""
+    if not (is_dynamo_compiling() and len(numbers)):
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    # Dynamo compiles again for each value of a float that is used as anything but a factor.
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return torch.stack([one * each for each in numbers])
 
 
 def is_static(scalars: Sequence[Any]) -> bool:

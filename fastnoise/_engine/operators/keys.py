@@ -17,9 +17,8 @@ from torch import Tensor
 from ... import _checks
 from ..._keys.generator import by_number
 from ..._keys.source import Key, Kind, Source, of_generators, rows_of, take_for_samples
-from ..._keys.tables import from_tensors, key_table
+from ..._keys.tables import from_tensors, key_table, send
 from ..._keys.threads import Batch, check_block_is_recomputed, per_thread
-from ..._torch.devices import capturing, upload
 from .encoding import joined
 from .library import define, define_ordered, register_vmap
 
@@ -93,14 +92,7 @@ def _gather(keys: Sequence[Key], table: Tensor) -> Tensor:
         return table
     parts = [key.view(-1, 3) if isinstance(key, Tensor) else key_table([key]) for key in keys]
     rows = (parts[0] if len(parts) == 1 else torch.cat(parts)).view(table.shape)
-    if not rows.is_cpu or table.is_cpu:
-        return table.copy_(rows)
-    if not capturing(table.device):
-        return upload(table, rows)
-    # Only seed= comes here. A captured copy would read freed memory, so the words go by value.
-    for word, value in zip(table.view(-1), rows.view(-1).tolist(), strict=True):
-        word.fill_(value)
-    return table
+    return send(table, rows)
 
 
 def _take_for_samples(like: Tensor, shape: list[int], batch: list[int], *_: Any) -> Tensor:

@@ -14,7 +14,7 @@ import fastnoise
 from fastnoise import Generator, _backends
 from fastnoise._backends import cpu, guard, probes
 from fastnoise._backends.cuda import driver, nvrtc
-from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Job, Variant
+from fastnoise._backends.job import CODES, DTYPES, TRAITS, VARIANTS, Job, Variant, view
 from fastnoise._engine import plan
 from simulated_gpu.ptx import Module
 from simulated_gpu.shim import Result
@@ -267,8 +267,8 @@ def test_the_guard_sees_a_result_that_is_rounded_once(variant):
         """For the jobs that add one term to the old values, with the table's scale."""
         if job.constants[0] and not job.constants[1] and job.operands[0] in (0, job.spans[0]):
             z = torch.zeros_like(old)
-            spans = z.data_ptr(), *job.spans[1:]
-            kernel(Job(CODES["normal"], 2, (1.0, 0.0), spans, job.dims, job.run), *key)
+            fill = Job(CODES["normal"], 2, (1.0, 0.0), (z.data_ptr(), *job.spans[1:]))
+            kernel(view(fill, job.dims) if job.dims else fill, *key)
             scale = probes.TERMS[0][1] * (0.5**0.5 if TRAITS[job.op].sums else 1)
             exact = float(torch.tensor(scale).float()) * z.double() + old.double()
             round_once(out, exact, exact.float().double())

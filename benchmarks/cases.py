@@ -6,7 +6,17 @@ import os
 import torch
 
 import fastnoise
-from benchmarks import attention, draws, gpu_steps, installed, multinomial, peers, small, variates
+from benchmarks import (
+    attention,
+    draws,
+    gpu_steps,
+    installed,
+    multinomial,
+    peers,
+    small,
+    sums,
+    variates,
+)
 from benchmarks.row import DEFAULT_KEY, LIMIT, OURS, TORCH, Row, plain, zeros
 from fastnoise._checks import REAL
 
@@ -150,6 +160,7 @@ def rows(device, threads, is_rehearsal=False):
         yield from draws.rows(device, g)
         yield from multinomial.rows(g)
         yield from variates.rows(device, g)
+        yield from sums.rows(device, is_rehearsal)
         yield from attention.rows(device, is_rehearsal)
         yield from installed.rows(device)
     if device == "cuda":

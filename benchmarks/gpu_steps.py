@@ -46,10 +46,10 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.norms[1](x)))
 
 
-def language_model(size):
+def language_model(size, device="cuda"):
     blocks = (Block(size.width) for _ in range(size.layers))
     ends = nn.Embedding(size.words, size.width), nn.Linear(size.width, size.words)
-    return nn.Sequential(ends[0], nn.Dropout(0.1), *blocks, ends[1]).to("cuda", torch.bfloat16)
+    return nn.Sequential(ends[0], nn.Dropout(0.1), *blocks, ends[1]).to(device, torch.bfloat16)
 
 
 def training(model, loss):

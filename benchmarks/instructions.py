@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks import sass
 from fastnoise._backends import triton
 from fastnoise._backends.cuda import nvrtc
+from fastnoise._backends.cuda.tuning import default_tuning
 from fastnoise._backends.job import CODES, TRAITS, AttentionVariant, Variant
 from fastnoise._backends.triton import attention
 
@@ -38,6 +39,7 @@ BUDGETS = {
     torch.bfloat16: {
         "CUDA fill": (21.6, 23.5),
         "CUDA add": (23.5, 24.5),
+        "CUDA added": (23.5, 24.5),
         "CUDA dropout": (15.5, 16.5),
         "Triton fill": (26,),
         "Triton dropout": (17,),
@@ -109,6 +111,24 @@ def ours(dtype):
             yield count(f"{name}, odd offset", dtype, code, budgets[1], shuffling)
 
 
+def sum_counts(dtype=torch.bfloat16):
+    """For each value of each term, which may cost no more than a value of a fill."""
+    variant = Variant(CODES["sum"], TRAITS[CODES["sum"]].dtype_code(dtype), True)
+    shape = triton.default_tuning(variant)
+    for backend, cubin, values in [
+        ("CUDA", nvrtc.installed().compile(variant, 90).cubin, default_tuning(variant, 90).tile),
+        (
+            "Triton",
+            triton.compile(variant, GPUTarget("cuda", 90, 32)).asm["cubin"],
+            shape.block // shape.warps,
+        ),
+    ]:
+        code = sass.disassemble(cubin, "fastnoise_strided")
+        each = sass.inner_loop_length(code) * 32 / values  # A warp's 32 threads share the values.
+        budget = BUDGETS[dtype][f"{backend} fill"][0]
+        yield Count(f"{backend} sum", dtype, each, budget, code.registers, code.spilled_bytes)
+
+
 def view_counts():
     for (name, dtype), budget in VIEW_BUDGETS.items():
         traits = TRAITS[CODES[name]]
@@ -161,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ours", action="store_true", help="leave out torch's kernels")
     counts = [each for dtype in BUDGETS for each in ours(dtype)]
-    counts += [*view_counts(), *attention_counts()]
+    counts += [*sum_counts(), *view_counts(), *attention_counts()]
     counts += [] if parser.parse_args().ours else torchs()
     print("| Kernel | dtype | Instructions per element | Budget | Registers | Spilled bytes |")
     print("| --- " * 6 + "|")

@@ -45,7 +45,19 @@ def candidates(variant, arch):
     usual = default_tuning(variant, arch)
     itemsize, table = DTYPES[variant.dtype].itemsize, TRAITS[variant.op].table
     shapes = [(512, 1), (512, 2), (1024, 1), (256, 3), (256, 4), (128, 8)]
-    if not TRAITS[variant.op].dense:  # It has only the kernel that takes any view.
+    if TRAITS[variant.op].sums:
+        released = usual
+        changes = [
+            {"threads": threads, "resident": resident, "team": threads // 32, "tile": t, "chunk": c}
+            for threads, resident, t in [
+                (256, 2, 1024),
+                (512, 1, 1024),
+                (256, 3, 512),
+                (512, 2, 256),
+            ]
+            for c in (1, 4, 32)
+        ]
+    elif not TRAITS[variant.op].dense:  # It has only the kernel that takes any view.
         released, table = usual, None
         changes = [
             {"view_threads": threads, "view_chunk": chunk}

@@ -1,10 +1,12 @@
 """The draws that are timed."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 
 from fastnoise._backends.job import CODES, TRAITS, Dim, Job, Variant, view
+from fastnoise._engine.operators import terms
 
 # Those of a standard normal cut to [-2, 2]. Most other operations use the first few.
 CONSTANTS = (1.0, 0.0, -2.0, 2.0, 0.9545, 9.771e7, 4.197e9, 4.197e9, 9.771e7)
@@ -15,7 +17,15 @@ OWN_CONSTANTS = {
     "gamma": (2.0**-126, 3e38),
     "poisson": (3e38,),
     "add_round16": (-0.5,),
+    "added": (0, 0, 1.0),
 }
+SEEDS = 8  # In a sum.
+
+
+@functools.cache
+def sum_terms(device):
+    like = [torch.empty(0, device=device)]
+    return terms.table(like, 1.0, 1.0, 1, range(SEEDS), [0.25] * SEEDS)
 
 
 class Case(NamedTuple):
@@ -41,6 +51,8 @@ class Case(NamedTuple):
         """Fills the flat tensor `out`, which is also any input."""
         count, address = len(out), out.data_ptr()
         constants = OWN_CONSTANTS.get(self.operation, CONSTANTS)
+        if self.operation == "sum":  # It rounds stochastically.
+            constants = sum_terms(out.device).data_ptr(), SEEDS, 0.0, 0.0, 0.0, 1.0
         job = Job(*self.variant[:2], constants, (address, self.layout == "odd offset", count))
         job = job._replace(operands=(address * TRAITS[job.op].inputs, 0))
         if self.layout == "list":
@@ -81,6 +93,8 @@ CASES = [
     Case("exponential", torch.float32, 26),
     *(Case(operation, torch.float32, 22) for operation in ("gamma", "poisson")),
     Case("add_round16", torch.bfloat16, 26),
+    Case("added", torch.bfloat16, 26),
+    Case("sum", torch.bfloat16, 24),
     Case("add", torch.float32, 22, "list"),
     Case("normal", torch.float32, 26, "transposed"),
     Case("normal", torch.float32, 18, "channels_last"),

@@ -19,6 +19,11 @@ def test_budgets(dtype):
         assert count.per_element > (11 if any(name in count.kernel for name in cheap) else 15)
 
 
+def test_a_value_of_a_sum_costs_no_more_than_a_fills():
+    counts = list(instructions.sum_counts())
+    assert [count.within_budget and count.per_element > 15 for count in counts] == [True, True]
+
+
 def test_the_budgets_of_variates_and_rounding():
     counts = list(instructions.view_counts())
     assert [c for c in counts if not (c.within_budget and c.per_element > c.budget / 2)] == []

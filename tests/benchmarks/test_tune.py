@@ -131,7 +131,7 @@ def test_after_a_fault_on_the_gpu_a_new_process_goes_on(monkeypatch, capsys):
 def test_each_case_fills_its_tensor_and_each_candidate_fits_the_source(case):
     out = torch.full((2**14,), 99, dtype=case.dtype)
     cpu.load()(case.job(out), *tune.KEY)
-    may_stay = case.operation in ("add", "poisson")
+    may_stay = case.operation in ("add", "added", "sum", "poisson")
     assert (out != 99).float().mean() > 0.5 if may_stay else (out != 99).all()
     listed = candidates.candidates(case.variant, 90)
     assert len({each.name for each in listed}) == len(listed)

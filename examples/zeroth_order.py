@@ -1,37 +1,46 @@
-"""Training from forward passes alone, as in MeZO. Each step's noise is regenerated, not stored."""
+"""Trains a bfloat16 network from forward passes alone, as in MeZO. No noise is ever stored.
+
+Usage: python examples/zeroth_order.py [device]
+"""
+
+import copy
+import sys
 
 import torch
 from torch import nn
 
 import fastnoise
 
-EPSILON, RATE = 1e-3, 0.02
+device = sys.argv[1] if sys.argv[1:] else "cpu"
+EPSILON, STEPS = 0.02, 300
 
 with fastnoise.patch(fastnoise.Generator(0)):
-    model = nn.Linear(8, 1)
-    inputs = torch.randn(256, 8)
-    targets = inputs @ torch.randn(8, 1)
-parameters = list(model.parameters())
+    start = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)).to(device, torch.bfloat16)
+    inputs = torch.randn(128, 8).to(device, torch.bfloat16)
+    targets = (inputs.float() @ torch.randn(8, 1).to(device) / 3).tanh()
 
 
-def loss():
-    return nn.functional.mse_loss(model(inputs), targets).item()
+def loss(model):
+    return nn.functional.mse_loss(model(inputs).float(), targets)
 
 
 @torch.no_grad()
-def step(seed):
-    def move(distance):  # Always along the same direction: the seed names it.
-        fastnoise.add_normal_(parameters, alpha=distance, seed=seed)
+def train(rate):
+    model = copy.deepcopy(start)
+    for step in range(STEPS):  # The step's number is the seed that names its direction.
+        with fastnoise.perturbed(model, EPSILON, seed=step):
+            ahead = loss(model)
+        with fastnoise.perturbed(model, EPSILON, alpha=-1, seed=step):
+            behind = loss(model)
+        slope = (ahead - behind) / (2 * EPSILON)  # A tensor, so the host never waits for a GPU.
+        fastnoise.add_normal_(
+            model.parameters(), alpha=-rate * slope, seed=step, rounding_seed=step
+        )
+    return model
 
-    move(EPSILON)
-    ahead = loss()
-    move(-2 * EPSILON)
-    slope = (ahead - loss()) / (2 * EPSILON)
-    move(EPSILON - RATE * slope)  # Back to the start and downhill, in one pass.
 
-
-before = loss()
-for seed in range(300):
-    step(seed)
-print(f"The loss fell from {before:.3f} to {loss():.1e}.")
-assert loss() < before / 1000
+assert all(map(torch.equal, train(0).parameters(), start.parameters()))
+print(f"At a learning rate of 0, {STEPS} steps changed no weight.")
+before, after = loss(start).item(), loss(train(0.01)).item()
+print(f"At 0.01, the loss fell from {before:.3f} to {after:.3f}.")
+assert after < before / 10

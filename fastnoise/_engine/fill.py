@@ -78,7 +78,7 @@ def _general(
             "inside fastnoise.per_sample, a draw with no key fills one tensor, and not a list; pass"
             " seed= or generator=, or draw for each tensor"
         )
-    needs_moving = bool(tensors) and origin.needs_moving(tensors[0].shape)
+    needs_moving = len(tensors) > 0 and origin.needs_moving(tensors[0].shape)
     for tensor in tensors:
         origin = origin.fitted(tensor.shape, tensor.is_complex())
     draw = Draw(parts, origin, new, formula, kept)
@@ -115,7 +115,7 @@ def _with_batch_first(draw: Draw) -> Tensor | None:
 
 def _has_list(request: Request) -> bool:
     """An operation's only operand may be a list, which has an input or None for each target."""
-    return bool(request.operands) and isinstance(request.operands[0], list)
+    return len(request.operands) > 0 and isinstance(request.operands[0], list)
 
 
 def _parts(tensors: list[Tensor], request: Request) -> list[Part]:

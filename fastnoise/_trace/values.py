@@ -17,9 +17,9 @@ from .._torch.tracing import eager, unwatched
 from .writer import Later
 
 MOST = 2**16  # A checksum covers a tensor's first values, or each sample's, up to this many.
-# These draws reject candidates by their parameters, so other parameters give other noise. Any other
-# draw's tensors either enter by arithmetic alone, or show in its outcomes.
-_REJECTING = "gamma", "beta", "dirichlet"
+# These draws reject candidates by their parameters, so other parameters give other noise. So do a
+# sum's other seeds. Any other draw's tensors enter by arithmetic alone, or show in its outcomes.
+_REJECTING = "gamma", "beta", "dirichlet", "add_normal_sum"
 
 # The bytes of float64s, or a GPU's tensor, or an array that a GPU may have yet to fill.
 Values = Any
@@ -77,8 +77,7 @@ def parameters(
             if samples and in_memory(value):
                 with unwatched():
                     value = value.detach().expand(shape)
-            shapes_noise = name == "seeds" or any(each in draw for each in _REJECTING)
-            field = "parameters" if shapes_noise else "arithmetic"
+            field = "parameters" if any(each in draw for each in _REJECTING) else "arithmetic"
             found.append(Parameter(field, name, False, read(value, samples)))
     return found
 

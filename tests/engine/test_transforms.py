@@ -59,7 +59,7 @@ DRAWS = {
     ),
     "add_normal_": lambda x, **key: fastnoise.add_normal_(x * x, 0.3, alpha=-0.7, **key),
     "tensor alpha": lambda x, **key: fastnoise.add_normal_(
-        x * x, x.detach()[0], alpha=torch.full((), -0.7), rounding_seed=1, **key
+        x * x, x.detach()[0], alpha=torch.full((), -0.7, device=x.device), rounding_seed=1, **key
     ),
     "trunc_normal_": lambda x, **key: fastnoise.trunc_normal_(x.double(), low=0.5, **key).float(),
     "uniform_": lambda x, **key: fastnoise.uniform_(x.clone(), -3, 5, **key),

@@ -50,9 +50,12 @@ def table(
 
 
 def columns(table: Tensor) -> dict[str, Tensor]:
-    """For a trace, which reads values as float64s. So the seeds come in halves."""
+    """For a trace, which reads values as float64s. So a sum's seeds come in halves."""
     with unwatched():
-        return {"seeds": table.view(torch.int32)[:, :2], "alphas": table.view(torch.float64)[:, 1]}
+        alphas = table.view(torch.float64)[:, 1]
+        if len(table) == 1:  # An add, whose tensors must broadcast to its target.
+            return {"scale": alphas[0], "rounding_seed": table[0, 0]}
+        return {"seeds": table.view(torch.int32)[:, :2], "alphas": alphas}
 
 
 def _make(like: Tensor, halves: list[int], *given: Any) -> Tensor:

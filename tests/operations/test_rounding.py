@@ -27,7 +27,11 @@ def test_a_list_equals_its_tensors_in_turn(draw, device):
 
 
 @both
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("each_way", "compiled"),
+    [("direct", False), ("python", False), ("direct", True)],
+    indirect=["each_way"],
+)
 def test_a_models_own_list_has_float32_and_none(draw, device, compiled):
     dtypes = torch.float32, torch.bfloat16, torch.uint8, torch.bfloat16
     targets = [torch.ones(50, dtype=dtype, device=device) for dtype in dtypes]

@@ -112,7 +112,7 @@ def ours(dtype):
 
 
 def sum_counts(dtype=torch.bfloat16):
-    """For each value of each term, which may cost no more than a value of a fill."""
+    """For each value of each term, which has the budget of a fill's value."""
     variant = Variant(CODES["sum"], TRAITS[CODES["sum"]].dtype_code(dtype), True)
     shape = triton.default_tuning(variant)
     for backend, cubin, values in [

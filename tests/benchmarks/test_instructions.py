@@ -19,7 +19,7 @@ def test_budgets(dtype):
         assert count.per_element > (11 if any(name in count.kernel for name in cheap) else 15)
 
 
-def test_a_value_of_a_sum_costs_no_more_than_a_fills():
+def test_a_value_of_a_sum_is_within_a_fills_budget():
     counts = list(instructions.sum_counts())
     assert [count.within_budget and count.per_element > 15 for count in counts] == [True, True]
 

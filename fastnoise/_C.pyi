@@ -105,6 +105,9 @@ def first_refused(
 
 winners = choose = first_refused
 
+def to_simplex(logs: int, count: int, n: int, out: int, itemsize: int, /) -> None:
+    """Finishes a Dirichlet draw of `count` float32 or float64 values (csrc/cpu/simplex.h)."""
+
 def small_rows(input: Any, samples: Any, replacement: Any, /) -> tuple[int, int, int, int] | None:
     """Those steps' first arguments, if a multinomial draw is small, eager and right as it is."""
 

@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include "../cpu/categories.h"
+#include "../cpu/simplex.h"
 #include "../cpu/sort.h"
 #include "../cpu/threads.h"
 #include "../replay/replay.h"
@@ -100,6 +101,16 @@ PyObject* py_rows(PyObject* const* args) {
   return PyLong_FromUnsignedLongLong(result);
 }
 
+PyObject* py_to_simplex(PyObject* const* args) {
+  double* const logs = reinterpret_cast<double*>(integer(args[0]));
+  const u64 count = integer(args[1]), n = integer(args[2]);
+  const u64 out = integer(args[3]), bytes = integer(args[4]);
+  require(logs && out && n && count % n == 0 && (bytes == 4 || bytes == 8), "no such rows");
+  if (bytes == 4) to_simplex(logs, count, n, reinterpret_cast<float*>(out));
+  else to_simplex(logs, count, n, reinterpret_cast<double*>(out));
+  return Py_NewRef(Py_None);
+}
+
 PyObject* py_exactly(PyObject* const* args) {
   const IeeeMode mode;
   return PyObject_CallObject(args[0], args[1]);
@@ -149,6 +160,7 @@ PyMethodDef methods[] = {
     method<py_rows<first_refused>, 7>("first_refused"),
     method<py_rows<winners>, 7>("winners"),
     method<py_rows<choose>, 7>("choose"),
+    method<py_to_simplex, 5>("to_simplex"),
     method<py_small_rows, 3>("small_rows"),
     method<py_as_doubles, 2>("as_doubles"),
     method<py_exactly, 2>("exactly"),

@@ -7,8 +7,9 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .. import _checks
+from .. import _C, _backends, _checks
 from .._backends.job import working_type
 from .._engine.fill import fill
 from .._engine.operation import Operand, Operation, Scalars
@@ -66,6 +67,7 @@ _WEIGHTS = _operation(
     "weights", (torch.float64,), lambda x: (x,), lambda _, x: (x,), _LOGS, title=""
 )
 _NORMALISE = _operation("normalise", _checks.REAL, no_scalars, _fraction, _SHARES, title="")
+_FEW = 2048  # Up to this many values on the CPU, one call in place of the last two is quicker.
 
 
 def gamma(
@@ -157,6 +159,10 @@ def on_simplex(alpha: Tensor, real: torch.dtype, keys: Keys) -> Tensor:
         return fill(out, operation, arguments, keys, new=True)
 
     logs = step(_LOG_GAMMA[working_type(alpha.dtype)], torch.float64, (alpha,), keys)
+    if _can_finish_in_one_call(logs, real):
+        out = torch.empty_like(logs, dtype=real)
+        _C.to_simplex(logs.data_ptr(), logs.numel(), logs.shape[-1], out.data_ptr(), real.itemsize)
+        return out
     if logs.numel() == 0:
         return logs.to(real)
     room = 62  # The bits of a weight, such that a row's sum fits in an int64.
@@ -168,6 +174,13 @@ def on_simplex(alpha: Tensor, real: torch.dtype, keys: Keys) -> Tensor:
     if alpha.shape[-1] > 32:  # The fractions that were dropped add up.
         total = total + _row_sums(weights.frac().mul_(2.0**room)) // 2**room
     return step(_NORMALISE, real, (weights, total), NO_NOISE)
+
+
+def _can_finish_in_one_call(logs: Tensor, real: torch.dtype) -> bool:
+    """A small draw is mostly Python. But a back end that was forced gets to run every step."""
+    if is_dynamo_compiling() or not (_C.is_eager_memory(logs) and logs.is_cpu):
+        return False
+    return logs.numel() <= _FEW and real.itemsize > 2 and _backends.forced.get() == "auto"
 
 
 def _row_sums(values: Tensor) -> Tensor:

@@ -2,29 +2,10 @@
 
 #if FASTNOISE_X86
 #define FASTNOISE_AVX512
-#include "x86.h"
+#include "avx512_normals.h"
 
 namespace fastnoise {
 namespace {
-
-FASTNOISE_INLINE int lowest_bit(u64 bits) {
-#if defined(_MSC_VER)
-  return int(_tzcnt_u64(bits));
-#else
-  return __builtin_ctzll(bits);
-#endif
-}
-
-// Hides a value's origin from clang, which would otherwise "simplify" the masked instruction that
-// uses it into several slower ones.
-template <class T>
-FASTNOISE_INLINE T opaque(T x) {
-#if defined(__clang__)
-  if constexpr (sizeof x == 2) __asm__("" : "+k"(x));
-  else __asm__("" : "+v"(x));
-#endif
-  return x;
-}
 
 struct Avx512 : Lanes, X86 {
   static constexpr int kLanes = 8, kGroup = 4;
@@ -132,47 +113,69 @@ struct Avx512 : Lanes, X86 {
     }
   }
 
-  // The rows of the top eight octaves stay in registers, where permutes look them up. The one value
-  // in 256 that lies outside them is then computed again from the table in memory.
   static void normals(const float* t, float* z, int n) {
-    Word top[4][4];
-    for (int k = 0; k < 4; ++k) {
-      for (int j = 0; j < 4; ++j) top[k][j] = _mm512_load_si512(tables.top[k] + 16 * j);
-    }
-    u16 outside[kBatch / 16] = {};
+    u16 rare[kBatch / 16] = {};
     for (int i = 0; i < n; i += 16) {
-      const Word signed_t = _mm512_load_si512(t + i);
-      const Word bits = _mm512_and_si512(signed_t, splat(0x7FFFFFFF));
-      const Word row = _mm512_srli_epi32(bits, 20);
-      const __mmask16 upper = opaque(_mm512_test_epi32_mask(row, splat(32)));
-      const __mmask16 lower = opaque(_knot_mask16(upper));
-      // The first permute leaves the row numbers in the lanes that the second one fills.
-      const auto coefficient = [&](int k) {
-        const Word half = opaque(_mm512_mask2_permutex2var_epi32(top[k][0], row, lower, top[k][1]));
-        const Word all = _mm512_mask2_permutex2var_epi32(top[k][2], half, upper, top[k][3]);
-        return _mm512_castsi512_ps(opaque(all));
-      };
-      const __m512 x = _mm512_castsi512_ps(bits);
-      __m512 sum = _mm512_fmadd_ps(coefficient(3), x, coefficient(2));
-      sum = _mm512_fmadd_ps(sum, x, coefficient(1));
-      sum = _mm512_fmadd_ps(sum, x, coefficient(0));
-      _mm512_store_si512(z + i,
-                         _mm512_ternarylogic_epi32(_mm512_castps_si512(sum), signed_t, bits, 0x96));
-      const Word from_top = _mm512_sub_epi32(row, splat(kFirstRow32 + 256));
-      outside[i / 16] = _mm512_cmpge_epu32_mask(from_top, splat(64));
+      _mm512_store_ps(z + i, common_normals(_mm512_load_ps(t + i), kTopRowsBegin, rare[i / 16]));
     }
-    // Lists the values that lie outside, with hardly a branch, and then computes them in one loop.
-    // A loop for each 64 values would end in a mispredicted branch eight times as often.
-    int places[kBatch + 1], count = 0;
-    for (int i = 0; i < n; i += 64) {
-      u64 bits;
-      memcpy(&bits, outside + i / 16, sizeof bits);
-      do {
-        places[count] = i + lowest_bit(bits | 1ull << 63);
-        count += bits != 0;
-      } while (bits &= bits - 1);
+    for_each_set<kBatch>(rare, n, [&](int i) { z[i] = look_up<kNormalTable>(t[i]); });
+  }
+
+  // Writes the float32 normals of n positions to `address`, or with `finished` the results of a
+  // normal draw. n is a multiple of 16. Philox waits on its multipliers and the table on its
+  // permutes, so the two are interleaved: a group's rounds alternate with the look-ups for the
+  // group before it. The one value in 128 whose word is small waits for a scalar loop at the end.
+  static constexpr int kNormalBatch = 4096;
+  template <bool adds, Dtype dtype, bool finished>
+  FASTNOISE_ONCE static void normal_batch(const RoundKeys& keys, u64 block, u64 stream, int n,
+                                          const float* constants, u64 address, Prefetch soon) {
+    constexpr int kStep = 4 * kLanes * kGroup;
+    alignas(64) u32 w[kNormalBatch];
+    u16 rare[kNormalBatch / 16 + 3];
+    const float scale = constants[Normal::kScale], shift = constants[Normal::kShift];
+    const auto sixteen = [&](i64 i) FASTNOISE_LAMBDA {
+      const u64 out = address + u64(i) * element_bytes(dtype);
+      u16 left;  // A bit for each value that is left for later.
+      // Above 2^24 in size, t is the word itself: signed_uniform's fraction is lost in rounding.
+      __m512 y = common_normals(_mm512_cvtepi32_ps(_mm512_load_si512(w + i)), 0x1p24f, left);
+      rare[u64(i) / 16] = left;
+      if constexpr (adds) {  // Those elements keep their old values until then.
+        const __m512 old = read_sixteen<dtype>(out);
+        y = _mm512_mask_mov_ps(_mm512_fmadd_ps(_mm512_set1_ps(scale), y, old), left, old);
+      } else if constexpr (finished) {
+        y = _mm512_fmadd_ps(_mm512_set1_ps(scale), y, _mm512_set1_ps(shift));
+      }
+      write_sixteen<dtype, adds>(y, out);
+    };
+    const auto group = [&](i64 i, auto meanwhile) FASTNOISE_LAMBDA {
+      if (soon.address) prefetch(soon.address + soon.bytes * u64(i), soon.bytes * kStep);
+      Word x[kGroup][4];
+      FASTNOISE_UNROLL
+      for (int g = 0; g < kGroup; ++g) {
+        const u32 low = u32(block) + u32(i / 4 + g * kLanes);
+        counters<Avx512>(x[g], low, counter_high<Normal>(block, false), stream);
+      }
+      const RoundKeys& later = afresh(keys);
+      FASTNOISE_UNROLL
+      for (int r = 0; r < 10; ++r) {
+        philox_round<Avx512>(x, (r < 3 ? keys : later).k[r]);
+        if (r < kStep / 16) meanwhile(16 * r);
+      }
+      FASTNOISE_UNROLL
+      for (int g = 0; g < kGroup; ++g) store(x[g], w + i + 4 * kLanes * g);
+    };
+    group(0, [](int) {});
+    i64 i = 0;
+    for (; i + kStep < n; i += kStep) {
+      group(i + kStep, [&](int j) FASTNOISE_LAMBDA { sixteen(i + j); });
     }
-    for (int k = 0; k < count; ++k) z[places[k]] = look_up<kNormalTable>(t[places[k]]);
+    for (; i < n; i += 16) sixteen(i);
+    memset(rare + n / 16, 0, 3 * sizeof *rare);
+    for_each_set<kNormalBatch>(rare, n, [&](int k) {
+      const float z = look_up<kNormalTable>(signed_uniform(w[k], w[k ^ 1], 0.f));
+      const float base = adds ? read_one<dtype>(address, k) : shift;
+      write_one<dtype>(finished ? fused(scale, z, base) : z, address, k);
+    });
   }
 };
 

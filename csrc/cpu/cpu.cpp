@@ -101,7 +101,7 @@ void set_tables(const char* files) {
       }
     }
   }
-  for (int row = 256; row < 320; ++row) {
+  for (int row = 257; row < 321; ++row) {
     for (int k = 0; k < 4; ++k) tables.top[k][(row + (127 - 9) * 8) % 64] = tables.f32[row][k];
   }
 }

@@ -18,7 +18,7 @@ namespace fastnoise {
 struct Tables {
   alignas(64) float f32[321][4];
   alignas(64) double f64[513][9];
-  // For AVX-512, which keeps them in registers: the top eight octaves of f32, transposed. A row's
+  // For AVX-512, which keeps them in registers: the last 64 rows of f32, transposed. A row's
   // index is the low six bits of (abs(t)'s bits >> 20).
   alignas(64) float top[4][64];
   // f32's rows for both signs of t, indexed by (t's bits >> 20) - kFirstRow32, and evaluated at t

@@ -28,3 +28,10 @@
 #else
 #define FASTNOISE_ONCE __declspec(noinline)
 #endif
+
+// Put after the parameters of a lambda that must be inlined, however often it is called.
+#if defined(__GNUC__)
+#define FASTNOISE_LAMBDA __attribute__((always_inline))
+#else
+#define FASTNOISE_LAMBDA
+#endif

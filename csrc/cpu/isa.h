@@ -12,6 +12,7 @@
 //   to_float16, from_float16      convert 16 values
 //   kWholeBatch, batch            optional: from words to float32 values in one stage (avx2.cpp)
 //   kWholeWideBatch, wide_batch   optional: from counters to float64 values in one stage (x86.h)
+//   kNormalBatch, normal_batch    optional: the same for that many float32 normals (avx512.cpp)
 #pragma once
 
 #include <type_traits>
@@ -36,6 +37,10 @@ template <class Isa, class = void>
 constexpr bool kWholeWideBatch = false;
 template <class Isa>
 constexpr bool kWholeWideBatch<Isa, std::enable_if_t<Isa::kWholeWideBatch>> = true;
+template <class Isa, class = void>
+constexpr int kNormalBatch = 0;
+template <class Isa>
+constexpr int kNormalBatch<Isa, std::enable_if_t<Isa::kNormalBatch != 0>> = Isa::kNormalBatch;
 
 FASTNOISE_ONCE void set_round_keys(RoundKeys& keys, u64 seed) { keys = round_keys(seed); }
 

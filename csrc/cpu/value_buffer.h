@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../ops/all.h"
-#include "isa.h"
+#include "across.h"
 
 namespace fastnoise {
 namespace {
@@ -63,6 +63,9 @@ class ValueBuffer {
     } else if constexpr (sizeof(Real) == 8 && Op::kTable != kNoTable && kWholeWideBatch<Isa>) {
       Isa::template wide_batch<Isa, Op, false>(keys_, block, key_.stream, u64(n), c_,
                                                reinterpret_cast<u64>(z_));
+    } else if constexpr (sizeof(Real) == 4 && Op::kIsNormal && kNormalBatch<Isa> > 0) {
+      Isa::template normal_batch<false, kFloat32, false>(
+          keys_, block, key_.stream, n, c_, reinterpret_cast<u64>(z_), {out, sizeof(Stored)});
     } else {
       in_stages(block, n, out, in);
     }
@@ -73,7 +76,15 @@ class ValueBuffer {
   u64 write_directly(u64 position, u64 count, [[maybe_unused]] u64 out) {
     if (position % 4) return 0;
     [[maybe_unused]] const u64 block = position / 4;
-    if constexpr (kWholeBatch<Isa> && sizeof(Real) == 4) {
+    if constexpr (kNormalBatch<Isa> > 0 && sizeof(Real) == 4) {
+      u64 n = batch_length(position, count, kNormalBatch<Isa>);
+      if (n % 16) n -= n % kBatch;  // The buffer takes the last batch, which ends mid-vector.
+      if (!n) return 0;
+      const Prefetch ahead{out + kBatch * sizeof(Stored), sizeof(Stored)};
+      Isa::template normal_batch<Op::kReadsOutput, dtype, true>(keys_, block, key_.stream, int(n),
+                                                                c_, out, ahead);
+      return n;
+    } else if constexpr (kWholeBatch<Isa> && sizeof(Real) == 4) {
       const u64 n = batch_length(position, count);
       if (n % 16) return 0;
       alignas(64) u32 w[kBatch + kSlack];
@@ -86,6 +97,11 @@ class ValueBuffer {
       return n;
     }
     return 0;
+  }
+
+  // blocks_across, for blocks that share counter word 1 with the block of `position`.
+  void words_across(u64 position, const u32* lows, u32 (&rows)[4][kTileWidth]) const {
+    blocks_across<Isa>(keys_, lows, counter_high<Op>(position / 4, false), key_.stream, rows);
   }
 
   // A batch starts with a Philox block. It ends at the latest where counter word 0 wraps, which is

@@ -106,9 +106,40 @@ class Writer {
     return values_.offset() + view.start + at.position;
   }
 
+  // Does tile_by_rows' job for a tile of full width, with a lane of Philox for each run (across.h).
+  // It declines unless the runs share a key and counter word 1, and start alike within a block.
+  bool tile_by_lanes(const Pieces& pieces, const Steps& at, u64 count) {
+    const Steps along = pieces.run.steps, across = pieces.across.steps;
+    values_.use_key(at.key);
+    const u64 first = position_of(pieces.view, at);
+    const u64 last = first + (kTileWidth - 1) * across.position + count - 1;
+    if (across.key || across.position % 4 || (first ^ last) >> 34) return false;
+    u64 out = pieces.view.address + at.out * sizeof(Stored);
+    u64 in = pieces.view.operands[0] + at.operands[0] * sizeof(Input);
+    const u64 out_pitch = along.out * sizeof(Stored), in_pitch = along.operands[0] * sizeof(Input);
+    alignas(64) u32 lows[kTileWidth], rows[4][kTileWidth];
+    for (u64 j = 0; j < kTileWidth; ++j) lows[j] = u32((first + j * across.position) / 4);
+    FASTNOISE_IN_ORDER
+    for (u64 i = 0; i < count; ++i, out += out_pitch, in += in_pitch) {
+      const u64 word = (first + i) % 4;
+      if (!i || !word) {
+        values_.words_across(first, lows, rows);
+        for (u32& low : lows) ++low;
+      }
+      constexpr u64 kRowsAhead = 24;
+      prefetch_row<Input>(in + kRowsAhead * in_pitch);
+      prefetch_row<Stored>(out + kRowsAhead * out_pitch);
+      results_.write_with_input(rows[word], kTileWidth, out, in);
+    }
+    return true;
+  }
+
   // For a tile whose operands, like its output, are contiguous across the runs. Transposing the
   // values alone then makes everything contiguous, so the tile is written row by row.
   void tile_by_rows(const Pieces& pieces, Steps at, u64 width, u64 count) {
+    if constexpr (Op::kInputs && Op::kWords == 1) {
+      if (width == kTileWidth && tile_by_lanes(pieces, at, count)) return;
+    }
     alignas(64) Value transposed[kTileLength][kTileWidth];
     const Steps along = pieces.run.steps, across = pieces.across.steps;
     const u64 out = pieces.view.address + at.out * sizeof(Stored);

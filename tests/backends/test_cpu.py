@@ -5,13 +5,16 @@ import multiprocessing
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
 import fastnoise
+from fastnoise import _C
 from fastnoise._backends import cpu
+from fastnoise._engine import shortcut
 from tests import targets
 from tests.oracle import assert_same_bits, expected
 
@@ -63,6 +66,55 @@ def test_float64_at_every_stage_of_its_pipeline(backend):
             x = torch.ones(200, dtype=torch.float64)
             fastnoise.add_normal_(x[:n], 2, seed=1, offset=offset)
             assert_same_bits(x, torch.cat([want[:n], torch.ones(200 - n)]))
+
+
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_narrow_normals_at_every_stage_of_their_pipeline(backend, dtype):
+    """AVX-512 takes groups of 128 in batches of 4096, and goes back for one value in 128."""
+    old = fastnoise.randn(8400, dtype=dtype, seed=2)
+    for offset in (0, 2**34 - 4200):
+        want = expected("add", (2, 1), (1, 0, offset), old)
+        for n in (*range(16, 400, 16), 519, 4095, 4096, 4112, 8399):
+            x = old.clone()
+            fastnoise.add_normal_(x[:n], 2, seed=1, offset=offset)
+            assert_same_bits(x, torch.cat([want[:n], old[n:]]))
+
+
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("length", [132, 133])  # Whether all runs start alike within a block.
+def test_an_input_that_is_transposed_as_the_output_is(backend, dtype, length):
+    """Whole tiles and a partial one, at each word of a block, and across a counter's wrap."""
+    x = fastnoise.rand(2, length, 70, dtype=dtype, seed=2).mT
+    keys = [{"seed": 1, "offset": offset} for offset in (0, 1, 2, 3, 2**34 - 5001)]
+
+    def draws(x, key):
+        yield fastnoise.dropout(x, 0.3, **copy.deepcopy(key))
+        yield fastnoise.bernoulli_(torch.empty_like(x), x, **copy.deepcopy(key))
+        if dtype.itemsize == 2:
+            yield fastnoise.copy_stochastic_(x.clone(), x.float() / 3, **copy.deepcopy(key))
+            yield fastnoise.add_stochastic_(x.clone(), x, alpha=0.3, **copy.deepcopy(key))
+
+    by_row = [
+        (each, {"generator": [fastnoise.Generator(k) for k in range(len(each))]})
+        for each in (x, x[0])
+    ]
+    for given, key in [*((x, key) for key in keys), *by_row]:
+        for got, want in zip(draws(given, key), draws(given.contiguous(), key), strict=True):
+            assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("n", [1, 2, 16, 32, 33, 2048])
+def test_a_small_dirichlet_draw_in_one_call_and_in_steps(dtype, n):
+    powers = fastnoise.rand(2048 // n, n, dtype=dtype, seed=2)
+    for alpha in (10 ** (6 * powers - 4), 1e-4 * powers, 0 * powers):
+        with fastnoise.use_backend("cpu"):
+            want = fastnoise.dirichlet(alpha, seed=1)
+        with mock.patch.object(_C, "to_simplex", wraps=_C.to_simplex) as finish:
+            assert_same_bits(fastnoise.dirichlet(alpha, seed=1), want)
+        assert finish.called == shortcut.WAY.dlpack
 
 
 @pytest.mark.parametrize("backend", targets.CPUS, indirect=True)

@@ -41,6 +41,14 @@ static inline __m512 _mm512_cvtph_ps(__m256i x) {
 }
 #endif
 
+#ifndef _mm512_cvtepu16_epi32
+static inline __m512i _mm512_cvtepu16_epi32(__m256i x) {
+  const __m256i low = _mm256_cvtepu16_epi32(_mm256_castsi256_si128(x));
+  const __m256i high = _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1));
+  return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+}
+#endif
+
 // SIMDe's own multiplies and then adds, rounding twice.
 template <class Real, class Vector>
 static inline Vector fused_lanes(Vector a, Vector b, Vector c) {

@@ -70,6 +70,8 @@ Pieces cut(const View& view) {
       return a.steps.key != b.steps.key ? a.steps.key < b.steps.key
                                         : a.steps.position < b.steps.position;
     });
+    // In a per_sample block they lie far apart in the stream, and values made ahead would be lost.
+    if (dims[0].steps.position >= 1024) pieces.read_ahead = 0;
     pieces.view.run = -1;  // No dimension counts a run's pieces.
   } else if (view.run != 0 && dims[0].steps.out == 1 && dims[0].size >= kTileWidth / 4) {
     pieces.across = dims[0];

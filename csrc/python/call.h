@@ -111,7 +111,8 @@ class Call {
                           device() == kCpu ? 0 : PyLong_AsSize_t(small)};
     if (!launches_.prepare(options, windows_.begin(), windows_.size())) return false;
     if (formula_ == Py_None) return true;
-    bare_ = {windows_[0].out, windows_[0].start};
+    bare_ = windows_[0];
+    bare_.operands[0] = bare_.operands[1] = nullptr;
     return windows_.size() == 1 && bare_.out.contiguous &&
            unscaled_.emplace().prepare(options, &bare_, 1);
   }
@@ -162,9 +163,23 @@ class Call {
     }
     window.start = keys_.start + count_, window.row = 0, window.key_strides = nullptr;
     window.operands[0] = window.operands[1] = nullptr;
+    if (keys_.is_numbered && (window.start || !read_numbering(object, window))) return false;
     count_ += keys_.rows > 1 ? out.positions() / keys_.rows : out.positions();
     elements_ += out.positions();
     return prepared_for(out.type) || prepared_.add().find(operation_, arguments_, out.type);
+  }
+
+  // Only for a draw's first tensor.
+  bool read_numbering(PyObject* object, Window& window) {
+    const Ref both(keys_.numbering_of(object));
+    if (!both || both == Py_None || window.out.ndim > kMostDims) return false;
+    for (int k = 0; k < 2; ++k) {
+      for (int d = 0; d < window.out.ndim; ++d) {
+        numbering_[k][d] = PyLong_AsLongLong(PyTuple_GetItem(PyTuple_GetItem(both, k), d));
+      }
+    }
+    window.position_strides = numbering_[0], window.key_strides = numbering_[1];
+    return !PyErr_Occurred();
   }
 
   // Inputs are the last arguments. Other operands are the first, and each may be a number instead.
@@ -300,6 +315,7 @@ class Call {
   Few<Prepared> prepared_;  // One for each dtype among the targets.
   Layout operands_[kMostOperands];
   Few<Layout> listed_;  // Only one operand may be a list.
+  i64 numbering_[2][kMostDims];
   u64 count_ = 0;  // The positions that it takes from each key.
   u64 elements_ = 0, threads_ = 1;
   Launches launches_;

@@ -8,7 +8,7 @@ namespace {
 
 CachedObject generator_type("Generator"), source_type("Source"), take_in_python("take");
 CachedObject per_thread("per_thread"), open_blocks("open_blocks"), tracers("tracers");
-CachedObject block_checks("block_checks");
+CachedObject block_checks("block_checks"), numbering("numbering");
 
 // A Source, or the tuple (generator, seed, offset). fastnoise/_keys/source.py defines both.
 class Keys {
@@ -17,6 +17,7 @@ class Keys {
   u64 table = 0;  // The address of keys that replace `key`.
   u64 rows = 0;   // With a key for each row, how many.
   u64 start = 0;  // Where the draw begins, counted from a key's offset.
+  bool is_numbered = false;  // Whether the table may be per_sample's, which needs `numbering_of`.
 
   explicit Keys(PyObject* given) : given_(given) {}
 
@@ -31,7 +32,9 @@ class Keys {
       kind_ = seed_ != Py_None ? kSeed : generator_ != Py_None ? kGenerator : kDefault;
       if (!offset_) return false;
     }
-    if (kind_ == kSamples || (kind_ <= kTorchDefault && may_follow_samples())) return false;
+    if (kind_ <= kTorchDefault && may_follow_samples()) return false;
+    // It has rows once fill.py has fitted it to the draw's shape.
+    if (kind_ == kSamples) return is_numbered = true, fastnoise::read(field(kRows), rows) && rows;
     if (kind_ == kSeed && generator_ == Py_None && (is_by_row(seed_) || is_by_row(offset_))) {
       return true;  // Python checks them, and makes the table.
     }
@@ -46,6 +49,11 @@ class Keys {
     if (!PyList_Check(generator_) && !PyTuple_Check(generator_)) return !offset;
     return !offset && (generator_ = listed_.hold(PySequence_Tuple(generator_))) &&
            (rows = u64(PyTuple_Size(generator_)));
+  }
+
+  // A tensor's Numbering (fastnoise/_keys/numbering.py), or None to decline. Null after an error.
+  PyObject* numbering_of(PyObject* tensor) const {
+    return PyObject_CallFunctionObjArgs(numbering, given_, tensor, nullptr);
   }
 
   // Whether a key that has been given can serve `count` positions on a device.
@@ -104,17 +112,18 @@ class Keys {
            t.count > 1 && (rows = t.count);
   }
 
-  // From a tuple, or from a table with the shape (3,) or (rows, 3).
+  // From a tuple, or from a table with the shape (3,) or (rows, ..., 3).
   bool read_key(PyObject* given) {
     if (PyTuple_CheckExact(given)) {
       return PyArg_ParseTuple(given, "KKK", &key.seed, &key.stream, &key.offset);
     }
     Layout t;
-    if (!(describe(given, t) && t.type == kInt64 && t.contiguous && (t.ndim == 1 || t.ndim == 2) &&
+    if (!(describe(given, t) && t.type == kInt64 && t.contiguous && t.ndim &&
           t.sizes[t.ndim - 1] == 3)) {
       return false;
     }
-    table = t.address, table_device_ = t.device, rows = t.ndim == 2 ? u64(t.sizes[0]) : 0;
+    table = t.address, table_device_ = t.device, rows = t.ndim > 1 ? u64(t.sizes[0]) : 0;
+    is_numbered = t.ndim > 2;
     return true;
   }
 

@@ -81,6 +81,10 @@ def _general(
     needs_moving = len(tensors) > 0 and origin.needs_moving(tensors[0].shape)
     for tensor in tensors:
         origin = origin.fitted(tensor.shape, tensor.is_complex())
+    if origin.batch is not None and not needs_moving and not is_dynamo_compiling():
+        done = shortcut(target, operation, arguments, origin, new, formula, kept)
+        if done is not None:  # It can take per_sample's keys, now that they are fitted.
+            return cast(T, done)
     draw = Draw(parts, origin, new, formula, kept)
     result = _with_batch_first(draw) if needs_moving else _routed(draw)
     if formula is None:

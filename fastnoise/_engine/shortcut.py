@@ -3,14 +3,17 @@
 Whatever is unusual or wrong it declines, having changed nothing, and leaves to fill.py.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import _C, _backends
 from .._backends.job import SMALL, TYPES
 from .._keys import default, tape, torch_cpu
 from .._keys.generator import Generator
+from .._keys.numbering import Numbering, fits, numbering
 from .._keys.source import TORCH_DEFAULT, Key, Keys, Source, on_device, source
 from .._keys.threads import block_checks, open_blocks, per_thread
 from .._torch import shortcut
@@ -46,6 +49,17 @@ def _take(keys: Keys, count: int, index: int) -> Key:
     return on_device(source(keys).take(count, [device]), device)
 
 
+@uncompiled
+def _numbering(keys: Source, tensor: Tensor) -> Numbering | None:
+    """The shortcut calls this for per_sample's tables of keys. With None, it declines the draw."""
+    return None if tensor.is_complex() else _numbering_if_it_fits(tensor.shape, keys.leading())
+
+
+@functools.lru_cache
+def _numbering_if_it_fits(shape: torch.Size, leading: tuple[int, ...]) -> Numbering | None:
+    return numbering(shape, leading) if fits(shape, leading) else None
+
+
 def configure(**replaced: Any) -> Way:
     if (objects := shortcut.objects()) is None:
         return Way()
@@ -59,6 +73,7 @@ def configure(**replaced: Any) -> Way:
         "Source": Source,
         "torch_default": TORCH_DEFAULT,
         "take": _take,
+        "numbering": _numbering,
         "take_from_cpu": uncompiled(torch_cpu.take),
         "default": vars(default),
         "ready_gpus": default.ready,

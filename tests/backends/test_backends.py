@@ -1,6 +1,7 @@
 """Every back end equals the reference, bit for bit. One body runs on each of tests/targets.py."""
 
 import functools
+import itertools
 import math
 import random
 
@@ -19,6 +20,7 @@ from fastnoise._keys.source import taken
 from fastnoise._operations.integers import INTEGERS
 from fastnoise._operations.multinomial import CHOICE, RACE
 from spec import reference
+from tests import targets
 from tests.oracle import assert_same_bits, expected, key_with_words
 
 DRAWS = {
@@ -309,6 +311,18 @@ def test_dropout_always_multiplies(backend, dtype, p):
     want = expected("dropout", (p,), (1, 0, 0), x)
     assert torch.equal(got.isnan(), want.isnan())
     assert_same_bits(got[~want.isnan()], want[~want.isnan()])
+
+
+@pytest.mark.parametrize("backend", targets.CPUS, indirect=True)
+def test_normals_at_the_ends_of_the_rows_that_avx512_keeps_in_registers(backend):
+    """Up to 2^24 the neighbour's byte still counts, and 2^31 has a row of its own."""
+    for edge, step, sign, byte in itertools.product(
+        (2**23, 9 * 2**20, 2**24, 2**31), range(-3, 4), (1, -1), (0, 255)
+    ):
+        key, x = key_with_words("normal", sign * (edge + step) % 2**32, byte), torch.empty(16)
+        assert_same_bits(
+            fastnoise.normal_(x, generator=at(key)), expected("normal", (1, 0), key, x)
+        )
 
 
 @each("word", [0, 255, 2**24 + 129, 2**31, 2**32 - 1])

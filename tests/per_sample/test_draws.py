@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fastnoise
 from fastnoise import per_sample
+from fastnoise._engine import eager, shortcut
 from fastnoise._operations import attention
 from tests import targets
 from tests.install.calls import OPERATORS, arguments, assert_same, call
@@ -45,6 +46,25 @@ def test_the_definition(backend, dims):
         shared, got = torch.randn((), device=backend), torch.randn(3, *shape, device=backend)
     assert_same(shared, defined(0, 0, ()))
     assert_same(got, torch.stack([defined(id, 1, shape) for id in IDS[:3]]))
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 5), (3, 4, 5), (3, 2, 2, 4, 70)])
+def test_the_shortcut_makes_both_passes_as_python_does(shape, device, monkeypatch):
+    x = torch.ones(shape, device=device, requires_grad=True)
+
+    def passes():
+        y = functional.dropout(x) + fastnoise.Normal(x, 2.0).rsample()
+        return y, *torch.autograd.grad(y, x, y)
+
+    with targets.no_shortcut(), block(IDS[:3]):
+        want = passes() + passes()
+    with block(IDS[:3]):
+        got = passes()  # The first use of a kernel is Python's.
+        if shortcut.WAY.dlpack:
+            monkeypatch.delattr(eager, "_Planned")
+        got += passes()
+    for each, wanted in zip(got, want, strict=True):
+        assert_same(each, wanted)
 
 
 def test_known_answers():

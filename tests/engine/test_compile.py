@@ -533,12 +533,16 @@ def test_inductor_keeps_every_operator_out_of_its_cuda_graphs(monkeypatch):
     monkeypatch.setattr(scheduler.BaseSchedulerNode, "is_gpu", lambda _: True)
     monkeypatch.setattr(scheduler.Scheduler, "codegen", choose)
     compiled = torch.compile(
-        lambda g: fastnoise.randn(3, generator=g) + fastnoise.randn(3, seed=1),
+        lambda g: (
+            fastnoise.randn(3, generator=g) + fastnoise.randn(3, seed=1),
+            fastnoise.randn(1000, generator=g),
+        ),
         mode="reduce-overhead",
     )
     with pytest.raises(Exception, match="StopIteration"):
         compiled(Generator(0))
-    assert kept_out == {f"fastnoise::{name}": True for name in ("take", "window", "fill_")}
+    names = "draw_like", "take", "window", "fill_"
+    assert kept_out == {f"fastnoise::{name}": True for name in names}
 
 
 SCHEDULED = {

@@ -114,9 +114,12 @@ struct Avx512 : Lanes, X86 {
   }
 
   static void normals(const float* t, float* z, int n) {
+    alignas(64) float top[4][64];  // No store can alias this copy, so it stays in registers.
+    memcpy(top, tables.top, sizeof top);
     u16 rare[kBatch / 16] = {};
     for (int i = 0; i < n; i += 16) {
-      _mm512_store_ps(z + i, common_normals(_mm512_load_ps(t + i), kTopRowsBegin, rare[i / 16]));
+      const __m512 each = _mm512_load_ps(t + i);
+      _mm512_store_ps(z + i, common_normals(top, each, kTopRowsBegin, rare[i / 16]));
     }
     for_each_set<kBatch>(rare, n, [&](int i) { z[i] = look_up<kNormalTable>(t[i]); });
   }
@@ -137,7 +140,8 @@ struct Avx512 : Lanes, X86 {
       const u64 out = address + u64(i) * element_bytes(dtype);
       u16 left;  // A bit for each value that is left for later.
       // Above 2^24 in size, t is the word itself: signed_uniform's fraction is lost in rounding.
-      __m512 y = common_normals(_mm512_cvtepi32_ps(_mm512_load_si512(w + i)), 0x1p24f, left);
+      const __m512 t = _mm512_cvtepi32_ps(_mm512_load_si512(w + i));
+      __m512 y = common_normals(tables.top, t, 0x1p24f, left);
       rare[u64(i) / 16] = left;
       if constexpr (adds) {  // Those elements keep their old values until then.
         const __m512 old = read_sixteen<dtype>(out);

@@ -19,16 +19,17 @@ FASTNOISE_INLINE T opaque(T x) {
 
 // Looks t up in the top 64 rows of the normal's table, which permutes can do. The result is right
 // only where abs(t) > `above`, which must be at least kTopRowsBegin. The bits of the other lanes
-// are set in `rare`, and the caller computes those values again.
+// are set in `rare`, and the caller computes those values again. `rows` is tables.top, or a copy.
 constexpr float kTopRowsBegin = 0x1.2p23f;
-FASTNOISE_INLINE __m512 common_normals(__m512 t, float above, u16& rare) {
+FASTNOISE_INLINE __m512 common_normals(const float (&rows)[4][64], __m512 t, float above,
+                                       u16& rare) {
   const __m512i bits = _mm512_and_si512(_mm512_castps_si512(t), Lanes::splat(0x7FFFFFFF));
   const __m512i row = _mm512_srli_epi32(bits, 20);
   const __mmask16 upper = opaque(_mm512_test_epi32_mask(row, Lanes::splat(32)));
   const __mmask16 lower = opaque(_knot_mask16(upper));
   // The first permute leaves the row numbers in the lanes that the second one fills.
   const auto coefficient = [&](int k) {
-    const auto top = [&](int j) { return _mm512_load_si512(tables.top[k] + 16 * j); };
+    const auto top = [&](int j) { return _mm512_load_si512(rows[k] + 16 * j); };
     const __m512i half = opaque(_mm512_mask2_permutex2var_epi32(top(0), row, lower, top(1)));
     const __m512i all = opaque(_mm512_mask2_permutex2var_epi32(top(2), half, upper, top(3)));
     return _mm512_castsi512_ps(all);

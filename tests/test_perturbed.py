@@ -90,6 +90,23 @@ def test_a_checkpoint_that_is_recomputed_after_the_block_raises(reentrant):
         y.sum().backward()
 
 
+def test_the_state_dict_of_a_part_has_the_real_weights():
+    model = nn.Sequential(layer := nn.Linear(2, 2))
+    real = layer.bias.tolist()
+    with perturbed(model, seed=1):
+        assert layer.state_dict()["bias"].tolist() == real
+
+
+def test_a_state_dict_that_fails_leaves_the_weights_noisy():
+    layer = nn.Linear(2, 2)
+    want = changed(layer).bias.tolist()
+    layer.register_state_dict_post_hook(lambda *_: 1 / 0)
+    with perturbed(layer, 0.1, **KEY):
+        with pytest.raises(ZeroDivisionError):
+            layer.state_dict()
+        assert layer.bias.detach().tolist() == want
+
+
 def test_only_the_weights_in_use_are_held(monkeypatch):
     def added(*args):
         held.append(sum(each() is not None for each in made))

@@ -69,8 +69,7 @@ class perturbed:
                 noises[id(parameter)] = noise
                 weights.adopt(parameter, noise)
             _follow_fsdp(undo, sharded(parts.values()), noises)
-            for handle in weights.keep_out_of_state_dict(self._module):
-                undo.callback(handle.remove)
+            weights.keep_out_of_state_dict(undo, parts.values())
             self._undo = undo.pop_all()
 
     @_on_host

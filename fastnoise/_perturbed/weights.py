@@ -1,11 +1,12 @@
 """The class that a parameter has inside `perturbed`. torch.compile traces this file."""
 
+import contextlib
 import contextvars
 import functools
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -119,8 +120,27 @@ def _noisy_class(kind: type) -> type:
     return type(kind)(kind.__name__, (Noisy, kind), {})
 
 
-def keep_out_of_state_dict(module: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
-    return [
-        module.register_state_dict_pre_hook(lambda *_: _in_state_dict.set(True) and None),
-        module.register_state_dict_post_hook(lambda *_: _in_state_dict.set(False) and None),
-    ]
+def keep_out_of_state_dict(undo: contextlib.ExitStack, modules: Iterable[nn.Module]) -> None:
+    """Until `undo` closes, the `state_dict` of each module gives the real weights.
+
+    Hooks would not do: none is called after an exception, and they are slow to register.
+    """
+    originals = [(each, vars(each).get("state_dict")) for each in modules]
+
+    def restore() -> None:
+        for each, original in originals:
+            vars(each).pop("state_dict", None)
+            if original is not None:
+                vars(each)["state_dict"] = original
+
+    undo.callback(restore)
+    for each, _ in originals:
+        vars(each)["state_dict"] = functools.partial(_with_real_weights, each.state_dict)
+
+
+def _with_real_weights(state_dict: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = _in_state_dict.set(True)
+    try:
+        return state_dict(*args, **kwargs)
+    finally:
+        _in_state_dict.reset(token)

@@ -107,6 +107,14 @@ def test_a_state_dict_that_fails_leaves_the_weights_noisy():
         assert layer.bias.detach().tolist() == want
 
 
+def test_an_expanded_buffer_does_not_reach_the_weight_that_follows_it():
+    layer, memory = nn.Linear(2, 2), torch.ones(3)
+    layer.mask, layer.bias = nn.Buffer(memory[:1].expand(9)), nn.Parameter(memory[1:])
+    want = changed(layer).bias.tolist()
+    with perturbed(layer, 0.1, **KEY):
+        assert layer.bias.tolist() == want
+
+
 def test_only_the_weights_in_use_are_held(monkeypatch):
     def added(*args):
         held.append(sum(each() is not None for each in made))

@@ -137,10 +137,13 @@ def _spans(
                 seen.add(id(tensor))
                 if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
                     start, path = tensor.data_ptr(), f"{prefix}.{name}".lstrip(".")
-                    yield (
-                        tensor.get_device(),
-                        start,
-                        start + tensor.nbytes,
-                        id(tensor) in noisy,
-                        path,
-                    )
+                    end = start + _extent(tensor)
+                    yield tensor.get_device(), start, end, id(tensor) in noisy, path
+
+
+def _extent(tensor: Tensor) -> int:
+    """The bytes that it spans, which for an expanded tensor are fewer than its `nbytes`."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()

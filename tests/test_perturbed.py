@@ -184,6 +184,7 @@ def with_alias(kind):
         (ValueError, "alpha", nn.PReLU, {"alpha": torch.tensor(torch.nan)}),
         (ValueError, "beyond the range", nn.PReLU, {"sigma": 1e300}),
         (ValueError, "no dimensions", nn.PReLU, {"sigma": torch.ones(2)}),
+        (ValueError, "no gradient", nn.PReLU, {"sigma": torch.ones((), requires_grad=True)}),
         (ValueError, "past 2", nn.PReLU, {"offset": 2**63}),
     ],
 )

@@ -68,6 +68,9 @@ class Block:
             raise ValueError(
                 "sigma, alpha, seed and offset must be numbers, or tensors with no dimensions"
             )
+        for name, each in given.items():
+            if isinstance(each, Tensor):
+                tensors.operand(name, each, [])
         dtypes = [each.dtype for each in tensors.listed(weights, _checks.FLOATING)]
         scales = {dtype: scale_for(dtype, sigma, alpha) for dtype in set(dtypes)}
         self._scales = [scales[dtype] for dtype in dtypes]

@@ -115,6 +115,17 @@ def test_an_expanded_buffer_does_not_reach_the_weight_that_follows_it():
         assert layer.bias.tolist() == want
 
 
+@torch.no_grad()
+def test_vmap_and_jvp_over_the_inputs_need_no_gradients():
+    def run(layer):
+        return torch.vmap(layer)(x), torch.func.jvp(layer, (x,), (x,))
+
+    layer, x = nn.Linear(2, 2), torch.eye(2)
+    want = run(changed(layer))
+    with perturbed(layer, 0.1, **KEY):
+        torch.testing.assert_close(run(layer), want)
+
+
 def test_only_the_weights_in_use_are_held(monkeypatch):
     def added(*args):
         held.append(sum(each() is not None for each in made))

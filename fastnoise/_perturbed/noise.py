@@ -17,6 +17,7 @@ from .._operations.added import added, scale_for
 from .._torch import checkpoints
 from .._torch.modules import as_plain_tensors
 from .._torch.tensors import is_dtensor
+from .._torch.tracing import transformed
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -36,7 +37,7 @@ class Noise(NamedTuple):
                 return _with_gradient(shard.detach().full_tensor().to(weight), weight)
             if is_dtensor(weight):
                 return _with_gradient(_run(weight, self.key, self.scale), weight)
-            if is_dynamo_compiling() or torch.is_grad_enabled():
+            if is_dynamo_compiling() or torch.is_grad_enabled() or transformed():
                 return cast(Tensor, with_noise(weight, self.key, self.scale))
             # Even with no gradients, a weight's flag chooses how torch multiplies, and so rounds.
             # But autocast would keep its cast of a leaf that requires grad.

@@ -126,6 +126,27 @@ def test_vmap_and_jvp_over_the_inputs_need_no_gradients():
         torch.testing.assert_close(run(layer), want)
 
 
+def test_a_function_that_saves_a_weight_runs_backward_only_inside_the_block():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0], None
+
+    layer, x = nn.PReLU(), torch.ones(1, requires_grad=True)
+    want = changed(layer).weight.detach()
+    with perturbed(layer, 0.1, **KEY):
+        assert_same(torch.autograd.grad(Scale.apply(x, layer.weight), x)[0], want)
+        custom, plain = Scale.apply(x, layer.weight), x * layer.weight
+    assert_same(torch.autograd.grad(plain, x)[0], want)
+    with pytest.raises(RuntimeError, match="backward inside the block"):
+        custom.backward()
+
+
 def test_only_the_weights_in_use_are_held(monkeypatch):
     def added(*args):
         held.append(sum(each() is not None for each in made))

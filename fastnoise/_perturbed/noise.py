@@ -31,6 +31,10 @@ class Noise(NamedTuple):
     shard: Any = None  # Where the noise is to be added to a shard, before FSDP2 casts it.
 
     def added_to(self, weight: Tensor) -> Tensor:
+        if not (
+            is_dynamo_compiling() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        ):
+            self.block.guard_functions()
         with as_plain_tensors():
             if self.shard is not None:
                 shard: Any = self._replace(shard=None).added_to(self.shard)
@@ -98,6 +102,21 @@ class Block:
         self.kept.clear()
         while self.adopted:
             self.adopted.pop()()
+
+    def guard_functions(self) -> None:
+        """An autograd.Function that reads a weight may save the parameter itself for backward."""
+
+        def check(_gradients: Any) -> None:
+            if self not in open_blocks:
+                raise RuntimeError(
+                    "an autograd.Function that read a weight inside fastnoise.perturbed could now"
+                    " read it without its noise; call backward inside the block"
+                )
+
+        for owner, is_checkpoint in checkpoints.unfinished():
+            if not is_checkpoint and self not in (notes := checkpoints.notes(owner)):
+                notes[self] = None
+                owner.register_prehook(check)
 
     def while_open(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def recompute(*args: Any, **kwargs: Any) -> Any:

@@ -102,6 +102,8 @@ def _paired(name: str, target: Any, given: Any) -> tuple[Any, Any]:
     targets, inputs = tensors.listed(target, None), tensors.items(given)
     if len(targets) != len(inputs):
         raise RefusedValueError(f"target has {len(targets)} tensors, but {name} has {len(inputs)}")
+    if any(isinstance(each, Tensor) and each.is_sparse for each in inputs):
+        raise RefusedTypeError(f"{name} holds a sparse tensor; pass its to_dense()")
     for each in tensors.listed([each for each in inputs if each is not None], _checks.REAL):
         _checked(name, each)
     return targets, inputs

@@ -79,6 +79,7 @@ def test_small_updates_add_up(device):
         (lambda x: ([x], None), TypeError, "lists"),
         (lambda x: (x.half(), x.double()), TypeError, r"\.float\(\)"),
         (lambda x: (x.half(), 1.0), TypeError, "tensor"),
+        (lambda x: ([x.half()], [x.to_sparse()]), TypeError, "to_dense"),
         (lambda x: ([x.half()], x), TypeError, "lists"),
         (lambda x: ([x.half()], [x, x]), ValueError, "has 2"),
         (lambda x: ([x.half(), x.half()], [x, x.T]), ValueError, "broadcast"),

@@ -14,7 +14,7 @@ struct Summed {
 };
 
 FASTNOISE_INLINE Real finish(Summed value, Constants<Real> c, const Arguments& a) {
-  const Real result = Sum::finish(value.total, c, a.scale, a.old);
+  const Real result = Sum::finish(value.total, c, a.scale, Real(a.old));
   return Sum::rounds(c) ? Round::finish(value.word, {nullptr, nullptr, dtype}, result) : result;
 }
 

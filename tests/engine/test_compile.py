@@ -327,7 +327,10 @@ def test_inductor_fills_in_place(device):
 
     _, (code,) = run_and_get_code(check, function, program, "inductor")
     calls = code[code.index("def partition_0" if "def partition_0" in code else "def call") :]
-    assert calls.count("= torch.ops.fastnoise.take") == 3
+    assert [calls.count(f"= torch.ops.fastnoise.{name}") for name in ("take", "draw_like")] == [
+        2,
+        1,
+    ]
     assert "_fused" not in calls  # Inductor's name for any kernel of its own.
     assert ".copy_(" not in calls
 

@@ -170,6 +170,34 @@ def test_another_librarys_kernel_gets_the_address_of_noisy_values():
     assert got == changed(layer).bias.item()
 
 
+def replace_data(weight):
+    (x := torch.zeros_like(weight)).data = weight
+    return x * 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "read",
+    [
+        torch.tensor,
+        lambda w: torch.tensor(w.detach()),
+        lambda w: torch.as_tensor(w, dtype=torch.float64),
+        lambda w: torch.asarray(w, copy=True),
+        replace_data,
+        torch.func.grad(lambda w: w.square().sum()),
+        torch.vmap(torch.sin),
+    ],
+)
+def test_code_that_passes_the_class_by_raises_and_a_clone_serves_it(device, read):
+    layer = nn.Linear(3, 2).to(device)
+    want, before = read(changed(layer).weight), everything(layer)
+    with perturbed(layer, 0.1, **KEY):
+        with pytest.raises(RuntimeError, match="cannot reach code that ignores"):
+            read(layer.weight)
+        assert_same(read(layer.weight.clone()).detach(), want.detach())
+    assert everything(layer) == before
+
+
 def test_nothing_can_write_or_save_a_weight():
     layer = nn.Linear(2, 2)
     layer(torch.ones(2)).sum().backward()

@@ -29,6 +29,7 @@ class Noise(NamedTuple):
     key: Tensor  # On the CPU, unless the seed or the offset was on a GPU.
     scale: Tensor  # From `scale_for`.
     shard: Any = None  # Where the noise is to be added to a shard, before FSDP2 casts it.
+    real: Any = None  # The weight's own values, once it has been adopted.
 
     def added_to(self, weight: Tensor) -> Tensor:
         if not (
@@ -37,17 +38,17 @@ class Noise(NamedTuple):
             self.block.guard_functions()
         with as_plain_tensors():
             if self.shard is not None:
-                shard: Any = self._replace(shard=None).added_to(self.shard)
+                shard: Any = self.shard.fastnoise_noise.added_to(self.shard)
                 return _with_gradient(shard.detach().full_tensor().to(weight), weight)
             if is_dtensor(weight):
-                return _with_gradient(_run(weight, self.key, self.scale), weight)
+                return _with_gradient(_run(self.real, self.key, self.scale), weight)
             if is_dynamo_compiling() or torch.is_grad_enabled() or transformed():
-                return cast(Tensor, with_noise(weight, self.key, self.scale))
+                return cast(Tensor, with_noise(weight, self.real, self.key, self.scale))
             # Even with no gradients, a weight's flag chooses how torch multiplies, and so rounds.
             # But autocast would keep its cast of a leaf that requires grad.
             is_flagged = weight.requires_grad and not torch.is_autocast_enabled(weight.device.type)
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
-                return _run(weight, self.key, self.scale).requires_grad_(is_flagged)
+                return _run(self.real, self.key, self.scale).requires_grad_(is_flagged)
 
     def for_gathered(self, shard: Tensor, gathered: Tensor) -> "Noise":
         """For the parameter that FSDP2 has gathered from this one."""
@@ -150,17 +151,20 @@ def _run(weight: Tensor, key: Tensor, scale: Tensor) -> Tensor:
     words: Any = (
         tuple(word % 2**64 for word in key.tolist()) if key.is_cpu else key.to(weight.device)
     )
-    return added(weight.detach(), scale, taken(words))
+    return added(weight, scale, taken(words))
 
 
 def _with_gradient(noisy: Tensor, weight: Tensor) -> Tensor:
     return noisy + (weight - weight.detach()) if torch.is_grad_enabled() else noisy
 
 
+# `weight` is there only for its gradient.
 with_noise = library.define(
-    "with_noise(Tensor weight, Tensor key, Tensor scale) -> Tensor",
-    _run,
+    "with_noise(Tensor weight, Tensor real, Tensor key, Tensor scale) -> Tensor",
+    lambda _weight, *rest: _run(*rest),
     lambda weight, *_: torch.empty_like(weight),
     twin=False,
 )
-torch.library.register_autograd(with_noise, lambda _, grad: (grad, None, None), lib=library.LIBRARY)
+torch.library.register_autograd(
+    with_noise, lambda _, grad: (grad, None, None, None), lib=library.LIBRARY
+)

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.modules import as_plain_tensors
+from .._torch.modules import as_plain_tensors, unreadable
 from .._torch.stack import is_called_by_torch
+from .._torch.tensors import is_dtensor
 from .._torch.tracing import in_compiler
 from .noise import Noise, with_noise
 
@@ -21,12 +22,17 @@ _NO_VALUES = frozenset(
     __len__ _is_view backward dim element_size empty_like get_device grad is_complex is_conj
     is_contiguous is_floating_point is_inference is_neg is_pinned ndimension nelement new_empty
     new_full new_ones new_zeros numel ones_like register_hook register_post_accumulate_grad_hook
-    requires_grad_ size storage_offset stride untyped_storage zeros_like
+    requires_grad_ size storage_offset stride zeros_like
     """.split()  # noqa: SIM905
 )
 _VIEWS = "T", "mT", "H", "mH", "real", "imag"  # The attributes that have values, besides `data`.
 _WRITES = tuple(
     f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow")
+)
+_UNREACHED = (
+    "fastnoise.perturbed cannot reach code that ignores __torch_function__, such as a C++"
+    " extension, TorchScript, torch.tensor(weight) or a torch.func transform of the weight; pass"
+    " weight.clone()"
 )
 _in_state_dict = contextvars.ContextVar("in_state_dict", default=False)
 
@@ -44,8 +50,12 @@ class Noisy:
         else:
             is_plain = name in _NO_VALUES or func is with_noise
         if not is_dynamo_compiling() and not is_plain:
-            # torch looks at addresses only to tell tensors apart.
-            is_plain = in_compiler() or (name == "data_ptr" and is_called_by_torch())
+            is_plain = in_compiler()
+            # These only tell tensors apart, as when a library looks for tied weights.
+            if name == "data_ptr" and (is_plain or is_called_by_torch()):
+                return args[0].fastnoise_noise.real.data_ptr()
+            if name == "untyped_storage" and not is_plain:
+                return args[0].fastnoise_noise.real.untyped_storage()
             if not is_plain and name in ("detach", "data_ptr"):
                 return _alias(args[0]) if name == "detach" else _address(args[0])
         if is_plain:
@@ -85,8 +95,7 @@ def _check_reads_only(name: str, args: Any, kwargs: dict[str, Any]) -> None:
 
 def _alias(weight: Any) -> Tensor:
     """What `detach` gives. It shares the real memory, and so must be noisy and unwritable too."""
-    with as_plain_tensors():
-        alias: Tensor = weight.detach()
+    alias: Tensor = weight.fastnoise_noise.real.detach()
     if not _in_state_dict.get():
         adopt(alias, weight.fastnoise_noise)
     return alias
@@ -101,16 +110,25 @@ def _address(weight: Any) -> int:
 
 
 def adopt(weight: Any, noise: Noise) -> None:
-    """Makes it noisy until the block ends."""
+    """Makes it noisy until the block ends.
+
+    Meanwhile only `noise.real` leads to its memory, so code that passes its class by cannot
+    silently read the real values. FSDP2 itself has to read its shards and their casts.
+    """
     kind: Any = type(weight)
-    reference = weakref.ref(weight)
+    reference, real = weakref.ref(weight), weight.detach()
+    is_hidden = real.numel() and not is_dtensor(real) and noise.shard is None
 
     def restore() -> None:
         if (alive := reference()) is not None:
             alive.__class__ = kind
             del alive.fastnoise_noise
+            if is_hidden:
+                alive.data = real
 
-    weight.fastnoise_noise, weight.__class__ = noise, _noisy_class(kind)
+    if is_hidden:
+        weight.data = unreadable(real.shape, real.stride(), real.dtype, real.device, _UNREACHED)
+    weight.fastnoise_noise, weight.__class__ = noise._replace(real=real), _noisy_class(kind)
     noise.block.adopted.append(restore)
 
 

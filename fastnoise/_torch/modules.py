@@ -1,12 +1,13 @@
-"""A module's own table of parameters, and calls that pass a tensor subclass by."""
+"""A module's own table of parameters, calls that pass a subclass by, and unreadable tensors."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .names import private
+from .names import needs, private
 
 # Inside it, a tensor subclass's __torch_function__ is not called.
 as_plain_tensors = private("torch._C:DisableTorchFunctionSubclass", "perturbed")
@@ -20,6 +21,26 @@ def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     """
     everything = *module._parameters.items(), *module._buffers.items(), *vars(module).items()
     return [each for each in everything if type(each[1]) in _PLAIN]  # type: ignore[misc]
+
+
+@needs(
+    "perturbed",
+    "torch._C:_construct_storage_from_data_pointer",
+    "torch._C:_set_storage_data_ptr_access_error_msg",
+)
+@functools.lru_cache(4096)
+def unreadable(
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, why: str
+) -> torch.Tensor:
+    """A tensor with no memory. Any code that asks for its values raises `why`, also in C++."""
+    size = dtype.itemsize * (
+        1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    )
+    storage: Any = torch._C._construct_storage_from_data_pointer(0, device, size)
+    with torch.inference_mode(False):
+        tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, why)
+    return tensor
 
 
 class _Watched(dict[str, Any]):

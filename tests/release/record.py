@@ -19,7 +19,7 @@ import torch
 
 import fastnoise
 
-from . import installed_layers, interface, more_draws, variates  # noqa: F401  They add to the tables.
+from . import installed_layers, interface, more_draws, samples_and_sums, variates  # noqa: F401
 from .on_gpu import GPU_PROGRAMS, gpu_results
 from .programs import PROGRAMS, results
 from .saved import SAVED, picklable_by_name, reopen

@@ -14,7 +14,14 @@ import torch
 
 import fastnoise
 
-from . import installed_layers, interface, more_draws, programs, variates
+from . import (
+    installed_layers,
+    interface,
+    more_draws,
+    programs,
+    samples_and_sums,  # noqa: F401  It adds to the tables.
+    variates,
+)
 from .on_gpu import gpu_results
 from .programs import PROGRAMS, position_of_torch, results
 from .saved import reopen

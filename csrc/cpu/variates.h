@@ -79,10 +79,14 @@ class Sampler {
     stream_ = key.stream ^ Op::kSalt, high_ = high;
     if constexpr (Op::kSearches) {
       Batch<Real> searched;
+      alignas(64) int is_small[kBatch];
+      for (int i = 0; i < batch.size; ++i) {
+        is_small[i] = Op::law(batch.first[i], batch.second[i]).is_searched();
+      }
       int small[kBatch], large[kBatch], found = 0;
       for (int i = 0; i < batch.size; ++i) {  // Splits the batch, with no branch to mispredict.
         small[found] = large[i - found] = i;
-        found += Op::law(batch.first[i], batch.second[i]).is_searched();
+        found += is_small[i];
       }
       searched.take(batch, small, found);
       batch.take(batch, large, batch.size - found);

@@ -125,9 +125,23 @@ def steps():
             yield Row(f"{program.__name__.upper()} step", size, SINGLE, zeros(0), contenders)
 
 
+def compiled_draw():
+    def contender(function, x):
+        compiled = torch.compile(function, dynamic=False)
+        compiled(x)  # Or the time to compile would decide how many calls make a turn.
+        return compiled
+
+    contenders = {
+        OURS: functools.partial(contender, lambda x: x + fastnoise.randn_like(x)),
+        TORCH: functools.partial(contender, lambda x: x + torch.randn_like(x)),
+    }
+    yield Row("x + randn_like(x), compiled", "2^6", SINGLE, zeros(64), contenders)
+
+
 def rows(device, g):
     yield from draws(device, g)
     yield from samples()
     if device == "cpu":
         yield from lists(device, g)
+        yield from compiled_draw()
         yield from steps()

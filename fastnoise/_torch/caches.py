@@ -18,6 +18,7 @@ _STATE = "torch._dynamo.symbolic_convert:tls"
 _NEEDED = f"torch._inductor.config:{_SETTING}", "torch._dynamo:callback_handler.end_callbacks"
 
 _marked: set[str] = set()  # For the graph that is being compiled. Dynamo takes one at a time.
+_ever_marked: set[str] = set()
 _undo = contextlib.ExitStack()
 
 
@@ -50,20 +51,29 @@ def allow_our_effects() -> None:
 
 
 def add_to_key(name: str) -> None:
-    if name in _marked:
-        return
+    """The setting may hold for this thread alone, so only its own value says what it has."""
     from torch._dynamo.callback import callback_handler
     from torch._inductor import config
 
     if _unmark not in callback_handler.end_callbacks:
         callback_handler.register_end_callback(_unmark)
     _marked.add(name)
-    _undo.enter_context(config.patch({_SETTING: getattr(config, _SETTING) | {name: __version__}}))
+    if name not in (marks := getattr(config, _SETTING)):
+        _ever_marked.add(name)
+        setattr(config, _SETTING, marks | {name: __version__})
 
 
 def _unmark(*_: object) -> None:
+    """A strict export does not call this, so it also meets what another graph or thread left."""
+    from torch._inductor import config
+
     _marked.clear()
     _undo.close()
+    marks = getattr(config, _SETTING).items()
+    kept = {
+        name: value for name, value in marks if name not in _ever_marked or value != __version__
+    }
+    setattr(config, _SETTING, kept)
 
 
 def _is_dynamo_tracing() -> bool:

@@ -196,3 +196,14 @@ def test_an_exported_program_keeps_torchs_operators(installed):
     program = torch.export.export(torch.nn.Dropout(0.25), (x,)).run_decompositions()
     assert "fastnoise" not in program.graph_module.code
     assert_same(seeded(program.module(), x), seeded(fastnoise.dropout, x, 0.25))
+
+
+def test_another_thread_compiles_after_a_strict_export(installed):
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            return fastnoise.randn_like(x)
+
+    x, compiled = torch.ones(3), torch.compile(torch.rand_like, backend="aot_eager")
+    torch.export.export(Noisy(), (x,), strict=True)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(seeded, compiled, x).result(), seeded(torch.rand_like, x))

@@ -24,6 +24,10 @@ from .on_gpu import GPU_PROGRAMS, gpu_results
 from .programs import PROGRAMS, results
 from .saved import SAVED, picklable_by_name, reopen
 
+# These pass a CPU torch.Generator under install. By default it now gives torch's values, which
+# depend on the processor. So only release 1's records hold them.
+NEED_THE_MIGRATION = {"each_fallback_takes_one_key", "installed"}
+
 
 def dump(name, value):
     file = io.BytesIO()
@@ -68,7 +72,9 @@ def record_cpu(folder):
         "names": {name: interface.description(pkgutil.resolve_name(name)) for name in names},
         "commands": interface.commands(),
         "operators": {schema.split("(")[0]: schema for schema in interface.operators()},
-        "programs": {name: results(run) for name, run in PROGRAMS.items()},
+        "programs": {
+            name: results(run) for name, run in PROGRAMS.items() if name not in NEED_THE_MIGRATION
+        },
         # What each does when it is loaded, which for a sampler is not quite what the original does.
         "saved": {name: results(functools.partial(reopen, name, files[name])) for name in SAVED},
     }

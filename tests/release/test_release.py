@@ -14,16 +14,10 @@ import torch
 
 import fastnoise
 
-from . import (
-    installed_layers,
-    interface,
-    more_draws,
-    programs,
-    samples_and_sums,  # noqa: F401  It adds to the tables.
-    variates,
-)
+from . import installed_layers, interface, more_draws, programs, variates
 from .on_gpu import gpu_results
 from .programs import PROGRAMS, position_of_torch, results
+from .record import NEED_THE_MIGRATION
 from .saved import reopen
 
 
@@ -41,8 +35,6 @@ NEED_THE_CPU = {
     "installed_lstm",
     "patch_with_a_torch_generator",
 }
-# These pass a torch.Generator under install.
-NEED_THE_MIGRATION = {"each_fallback_takes_one_key", "installed"}
 each_release = pytest.mark.parametrize("folder", RECORDS, ids=lambda folder: folder.name)
 
 

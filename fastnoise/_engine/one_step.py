@@ -49,7 +49,7 @@ def attempt(out: Tensor, operation: Operation, arguments: tuple[Any, ...], keys:
     handle = None if generator is None else generator._handle
     # Each further argument costs every call, so one integer names the operation and says whether
     # it has arguments.
-    op = 4 * operation.code + 2 * operation.graph_flag + bool(arguments)
+    op = 4 * operation.code + 2 * operation.graph_flag + len(arguments) // 2
     return _draw(out, op, *numbers, *operands, handle)
 
 

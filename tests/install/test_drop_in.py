@@ -186,7 +186,6 @@ def test_multinomial_goes_on_to_zero_weights(installed, device, dtype):
         assert_same(seeded(torch.multinomial, weights, 7), (torch.cat([first, zeros], 1), state))
 
 
-@pytest.mark.kernels
 def test_binomial_has_torchs_result_for_any_count_and_probability(backend, each_way):
     counts, chances = [-2, 0, 0.5, 3.9, 70, math.nan], [-1, 0, 1, 7]
     pairs = [*itertools.product(counts, chances), (5, math.nan), (0, math.nan), (math.inf, 0)]

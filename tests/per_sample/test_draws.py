@@ -38,7 +38,6 @@ def defined(id, number, shape, draw=fastnoise.normal_, seed=5, step=3):
     return out.view(shape)
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("dims", range(7))
 def test_the_definition(backend, dims):
     shape = (2, 3, 2, 2, 3, 5)[6 - dims :]

@@ -7,6 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 
+class _HashedAsOriginal(functools.partial[Any]):
+    """One of torch's operators hashes as its function, and must still be found in dictionaries."""
+
+    __wrapped__: Any
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
 def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..., Any]) -> None:
     """Until `undo` closes, calls of `owner.name` go to `wrap(original, ...)`."""
     original = getattr(owner, name)
@@ -18,12 +27,15 @@ def replace(undo: contextlib.ExitStack, owner: Any, name: str, wrap: Callable[..
 
     def restore() -> None:
         current.pop()  # Other code may have kept the wrapper, which now only calls the original.
-        if getattr(owner, name) is wrapper:
+        if getattr(owner, name) is placed:
             setattr(owner, name, original)
 
     # TorchScript would otherwise compile the original's source with this file's globals.
     vars(wrapper)["__prepare_scriptable__"] = lambda: original
     if inspect.ismodule(owner):
         wrapper.__module__ = owner.__name__  # Where pickle will look for it.
-    setattr(owner, name, wrapper)
+    placed: Any = wrapper
+    if name == "_op":
+        placed = functools.update_wrapper(_HashedAsOriginal(wrapper), original)
+    setattr(owner, name, placed)
     undo.callback(restore)

@@ -278,3 +278,14 @@ def test_cpu_generators_keep_torchs_values(device, match_cpu):
     fastnoise.install(match_cpu=match_cpu, keep_cpu_generators=match_cpu or None)
     assert_same(draws(), torchs)
     assert_same(seeded(others), ours)
+
+
+def test_operators_are_still_found_in_torchs_dictionaries():
+    """DTensor's rules, context_parallel and selective checkpoints all look them up."""
+    known = {each for operator in TAGGED.values() for each in (operator, operator.overloadpacket)}
+    listed = list(known)
+    fastnoise.install()
+    try:
+        assert [each for each in listed if each not in known] == []
+    finally:
+        fastnoise.uninstall()

@@ -145,5 +145,4 @@ def _extent(tensor: Tensor) -> int:
     """The bytes that it spans, which for an expanded tensor are fewer than its `nbytes`."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+    return modules.spanned(tensor.shape, tensor.stride()) * tensor.element_size()

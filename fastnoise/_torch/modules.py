@@ -23,6 +23,11 @@ def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [each for each in everything if type(each[1]) in _PLAIN]  # type: ignore[misc]
 
 
+def spanned(shape: torch.Size, strides: tuple[int, ...]) -> int:
+    """How many elements of memory lie from a tensor's first element to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 @needs(
     "perturbed",
     "torch._C:_construct_storage_from_data_pointer",
@@ -33,9 +38,7 @@ def unreadable(
     shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, why: str
 ) -> torch.Tensor:
     """A tensor with no memory. Any code that asks for its values raises `why`, also in C++."""
-    size = dtype.itemsize * (
-        1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    )
+    size = dtype.itemsize * spanned(shape, strides)
     storage: Any = torch._C._construct_storage_from_data_pointer(0, device, size)
     with torch.inference_mode(False):
         tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)

@@ -126,31 +126,93 @@ def test_vmap_and_jvp_over_the_inputs_need_no_gradients():
         torch.testing.assert_close(run(layer), want)
 
 
-def test_a_function_that_saves_a_weight_runs_backward_only_inside_the_block():
-    class Scale(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, weight):
-            ctx.save_for_backward(weight)
-            return x * weight
+class Saves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return x * weight
 
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * ctx.saved_tensors[0], None
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
 
-    layer, x = nn.PReLU(), torch.ones(1, requires_grad=True)
+
+class SavesLater(Saves):
+    @staticmethod
+    def forward(x, weight):
+        return x * weight
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[1])
+
+
+class Keeps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.weight, None
+
+
+def checkpointed(wrap, function=torch.mul, **options):
+    return lambda x, weight: wrap(lambda x: function(x, weight), x, **options)
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        Saves.apply,
+        SavesLater.apply,
+        Keeps.apply,
+        checkpointed(checkpoint, use_reentrant=False),
+        checkpointed(checkpoint, use_reentrant=True),
+        checkpointed(checkpoint, checkpointed(checkpoint, use_reentrant=True), use_reentrant=True),
+        checkpointed(fastnoise.checkpoint),
+        checkpointed(fastnoise.checkpoint, torch.compile(lambda x, w: x * w, backend="aot_eager")),
+    ],
+)
+def test_a_backward_pass_that_reads_a_weight_again_needs_its_forward_passs_block(device, multiply):
+    def refused(y):
+        with pytest.raises(RuntimeError, match="call backward|modified by an inplace operation"):
+            y.backward()
+        assert x.grad is None
+
+    layer, x = nn.PReLU().to(device), torch.ones(1, device=device, requires_grad=True)
     want = changed(layer).weight.detach()
+    before = [multiply(x, layer.weight) for _ in range(2)]
     with perturbed(layer, 0.1, **KEY):
-        assert_same(torch.autograd.grad(Scale.apply(x, layer.weight), x)[0], want)
-        custom, plain = Scale.apply(x, layer.weight), x * layer.weight
-    assert_same(torch.autograd.grad(plain, x)[0], want)
-    with pytest.raises(RuntimeError, match="backward inside the block"):
-        custom.backward()
+        refused(before[0])
+        inside = [multiply(x, layer.weight) for _ in range(3)] + [x * layer.weight]
+        inside[0].backward()
+    assert_same(x.grad, want)
+    x.grad = None
+    refused(inside[1])
+    with perturbed(layer, seed=1):
+        refused(inside[2])
+    assert_same(torch.autograd.grad(inside[3], x)[0], want)
+    before[1].backward()
+    assert_same(x.grad, layer.weight.detach())
+
+
+def test_a_checkpoint_needs_only_the_block_whose_weights_it_read():
+    mine, other, x = nn.PReLU(), nn.PReLU(), torch.full((1,), -1.0, requires_grad=True)
+    want = changed(mine).weight.detach()
+    with perturbed(mine, 0.1, **KEY):
+        with perturbed(other, seed=1):
+            y = fastnoise.checkpoint(mine, x)
+        with perturbed(other, seed=2):
+            y.backward()
+    assert_same(x.grad, want)
 
 
 def test_only_the_weights_in_use_are_held(monkeypatch):
     def added(*args):
         held.append(sum(each() is not None for each in made))
-        made.append(weakref.ref(result := original(*args)))
+        made.append(weakref.ref((result := original(*args)).untyped_storage()))
         return result
 
     held, made, original = [], [], noise.added
@@ -219,6 +281,26 @@ def test_nothing_can_write_or_save_a_weight():
         ):
             with pytest.raises(RuntimeError, match="inside fastnoise.perturbed"):
                 write()
+    assert everything(layer) == before
+
+
+@pytest.mark.parametrize(
+    ("mode", "view"),
+    [
+        (torch.no_grad, lambda w: w[0]),
+        (torch.no_grad, lambda w: w.T),
+        (torch.no_grad, lambda w: w.float()),
+        (torch.inference_mode, lambda w: w.view(-1)),
+        (torch.enable_grad, lambda w: w.data[:, 1]),
+        (torch.enable_grad, lambda w: w.detach().chunk(2)[1]),
+    ],
+)
+def test_a_write_through_a_view_raises_when_the_block_ends(device, mode, view):
+    before = everything(layer := nn.Linear(2, 2).to(device))
+    with mode(), perturbed(layer, seed=1):
+        view(layer.weight).clone().zero_()
+    with pytest.raises(RuntimeError, match="was lost"), mode(), perturbed(layer, seed=1):
+        view(layer.weight).zero_()
     assert everything(layer) == before
 
 

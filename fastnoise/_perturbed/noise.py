@@ -14,10 +14,10 @@ from .._engine.operators import library
 from .._keys.source import source, taken
 from .._keys.tables import from_tensors, send, signed
 from .._operations.added import added, scale_for
-from .._torch import checkpoints
-from .._torch.modules import as_plain_tensors
+from .._torch.modules import as_plain_tensors, was_written
 from .._torch.tensors import is_dtensor
 from .._torch.tracing import transformed
+from .guard import Guard
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -35,20 +35,23 @@ class Noise(NamedTuple):
         if not (
             is_dynamo_compiling() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()
         ):
-            self.block.guard_functions()
+            self.block.guard.follow_functions()
         with as_plain_tensors():
             if self.shard is not None:
                 shard: Any = self.shard.fastnoise_noise.added_to(self.shard)
                 return _with_gradient(shard.detach().full_tensor().to(weight), weight)
             if is_dtensor(weight):
                 return _with_gradient(_run(self.real, self.key, self.scale), weight)
-            if is_dynamo_compiling() or torch.is_grad_enabled() or transformed():
+            needs_gradient = torch.is_grad_enabled() and weight.requires_grad
+            if is_dynamo_compiling() or needs_gradient or transformed():
                 return cast(Tensor, with_noise(weight, self.real, self.key, self.scale))
             # Even with no gradients, a weight's flag chooses how torch multiplies, and so rounds.
             # But autocast would keep its cast of a leaf that requires grad.
             is_flagged = weight.requires_grad and not torch.is_autocast_enabled(weight.device.type)
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
-                return _run(self.real, self.key, self.scale).requires_grad_(is_flagged)
+                noisy = self.block.writes.detach()
+                noisy.data = _run(self.real, self.key, self.scale)
+                return noisy.requires_grad_(is_flagged)
 
     def for_gathered(self, shard: Tensor, gathered: Tensor) -> "Noise":
         """For the parameter that FSDP2 has gathered from this one."""
@@ -92,46 +95,32 @@ class Block:
         self._keys = cast(tuple[Tensor, ...], cast(Any, torch).unbind_copy(table))
         self.adopted: list[Callable[[], None]] = []  # Each gives a tensor its own class back.
         self.kept: dict[int, Tensor] = {}  # Noisy weights whose addresses have been given out.
-        open_blocks.add(self)
+        # The noisy copies share this tensor's count of writes, and so do their views.
+        with torch.inference_mode(False):
+            self.writes = torch.empty(0, device="cpu")
+        self.guard = Guard(weights)
+        _guards.update((key.data_ptr(), self.guard) for key in self._keys)
 
     def noises(self) -> list[Noise]:
         """One for each weight."""
         return [Noise(self, *each) for each in zip(self._keys, self._scales, strict=True)]
 
     def close(self) -> None:
-        open_blocks.discard(self)
         self.kept.clear()
         while self.adopted:
             self.adopted.pop()()
-
-    def guard_functions(self) -> None:
-        """An autograd.Function that reads a weight may save the parameter itself for backward."""
-
-        def check(_gradients: Any) -> None:
-            if self not in open_blocks:
-                raise RuntimeError(
-                    "an autograd.Function that read a weight inside fastnoise.perturbed could now"
-                    " read it without its noise; call backward inside the block"
-                )
-
-        for owner, is_checkpoint in checkpoints.unfinished():
-            if not is_checkpoint and self not in (notes := checkpoints.notes(owner)):
-                notes[self] = None
-                owner.register_prehook(check)
-
-    def while_open(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def recompute(*args: Any, **kwargs: Any) -> Any:
-            if self not in open_blocks:
-                raise RuntimeError(
-                    "a checkpoint that ran inside fastnoise.perturbed would now be recomputed with"
-                    " other weights; call backward inside the block"
-                )
-            return function(*args, **kwargs)
-
-        return recompute
+        for key in self._keys:
+            del _guards[key.data_ptr()]
+        self.guard.close()
+        if was_written(self.writes):
+            raise RuntimeError(
+                "inside fastnoise.perturbed a weight cannot be written, and a write to a view or a"
+                " slice of one was lost; update it after the block"
+            )
 
 
-open_blocks: set[Block] = set()
+# By the address of each key of an open block, since compiled code passes on only tensors.
+_guards: dict[int, Guard] = {}
 
 
 def _required(seed: Any) -> Any:
@@ -143,11 +132,8 @@ def _is_on_device(value: Any) -> bool:
 
 
 def _run(weight: Tensor, key: Tensor, scale: Tensor) -> Tensor:
-    for owner, is_checkpoint in checkpoints.unfinished():
-        for block in list(open_blocks) if is_checkpoint else ():
-            if block not in (notes := checkpoints.notes(owner)):
-                notes[block] = None
-                checkpoints.wrap_recomputation(owner, block.while_open)
+    if guard := _guards.get(key.data_ptr()):
+        guard.follow_checkpoints()
     words: Any = (
         tuple(word % 2**64 for word in key.tolist()) if key.is_cpu else key.to(weight.device)
     )

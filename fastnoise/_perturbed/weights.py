@@ -116,7 +116,7 @@ def adopt(weight: Any, noise: Noise) -> None:
     silently read the real values. FSDP2 itself has to read its shards and their casts.
     """
     kind: Any = type(weight)
-    reference, real = weakref.ref(weight), weight.detach()
+    reference, real = weakref.ref(weight), weight.data
     is_hidden = real.numel() and not is_dtensor(real) and noise.shard is None
 
     def restore() -> None:

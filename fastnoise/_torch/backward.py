@@ -8,7 +8,8 @@ from .names import needs, private
 
 _FEATURE = "per_sample"
 
-next_node_number = private("torch._C._autograd:_get_sequence_nr", _FEATURE)  # On this thread.
+# Each thread numbers its own nodes.
+next_node_number = private("torch._C._autograd:_get_sequence_nr", "per_sample and perturbed")
 
 
 @needs(_FEATURE, "torch.autograd:_engine_run_backward")

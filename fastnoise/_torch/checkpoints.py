@@ -72,7 +72,7 @@ def recomputation(even_if_replayed: bool = False) -> Recomputation | None:
 
 
 @needs("draws in a backward pass", "torch.autograd.graph:Node._sequence_nr")
-def _node_number(node: Any) -> int:
+def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
@@ -83,7 +83,7 @@ def place() -> tuple[int, int] | None:
     if found := recomputation():
         return found.name
     node = current_node()
-    return backward_pass(), -1 if node is None else _node_number(node)
+    return backward_pass(), -1 if node is None else node_number(node)
 
 
 @needs("draws in a backward pass", _KEEPS_GRAPH)

@@ -46,6 +46,19 @@ def unreadable(
     return tensor
 
 
+@needs("perturbed", "torch._C._autograd:_unsafe_set_version_counter")
+def shift_versions(tensors: list[torch.Tensor], by: int) -> None:
+    """Adds to autograd's count of the writes to each. Tensors that share a count add once."""
+    counted = tuple(each for each in tensors if not each.is_inference())
+    versions = tuple((each._version + by) % 2**32 for each in counted)
+    torch._C._autograd._unsafe_set_version_counter(counted, versions)
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Since it was made, and also through a view or through what `detach` gave."""
+    return tensor._version > 0
+
+
 class _Watched(dict[str, Any]):
     on_swap: Callable[[str, Any], None]
 

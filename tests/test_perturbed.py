@@ -13,10 +13,18 @@ from torch.utils.checkpoint import checkpoint
 import fastnoise
 from fastnoise import perturbed
 from fastnoise._perturbed import noise
+from fastnoise._torch import stand_ins
 from tests import targets
 from tests.install.calls import assert_same
 
 KEY = {"alpha": -0.5, "seed": 2**64 - 3, "offset": 5}
+
+
+@pytest.fixture(params=sorted({False, stand_ins.CAN_REFUSE_READS}))
+def refuses_reads(request, monkeypatch):
+    """False acts as a torch that was built without CUDA."""
+    monkeypatch.setattr(stand_ins, "CAN_REFUSE_READS", request.param)
+    return request.param
 
 
 def changed(module, sigma=0.1, **key):
@@ -250,17 +258,34 @@ def replace_data(weight):
         torch.vmap(torch.sin),
     ],
 )
-def test_code_that_passes_the_class_by_raises_and_a_clone_serves_it(device, read):
+def test_code_that_passes_the_class_by_gets_no_weight_and_a_clone_serves_it(
+    device, read, refuses_reads
+):
     layer = nn.Linear(3, 2).to(device)
     want, before = read(changed(layer).weight), everything(layer)
     with perturbed(layer, 0.1, **KEY):
-        with pytest.raises(RuntimeError, match="cannot reach code that ignores"):
-            read(layer.weight)
+        if refuses_reads:
+            with pytest.raises(RuntimeError, match="cannot reach code that ignores"):
+                read(layer.weight)
+        else:
+            assert read(layer.weight).isnan().all()
         assert_same(read(layer.weight.clone()).detach(), want.detach())
     assert everything(layer) == before
 
 
-def test_nothing_can_write_or_save_a_weight():
+def test_the_nans_that_stand_in_take_the_memory_of_one_weight_and_cannot_be_written(monkeypatch):
+    monkeypatch.setattr(stand_ins, "CAN_REFUSE_READS", False)
+    model = nn.Sequential(*(nn.Linear(size, size + 1) for size in range(1, 5)))
+    with perturbed(model, seed=1), torch._C.DisableTorchFunctionSubclass():
+        (memory,) = {each.untyped_storage() for each in model.parameters()}
+        assert memory.nbytes() == 4 * 5 * 4
+        with pytest.raises(RuntimeError, match="data pointer"):
+            model[0].bias.detach().add_(1)
+    memory = weakref.ref(memory)
+    assert memory() is None
+
+
+def test_nothing_can_write_or_save_a_weight(refuses_reads):
     layer = nn.Linear(2, 2)
     layer(torch.ones(2)).sum().backward()
     before, w = everything(layer), layer.weight

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .._engine.plan import positions
 from .._operations.modules import sharded, trainable
 from .._torch import modules
+from .._torch.stand_ins import span
 from .._torch.tensors import in_memory, is_dtensor
 from .._torch.tracing import outside_graph
 from . import weights
@@ -64,10 +65,9 @@ class perturbed:
         block = Block(*self._arguments, list(parameters.values()), starts)
         with contextlib.ExitStack() as undo:
             undo.callback(block.close)
-            noises = {}
-            for parameter, noise in zip(parameters.values(), block.noises(), strict=True):
-                noises[id(parameter)] = noise
-                weights.adopt(parameter, noise)
+            noises = dict(zip(map(id, parameters.values()), block.noises(), strict=True))
+            for parameter in sorted(parameters.values(), key=lambda each: -each.nbytes):
+                weights.adopt(parameter, noises[id(parameter)])
             _follow_fsdp(undo, sharded(parts.values()), noises)
             weights.keep_out_of_state_dict(undo, parts.values())
             self._undo = undo.pop_all()
@@ -145,4 +145,4 @@ def _extent(tensor: Tensor) -> int:
     """The bytes that it spans, which for an expanded tensor are fewer than its `nbytes`."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    return modules.spanned(tensor.shape, tensor.stride()) * tensor.element_size()
+    return span(tensor.shape, tensor.stride(), tensor.dtype)

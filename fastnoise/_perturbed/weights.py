@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._torch.modules import as_plain_tensors, unreadable
+from .._torch.modules import as_plain_tensors
 from .._torch.stack import is_called_by_torch
+from .._torch.stand_ins import stand_in
 from .._torch.tensors import is_dtensor
 from .._torch.tracing import in_compiler
 from .noise import Noise, with_noise
@@ -127,7 +128,7 @@ def adopt(weight: Any, noise: Noise) -> None:
                 alive.data = real
 
     if is_hidden:
-        weight.data = unreadable(real.shape, real.stride(), real.dtype, real.device, _UNREACHED)
+        weight.data = stand_in(real, _UNREACHED)
     weight.fastnoise_noise, weight.__class__ = noise._replace(real=real), _noisy_class(kind)
     noise.block.adopted.append(restore)
 

@@ -1,7 +1,6 @@
-"""A module's own table of parameters, calls that pass a subclass by, and unreadable tensors."""
+"""A module's own table of parameters, calls that pass a subclass by, and counts of writes."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,29 +20,6 @@ def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     """
     everything = *module._parameters.items(), *module._buffers.items(), *vars(module).items()
     return [each for each in everything if type(each[1]) in _PLAIN]  # type: ignore[misc]
-
-
-def spanned(shape: torch.Size, strides: tuple[int, ...]) -> int:
-    """How many elements of memory lie from a tensor's first element to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-@needs(
-    "perturbed",
-    "torch._C:_construct_storage_from_data_pointer",
-    "torch._C:_set_storage_data_ptr_access_error_msg",
-)
-@functools.lru_cache(4096)
-def unreadable(
-    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, why: str
-) -> torch.Tensor:
-    """A tensor with no memory. Any code that asks for its values raises `why`, also in C++."""
-    size = dtype.itemsize * spanned(shape, strides)
-    storage: Any = torch._C._construct_storage_from_data_pointer(0, device, size)
-    with torch.inference_mode(False):
-        tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, why)
-    return tensor
 
 
 @needs("perturbed", "torch._C._autograd:_unsafe_set_version_counter")

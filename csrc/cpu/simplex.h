@@ -21,6 +21,10 @@ void to_simplex(double* logs, u64 count, u64 n, Stored* out) {
   const double greatest = double(1ll << room);
   constexpr double kBounds[] = {Limits::min(), 1 - double(Limits::epsilon()) / 2};
   for (double* row = logs; row < logs + count; row += n, out += n) {
+    if (std::any_of(row, row + n, [](double log) { return log != log; })) {
+      std::fill_n(out, n, Limits::quiet_NaN());
+      continue;
+    }
     const double top = *std::max_element(row, row + n);
     for (u64 k = 0; k < n; ++k) row[k] = Weights::attempt({}, row[k], top, &greatest);
     i64 sum = 0, fractions = 0;

@@ -14,7 +14,9 @@ struct Gamma : Variate {
   static constexpr u32 kAttempts = 32;
   static constexpr Table kTable = kNormalTable;
   static constexpr int kInputs = 1;
-  enum { kLowest, kHighest };
+  // kIsLenient is 1 for torch's own operators. A concentration that is not valid then does not stop
+  // a GPU. All its attempts are rejected, which gives NaN.
+  enum { kLowest, kHighest, kIsLenient };
 
   template <class Real>
   struct Factors {
@@ -32,7 +34,8 @@ struct Gamma : Variate {
     const Real u = (Real(i32(words[3] >> (sizeof(Real) == 4 ? 9 : 1))) + kHalf) *
                    Real(sizeof(Real) == 4 ? 0x1p-23 : 0x1p-31);
     const Real g = log.is_near_one() ? d + d * (y * (3 + y * (3 + y))) : d * (v * v * v);
-    return {u < exponential(d * rest * 3) ? g : 0, exponential_variate<Real>(words)};
+    const bool is_accepted = (u < exponential(d * rest * 3)) & is_parameter(alpha);
+    return {is_accepted ? g : 0, exponential_variate<Real>(words)};
   }
 
   // E / alpha, which stays finite even if alpha is 0.
@@ -43,8 +46,14 @@ struct Gamma : Variate {
   }
 
   template <class Real>
-  FASTNOISE_INLINE void check(Real alpha, Real, const Real*) {
-    assert_on_gpu(is_parameter(alpha), "fastnoise: a concentration is negative, infinite or NaN");
+  FASTNOISE_INLINE void require_concentration(Real alpha, bool is_lenient = false) {
+    assert_on_gpu(is_lenient || is_parameter(alpha),
+                  "fastnoise: a concentration is negative, infinite or NaN");
+  }
+
+  template <class Real>
+  FASTNOISE_INLINE void check(Real alpha, Real, const Real* c) {
+    require_concentration(alpha, c[kIsLenient] != 0);
   }
 
   template <class Real>
@@ -65,8 +74,8 @@ struct Beta : Gamma {
   enum { kTop = kHighest + 1 };
 
   template <class Real>
-  FASTNOISE_INLINE void check(Real alpha, Real beta, const Real* c) {
-    Gamma::check(alpha, Real(), c), Gamma::check(beta, Real(), c);
+  FASTNOISE_INLINE void check(Real alpha, Real beta, const Real*) {
+    require_concentration(alpha), require_concentration(beta);
   }
 
   template <class Real>

@@ -179,7 +179,8 @@ def multinomial_kernel(general: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _checking(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """torch's CPU kernels take some parameters that are not valid, and return nonsense."""
+    """The fallback must not get a bad value, such as an infinite rate, for which torch's CPU kernel
+    returns nonsense."""
 
     def checked(keys: Source, *given: Tensor) -> Tensor:
         if given[0].dtype not in _checks.REAL or given[0].dtype != given[-1].dtype:
@@ -213,7 +214,7 @@ def _quickly(operation: Operation, keys: Source, *given: Tensor) -> Any:
     return shortcut.attempt(torch.empty_like(given[0]), operation, given, keys, new=True)
 
 
-standard_gamma: Callable[..., Tensor] = _checking(functools.partial(_new, gamma.GAMMA))
+standard_gamma: Callable[..., Tensor] = _checking(functools.partial(_new, gamma.TORCH_GAMMA))
 poisson: Callable[..., Tensor] = _checking(functools.partial(_new, POISSON))
 
 
@@ -228,7 +229,7 @@ def binomial(keys: Source, count: Tensor, prob: Tensor) -> Tensor:
 
 @_checking
 def dirichlet(keys: Source, concentration: Tensor) -> Tensor:
-    return gamma.on_simplex(concentration, concentration.dtype, keys)
+    return gamma.on_simplex(concentration, concentration.dtype, keys, is_lenient=True)
 
 
 def _converted(keys: Source, tensor: Tensor, operation: Operation, *arguments: Any) -> Tensor:

@@ -11,7 +11,7 @@ from .._C import fill_kernel, randperm_kernel
 from .._operations.bernoulli import BERNOULLI
 from .._operations.counts import POISSON
 from .._operations.exponential import EXPONENTIAL
-from .._operations.gamma import GAMMA
+from .._operations.gamma import TORCH_GAMMA
 from .._operations.integers import INTEGERS
 from .._operations.normal import NORMAL
 from .._operations.permutation import SORT_KEYS
@@ -70,7 +70,7 @@ _ROWS = {
     "native_dropout": _ours(draws.native_dropout, traced=True),
     "rrelu_with_noise rrelu_with_noise.out": Row(Kind.OURS, draws.rrelu, traced=True),
     "rrelu_with_noise_": Row(Kind.OURS, draws.rrelu_, traced=True),
-    "_standard_gamma": _ours(draws.standard_gamma, partial(draws.variate_kernel, GAMMA)),
+    "_standard_gamma": _ours(draws.standard_gamma, partial(draws.variate_kernel, TORCH_GAMMA)),
     "_sample_dirichlet": _ours(draws.dirichlet),
     "poisson": _ours(draws.poisson, partial(draws.variate_kernel, POISSON)),
     "binomial": _ours(draws.binomial),

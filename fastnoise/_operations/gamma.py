@@ -47,9 +47,29 @@ def _fraction(dtype: torch.dtype) -> Scalars:
 
 
 _operation = functools.partial(Operation, detaches_operands=True)
-_ALPHA = (Operand("concentration", math.inf, asserts=True),)
+
+
+def _of_concentration(
+    name: str,
+    dtypes: tuple[torch.dtype, ...],
+    bounds: Callable[[torch.dtype], Scalars],
+    is_lenient: bool,
+    title: str | None = None,
+) -> Operation:
+    """A lenient one is for `install`. It gives NaN for a bad concentration, and does not raise."""
+    alpha = Operand("concentration", None if is_lenient else math.inf, asserts=not is_lenient)
+
+    def constants(dtype: torch.dtype) -> Scalars:
+        return *bounds(dtype), float(is_lenient)
+
+    return _operation(
+        name, dtypes, no_scalars, constants, (alpha,), graph_flag=is_lenient, title=title
+    )
+
+
 _ALPHAS = tuple(Operand(f"concentration{k}", math.inf, asserts=True) for k in (1, 0))
-GAMMA = _operation("gamma", _checks.REAL, no_scalars, _positive, _ALPHA)
+GAMMA = _of_concentration("gamma", _checks.REAL, _positive, is_lenient=False)
+TORCH_GAMMA = _of_concentration("gamma", _checks.REAL, _positive, is_lenient=True)
 BETA = _operation(
     "beta", _checks.REAL, no_scalars, lambda d: (*_fraction(d), 1.0), _ALPHAS, graph_flag=True
 )
@@ -59,8 +79,11 @@ _SIGNED_BETA = _operation(
 )
 # The steps of a Dirichlet draw. csrc/ops/gamma.h explains them.
 _LOG_GAMMA = {
-    real: _operation(name, (torch.float64,), no_scalars, lambda _: (), _ALPHA, title="dirichlet")
+    (real, is_lenient): _of_concentration(
+        name, (torch.float64,), lambda _: (0.0, 0.0), is_lenient, "dirichlet"
+    )
     for real, name in ((torch.float32, "log_gamma32"), (torch.float64, "log_gamma64"))
+    for is_lenient in (False, True)
 }
 _LOGS, _SHARES = (Operand("logs"), Operand("top")), (Operand("weights"), Operand("sums"))
 _WEIGHTS = _operation(
@@ -149,16 +172,20 @@ def dirichlet(
     return gradients.attach("dirichlet", sample, x, wide)
 
 
-def on_simplex(alpha: Tensor, real: torch.dtype, keys: Keys) -> Tensor:
-    """A Dirichlet draw with the dtype `real`, and no gradient."""
+def on_simplex(alpha: Tensor, real: torch.dtype, keys: Keys, is_lenient: bool = False) -> Tensor:
+    """A Dirichlet draw with the dtype `real`, and no gradient.
+
+    If it `is_lenient`, a row with a bad concentration is NaN.
+    """
     if lacks_float64(alpha.device):
-        return on_simplex(alpha.cpu(), real, on_behalf_of(alpha.device, keys)).to(alpha.device)
+        keys = on_behalf_of(alpha.device, keys)
+        return on_simplex(alpha.cpu(), real, keys, is_lenient).to(alpha.device)
 
     def step(operation: Operation, dtype: torch.dtype, arguments: Any, keys: Keys) -> Tensor:
         out = torch.empty_like(alpha, dtype=dtype, memory_format=torch.contiguous_format)
         return fill(out, operation, arguments, keys, new=True)
 
-    logs = step(_LOG_GAMMA[working_type(alpha.dtype)], torch.float64, (alpha,), keys)
+    logs = step(_LOG_GAMMA[working_type(alpha.dtype), is_lenient], torch.float64, (alpha,), keys)
     if _can_finish_in_one_call(logs, real):
         out = torch.empty_like(logs, dtype=real)
         _C.to_simplex(logs.data_ptr(), logs.numel(), logs.shape[-1], out.data_ptr(), real.itemsize)

@@ -14,6 +14,7 @@ from fastnoise._operations import bernoulli, counts, dropout, gamma, normal
         (0, normal.NORMAL, normal.SAMPLE),
         (5, bernoulli.BERNOULLI, dropout.MASK),
         (8, dropout.DROPOUT, dropout.DROPOUT),
+        (14, gamma.GAMMA, gamma.TORCH_GAMMA),
         (15, gamma._SIGNED_BETA, gamma.BETA),
         (21, counts.TORCH_BINOMIAL, counts.BINOMIAL),
     ],

@@ -197,6 +197,21 @@ def test_binomial_has_torchs_result_for_any_count_and_probability(backend, each_
     torch.testing.assert_close(got.cpu(), want, equal_nan=True, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_bad_concentration_gives_nan_and_changes_no_other_value(backend, each_way, dtype):
+    """As after an overflow in mixed precision, where the scaler then skips the step."""
+    bad = torch.tensor([[2, 1], [3, math.nan], [math.inf, 1], [-0.1, 2], [0, 4]], dtype=dtype)
+    is_bad = ~bad.isfinite() | (bad < 0)
+    fastnoise.install(strict=True)
+    for draw, lost in (
+        (torch._standard_gamma, is_bad),
+        (torch._sample_dirichlet, is_bad.any(1, keepdim=True)),
+    ):
+        got, want = (seeded(draw, x.to(backend))[0].cpu() for x in (bad, bad.where(~is_bad, 1)))
+        want = want.masked_fill(lost, math.nan)
+        torch.testing.assert_close(got, want, equal_nan=True, rtol=0, atol=0)
+
+
 def test_an_infinite_std_changes_no_other_element(installed, device):
     mean, std = torch.zeros(3, device=device), torch.tensor([1, math.inf, 2], device=device)
     z, state = seeded(fastnoise.randn, 3)

@@ -163,9 +163,9 @@ import sys, torch, fastnoise
 fastnoise.install()
 bad, draw = torch.tensor([0.5, float(sys.argv[2])], device="cuda"), sys.argv[3]
 with fastnoise.use_backend(sys.argv[1]):
-    eval(draw, {"x": bad[:1].repeat(2), "torch": torch}).cpu()
+    eval(draw, globals(), {"x": bad[:1].repeat(2)}).cpu()
     print("the valid draw has run")
-    eval(draw, {"x": bad, "torch": torch}).cpu()
+    eval(draw, globals(), {"x": bad}).cpu()
 """
 
 
@@ -176,7 +176,8 @@ with fastnoise.use_backend(sys.argv[1]):
         ("cuda", "1.1", "torch.bernoulli(x)"),
         ("triton", "nan", "torch.bernoulli(x.double())"),
         ("cuda", "-1", "torch.multinomial(x, 3, True)"),
-        ("cuda", "inf", "torch._standard_gamma(x)"),
+        ("cuda", "inf", "fastnoise.gamma(x)"),
+        ("triton", "nan", "fastnoise.dirichlet(x)"),
         ("triton", "-1", "torch.poisson(x)"),
     ],
     ids=" ".join,

@@ -72,7 +72,8 @@ def _factors(words, alpha, table):
     BITS: tl.constexpr = 31 if d.dtype.is_fp64() else 23
     u = ((words[3] >> 32 - BITS).to(d.dtype) + 0.5) * 2.0**-BITS
     g = tl.where(near, d + d * (y * (3 + y * (3 + y))), d * (v * v * v))
-    return g, _exponential_variate(words, d.dtype), (g > 0) & (u < exponential(d * rest * 3))
+    accepted = (g > 0) & (u < exponential(d * rest * 3)) & _is_parameter(alpha)
+    return g, _exponential_variate(words, d.dtype), accepted
 
 
 @triton.jit
@@ -82,9 +83,15 @@ def _decay(e, alpha):
 
 
 @triton.jit
-def check_concentration(c, mask, alpha):
+def _require_concentration(mask, alpha):
     valid = _is_parameter(alpha) | ~mask
     tl.device_assert(valid, "fastnoise: a concentration is negative, infinite or NaN")
+
+
+@triton.jit
+def check_concentration(c, mask, alpha):
+    is_lenient = c[2]
+    _require_concentration(mask & (is_lenient == 0), alpha)
 
 
 @triton.jit
@@ -96,8 +103,8 @@ def gamma(blocks, table, c, alpha):
 
 @triton.jit
 def check_concentrations(c, mask, alpha, beta):
-    check_concentration(c, mask, alpha)
-    check_concentration(c, mask, beta)
+    _require_concentration(mask, alpha)
+    _require_concentration(mask, beta)
 
 
 @triton.jit

@@ -23,9 +23,8 @@ from .settings import settings
 FUSED = (
     "dropout inside torch's fused attention depends on the device. fastnoise's attention takes its"
     " place in calls of torch.nn.functional.scaled_dot_product_attention on plain tensors and"
-    " DTensors,"
-    ' outside context_parallel, unless install has attention="torch". Otherwise run it under'
-    " torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or set the attention's dropout to 0"
+    ' DTensors, outside context_parallel, unless install has attention="torch". Otherwise run it'
+    " under torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or set the attention's dropout to 0"
 )
 
 
@@ -53,18 +52,17 @@ def _with_dropout(
     inputs = Inputs(query, key, value, mask)
     if query.is_cpu and per_thread.batch is None and _suits_torch_on_cpu(inputs, causal):
         return original()
+
+    def is_fused() -> bool:
+        return dispatcher.fuses_attention(*inputs, p, causal, scale=scale, enable_gqa=enable_gqa)
+
     is_ours = 0 < p <= 1 and settings.attention == "fastnoise" and not tracing.exporting()
     if is_ours and (tracing.transformed() or all(map(_is_taken, inputs.tensors()))):
+        options, keys = Options(p, causal, scale), source(TORCH_DEFAULT)
+        drop = functools.partial(torch.dropout, p=p, train=True)
         with contextlib.suppress(Refusal):
-            options, drop = (
-                Options(p, causal, scale),
-                functools.partial(torch.dropout, p=p, train=True),
-            )
-            return attention.attend(inputs, options, enable_gqa, source(TORCH_DEFAULT), drop)
-    arguments = *inputs, p, causal
-    if tracing.exporting() or not dispatcher.fuses_attention(
-        *arguments, scale=scale, enable_gqa=enable_gqa
-    ):
+            return attention.attend(inputs, options, enable_gqa, keys, drop, is_fused)
+    if tracing.exporting() or not is_fused():
         with batch_along(0):
             return original()  # It calls torch's dropout, which is ours.
     notices.not_reproduced(FUSED)

@@ -12,6 +12,7 @@ from .._keys.threads import batch_along, per_thread
 from .._torch import dispatcher
 from .._torch.dispatcher import Kernel
 
+_COPIES = "RNN module weights are not part of"
 # Inside per_sample: the input of the layer that is running, if it is packed.
 packed: contextvars.ContextVar[PackedSequence | None] = contextvars.ContextVar(
     "packed", default=None
@@ -37,6 +38,7 @@ def by_layer(operator: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
     count, directions = len(given["params"]) // layers, 1 + given["bidirectional"]
     if layers == 1:
         return operator(*(given | {"dropout": 0.0}).values())  # type: ignore[no-any-return]
+    _hide_warning_of_copies()
     name, batch_first = next(iter(given)), given.get("batch_first", False)
     x, finals = given[name].transpose(0, 1) if batch_first else given[name], []
     for layer in range(layers):
@@ -55,11 +57,18 @@ def by_layer(operator: Any, given: dict[str, Any]) -> tuple[Tensor, ...]:
         }
         if batch_first:
             one["batch_first"] = False
-        with warnings.catch_warnings():  # cuDNN copies a layer's weights, which cannot be helped.
-            warnings.filterwarnings("ignore", "RNN module weights are not part of")
-            x, *final = getattr(torch, operator.overloadpacket.__name__)(*one.values())
+        x, *final = getattr(torch, operator.overloadpacket.__name__)(*one.values())
         finals.append(final)
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
+
+
+def _hide_warning_of_copies() -> None:
+    """cuDNN copies a layer's weights, which cannot be helped.
+
+    The filter stays, since each change of the filters makes Python show all warnings once more.
+    """
+    if getattr(warnings.filters and warnings.filters[0][1], "pattern", None) != _COPIES:
+        warnings.filterwarnings("ignore", _COPIES, module=__name__)
 
 
 def _dropout(x: Tensor, p: float, batch_sizes: Tensor | None) -> Tensor:

@@ -1,6 +1,8 @@
 """Attention and recurrent layers have the CPU's masks on a GPU, and so do the draws after them."""
 
+import contextlib
 import functools
+import warnings
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.profiler import ProfilerActivity
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -138,6 +141,44 @@ def test_a_mask_may_come_from_inference_mode_or_be_edited_later(installed, devic
         inferred = mask.clone()
     want = gradient(mask)
     assert_same([gradient(inferred), gradient(mask, mask.zero_)], [want, want])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("way", ["chosen", "narrow heads"])
+def test_a_call_that_torch_would_not_fuse_acts_as_its_formula_does(installed, dtype, way):
+    def gradient(edit):
+        seed()
+        x = heads("cuda", dtype)
+        query = x[..., : 16 if way == "chosen" else 5] * 1
+        mask = None if way == "chosen" else torch.ones(8, 8, dtype=torch.bool, device="cuda")
+        with sdpa_kernel(SDPBackend.MATH) if way == "chosen" else contextlib.nullcontext():
+            out = attend(query, query, query * 1, mask)
+        assert out.is_contiguous()
+        return torch.autograd.grad(edit(query, edit(out, 1)).sum(), x)
+
+    assert_same(gradient(torch.Tensor.add_), gradient(torch.add))
+
+
+@pytest.mark.usefixtures("_never_small")
+def test_the_profiler_can_record_the_shapes(installed, device):
+    def steps():
+        return [step(lambda x: functional.dropout(attend(x, x, x)), device) for _ in range(3)]
+
+    want = seeded(steps)
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], record_shapes=True):
+        assert_same(seeded(steps), want)
+
+
+@pytest.mark.gpu
+def test_a_recurrent_layer_does_not_make_other_warnings_repeat(installed):
+    layers, x = nn.GRU(2, 2, 2, dropout=0.5).cuda(), torch.ones(1, 1, 2, device="cuda")
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            layers(x)
+            warnings.warn("once", stacklevel=1)
+    assert [str(each.message) for each in shown] == ["once"]
 
 
 def test_a_broadcast_query_does_not_hold_all_the_scores(installed, monkeypatch):

@@ -6,6 +6,7 @@ operator.py joins those two to autograd and to torch's compilers.
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 import torch
@@ -94,8 +95,19 @@ def _autocast(tensor: Tensor | None) -> Any:
     return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
 
 
-def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: Drop) -> Tensor:
-    """The mask comes from `keys`, or if the plain formula has to be used, from `drop`."""
+def attend(
+    inputs: Inputs,
+    options: Options,
+    grouped: bool,
+    keys: Source,
+    drop: Drop,
+    torch_would_fuse: Callable[[], bool] = lambda: True,
+) -> Tensor:
+    """The mask comes from `keys`, or if the plain formula has to be used, from `drop`.
+
+    A program may depend on how torch's attention lays its result out, and on which tensors it keeps
+    for backward. On a GPU both depend on whether `torch_would_fuse` the call.
+    """
     _check_types(inputs)
     if grouped:
         inputs = _with_equal_groups(inputs)
@@ -123,16 +135,17 @@ def attend(inputs: Inputs, options: Options, grouped: bool, keys: Source, drop: 
         or (keys.batch is not None and len(batch) > 2)  # The kernels would join its heads.
     ):
         return plainly()
-    # As torch's kernels lay it out, on which a program's views may depend.
+    is_fused = query.is_cuda and query.dtype != torch.float64 and (is_sharded or torch_would_fuse())
     like_query = query.dtype.itemsize == 2 and inputs.mask is None and query.is_contiguous()
-    heads_last = query.is_cuda and len(batch) == 2 and query.dtype.itemsize < 8 and not like_query
-    options = options._replace(heads_last=heads_last)
+    options = options._replace(heads_last=is_fused and len(batch) == 2 and not like_query)
     if is_sharded:
         return operator.on_shards(inputs, options, keys, scores)
-    four = _in_four_dimensions(_safe_to_keep(inputs, keys), batch, key_batch)
+    four = _in_four_dimensions(_safe_to_keep(inputs, keys, is_fused), batch, key_batch)
     out = route(
         four.tensors(), operator.eager, plainly, operator.traced, four, options, keys, scores
     )
+    if query.is_cuda and not is_fused and out.requires_grad:
+        out = out.clone()  # The flash kernels keep theirs, but the program may write to this one.
     return out if len(batch) == 2 else out.reshape(*batch, query.shape[-2], value.shape[-1])
 
 
@@ -144,7 +157,7 @@ def _suits_shards(inputs: Inputs, key_batch: tuple[int, ...]) -> bool:
     return sharded.suits(inputs) and inputs.key.shape[:2] == key_batch
 
 
-def _safe_to_keep(inputs: Inputs, keys: Source) -> Inputs:
+def _safe_to_keep(inputs: Inputs, keys: Source, is_fused: bool) -> Inputs:
     """Copies those that backward needs, where torch's attention would keep only copies of them.
 
     There a program may change them before backward, or have made them in inference mode.
@@ -152,7 +165,6 @@ def _safe_to_keep(inputs: Inputs, keys: Source) -> Inputs:
     query, key, value, mask = inputs
     if tracing.traced() or not any(map(is_tracked, inputs.tensors())):
         return inputs
-    is_fused = query.is_cuda and query.dtype != torch.float64
     if mask is not None and not (
         is_fused and mask.is_floating_point() and mask.shape[-1:].numel() % 8 == 0
     ):

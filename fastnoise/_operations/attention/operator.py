@@ -56,7 +56,7 @@ def eager(inputs: Inputs, options: Options, keys: Source, scores: tuple[int, ...
         record.draw(DROPOUT.title, scores, (options.p,), key, query.device)
     options = options._replace(starts_block=_starts_block(keys))
     if any(map(is_tracked, inputs.tensors())):
-        return _Attention.apply(*inputs, key, options)[0]  # type: ignore[no-any-return]
+        return _Attention.apply(*inputs, lambda: key, options)[0]  # type: ignore[no-any-return]
     return _forward(inputs, options, key)[0]
 
 
@@ -161,11 +161,14 @@ def _plainly(inputs: Inputs, options: Options, key: Key) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """It is handed the four Inputs, a key and the Options."""
+    """It is handed the four Inputs, a function that returns the key, and the Options.
+
+    torch's profiler would try to convert a key's own unsigned integers to int64.
+    """
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Tensor, Tensor]:
-        inputs, (key, options) = Inputs(*given[:4]), given[4:]
+        inputs, key, options = Inputs(*given[:4]), given[4](), given[5]
         if is_eager := tracing.eager() and in_memory(inputs.query):
             out, sums = _forward(inputs, options, key)
         else:
@@ -241,7 +244,7 @@ def _with_autograd(*given: Any) -> Any:
     if tracing.transformed() or any(has_tangent(each, in_graph=True) for each in inputs.tensors()):
         return _plainly(inputs, options, key), _outputs(inputs, options)[1]
     if any(map(is_tracked, inputs.tensors())):
-        return _Attention.apply(*inputs, key, options)
+        return _Attention.apply(*inputs, lambda: key, options)
     with tracing.below_autograd():
         return _operator(*given)
 

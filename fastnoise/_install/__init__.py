@@ -90,6 +90,7 @@ def _start(undo: contextlib.ExitStack) -> None:
     compilers.graphs_have_keys = lambda: bool(torch.version.cuda) and per_thread.batch is None
     _register(undo)
     graphs.keep_apart(undo, f" fastnoise.install {__version__}")
+    graphs.notice_aot_exports(undo)
     sharded.cover_factories(undo)
     stored.watch_low_rank(undo)
     _pass_on(undo)

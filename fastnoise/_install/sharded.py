@@ -16,12 +16,11 @@ from torch import Tensor
 from .._errors import Refusal
 from .._keys.source import of_torch
 from .._operations.as_torch import draws
-from .._startup.sitecustomize import after_import
 from .._torch import compilers, dispatcher, modes, tracing
 from .._torch.dispatcher import DTENSOR_FACTORY, Kernel
 from .._torch.names import missing
 from .._torch.tensors import is_dtensor
-from .._torch.wrappers import replace
+from .._torch.wrappers import once_imported, replace
 from . import dtensors, notices
 from .settings import settings
 from .stored import keeps_original_values
@@ -82,7 +81,7 @@ def _new(original: Any, factory: Any, /, *args: Any, **kwargs: Any) -> Any:
 def cover_factories(undo: contextlib.ExitStack) -> None:
     """torch.distributed.tensor.rand and randn draw before there is a DTensor."""
 
-    def cover() -> None:
+    def cover(undo: contextlib.ExitStack) -> None:
         # This runs inside the user's import, so it must not raise.
         if lacking := missing(f"{_PACKAGE}.rand and randn", DTENSOR_FACTORY):
             for name in ("rand", "randn"):
@@ -91,7 +90,4 @@ def cover_factories(undo: contextlib.ExitStack) -> None:
             module, name = DTENSOR_FACTORY.split(":")
             replace(undo, sys.modules[module], name, _new)
 
-    if _PACKAGE in sys.modules:
-        cover()
-    else:  # It takes a second to import.
-        undo.callback(after_import([_PACKAGE], cover))
+    once_imported(_PACKAGE, undo, cover)

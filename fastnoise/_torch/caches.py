@@ -9,6 +9,8 @@ import sys
 from typing import Any
 from unittest import mock
 
+import torch
+
 from .. import __version__
 from .names import TESTED, missing, private
 
@@ -16,6 +18,7 @@ _EFFECTS = "torch.ops.higher_order.with_effects"
 _SETTING = "unsafe_marked_cacheable_functions"
 _STATE = "torch._dynamo.symbolic_convert:tls"
 _NEEDED = f"torch._inductor.config:{_SETTING}", "torch._dynamo:callback_handler.end_callbacks"
+_REFUSES_EFFECTS = TESTED and torch.__version__ < "2.16"
 
 _marked: set[str] = set()  # For the graph that is being compiled. Dynamo takes one at a time.
 _ever_marked: set[str] = set()
@@ -29,11 +32,11 @@ def add_version() -> None:
 
 
 def allow_our_effects() -> None:
-    """The caches refuse every graph with an effect. They may keep one whose effects are all ours.
+    """Before torch 2.16 the caches refuse every graph with an effect. They may keep ours.
 
     Another library's operator may have changed its gradient, which the graph's key would not show.
     """
-    if not TESTED or _EFFECTS in _marked or not _is_dynamo_tracing():
+    if not _REFUSES_EFFECTS or _EFFECTS in _marked or not _is_dynamo_tracing():
         return
     add_to_key(_EFFECTS)
     from torch._higher_order_ops import effects

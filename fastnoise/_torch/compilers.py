@@ -1,5 +1,7 @@
 """Makes torch's compilers run a stateful operator exactly once and in its turn, and cache it."""
 
+import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +13,7 @@ from torch.utils import checkpoint
 from . import caches
 from .names import missing, private
 from .tracing import exporting, recording
+from .wrappers import replace
 
 _FEATURE = "compiling a draw that has no seed="
 _EFFECT = "torch._library.effects:EffectType.ORDERED"
@@ -70,6 +73,27 @@ def configure_compiler() -> None:
     if names := [each.name() for each in _stateful if each.name() not in left_out]:
         config.custom_should_partition_ops = [*left_out, *names]
     caches.allow_our_effects()
+    _keep_tokens()
+
+
+@functools.cache
+def _keep_tokens() -> None:
+    """Where a graph writes to an input that overlaps another, AOTAutograd describes it anew.
+
+    It then leaves out the tokens that order its effects, and fails.
+    """
+
+    def describe(original: Any, before: Any, /, *args: Any, **kwargs: Any) -> Any:
+        after, rest = original(before, *args, **kwargs)
+        after.tokens = before.tokens
+        return after, rest
+
+    module, name = (
+        "torch._functorch._aot_autograd.runtime_wrappers",
+        "create_synthetic_base_metadata",
+    )
+    if not missing(_FEATURE, f"{module}:{name}"):
+        replace(contextlib.ExitStack(), sys.modules[module], name, describe)
 
 
 def forgo_cuda_graphs(operator: Any, reason: str) -> None:

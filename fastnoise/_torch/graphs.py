@@ -8,12 +8,12 @@ from unittest import mock
 
 import torch
 
-from .._startup.sitecustomize import after_import
 from . import caches
 from .compilers import _FUNCTIONAL, _SELECTIVE, _choose_kept
 from .names import missing, needs, private
 from .tensors import in_memory, is_stand_in
-from .tracing import _MODES, exporting, traced
+from .tracing import _MODES, exporting, in_aot_export, traced
+from .wrappers import once_imported, replace
 
 _FEATURE = "install"
 
@@ -76,7 +76,7 @@ def recompile_for(undo: contextlib.ExitStack, module: Any, holder: str, name: st
     Dynamo guards only what it has seen read, and it never sees a kernel of the dispatcher's.
     """
 
-    def wrap() -> None:
+    def wrap(undo: contextlib.ExitStack) -> None:
         if lacking := missing("per_sample", _GUARDS, "torch._dynamo.source:ImportSource"):
             lacking()
         from torch._dynamo import guards, output_graph, reset_code_caches, source
@@ -98,19 +98,30 @@ def recompile_for(undo: contextlib.ExitStack, module: Any, holder: str, name: st
             mock.patch.object(output_graph.OutputGraph, "compile_and_call_fx_graph", with_guard)
         )
 
-    _once_dynamo_is_imported(undo, wrap)
+    once_imported("torch._dynamo", undo, wrap)
 
 
 def keep_whole(undo: contextlib.ExitStack, function: Callable[..., Any]) -> None:
     """Dynamo records a call of it, and leaves its body for AOTAutograd to trace."""
-    _once_dynamo_is_imported(undo, lambda: torch.compiler.allow_in_graph(function))
+    once_imported("torch._dynamo", undo, lambda _: torch.compiler.allow_in_graph(function))
 
 
-def _once_dynamo_is_imported(undo: contextlib.ExitStack, action: Callable[[], Any]) -> None:
-    if "torch._dynamo" in sys.modules:
-        action()
-    else:
-        undo.callback(after_import(["torch._dynamo"], action))
+def notice_aot_exports(undo: contextlib.ExitStack) -> None:
+    """`aot_export_module` traces twice, and only the second trace says that it is an export."""
+    module, name = "torch._functorch.aot_autograd", "_aot_export_function"
+
+    def export(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        token = in_aot_export.set(True)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            in_aot_export.reset(token)
+
+    def wrap(undo: contextlib.ExitStack) -> None:
+        if hasattr(sys.modules[module], name):
+            replace(undo, sys.modules[module], name, export)
+
+    once_imported(module, undo, wrap)
 
 
 def _forget() -> None:

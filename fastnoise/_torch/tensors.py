@@ -28,6 +28,8 @@ def in_memory(tensor: Tensor) -> bool:
 @needs("derivatives of dropout", *_VIRTUAL)
 def is_virtual(grad: Tensor) -> bool:
     """Autograd's lazy zeros and batched gradients look like plain tensors, but have no memory."""
+    if torch.compiler.is_dynamo_compiling():  # Compiled autograd traces a backward function.
+        return False
     return torch._is_zerotensor(grad) or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 

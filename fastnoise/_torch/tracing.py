@@ -4,6 +4,7 @@ torch.compile follows these functions, so each first asks whether it is being co
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -91,9 +92,13 @@ def allows_functions() -> bool:
 
 
 _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+# AOTAutograd's own functions for export set no flag, so under `install` graphs.py sets this one.
+in_aot_export = contextvars.ContextVar("in_aot_export", default=False)
 
 
 def exporting() -> bool:
+    if not is_dynamo_compiling() and in_aot_export.get():
+        return True
     # torch 2.11's Dynamo takes is_exporting() for True in any compilation, but does read its flag.
     compiler: Any = torch.compiler
     return bool(compiler._is_exporting_flag if _HAS_FLAG else compiler.is_exporting())

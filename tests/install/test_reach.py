@@ -1,5 +1,6 @@
 """Threads, backward, TorchScript, checkpoints, transforms and compilers, and the traps."""
 
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,6 +197,58 @@ def test_an_exported_program_keeps_torchs_operators(installed):
     program = torch.export.export(torch.nn.Dropout(0.25), (x,)).run_decompositions()
     assert "fastnoise" not in program.graph_module.code
     assert_same(seeded(program.module(), x), seeded(fastnoise.dropout, x, 0.25))
+
+
+@pytest.mark.parametrize("joint", [{}, {"trace_joint": True, "output_loss_index": 0}])
+def test_aot_export_gives_torchs_graph(joint):
+    from torch._functorch.aot_autograd import aot_export_module
+
+    class Loss(torch.nn.Module):
+        def forward(self, x):
+            return ((torch.native_dropout(x, 0.5, True)[0] * torch.randn_like(x)).sum(),)
+
+    def exported():
+        x = torch.ones(8, requires_grad=True)
+        graph, signature = aot_export_module(Loss(), (x,), **{"trace_joint": False} | joint)
+        return graph.code, signature
+
+    want = exported()
+    fastnoise.install()
+    assert exported() == want
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_compiled_step_may_write_to_an_input_that_overlaps_another(installed, requires_grad):
+    def step(a, b):
+        return functional.dropout(a.add_(torch.randn_like(a)) * b * weight)
+
+    def run(function):
+        return function(memory := torch.ones(3, 4), memory[0]).detach(), memory
+
+    weight = torch.ones(4, requires_grad=requires_grad)
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    assert_same(seeded(run, compiled), seeded(run, step))
+
+
+def test_compiled_autograd_follows_an_eager_dropout(installed, device):
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    for _ in range(3):  # Each has a key of its own.
+        y = functional.dropout(x := torch.ones(64, device=device, requires_grad=True))
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            y.sum().backward()
+        assert_same(x.grad, y.detach())
+
+
+def test_uninstall_undoes_what_was_wrapped_at_a_later_import():
+    program = """
+import fastnoise
+fastnoise.install()
+from torch.distributed.tensor import _api
+wrapper = _api._dtensor_init_helper
+fastnoise.uninstall()
+assert _api._dtensor_init_helper is wrapper.__wrapped__
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_another_thread_compiles_after_a_strict_export(installed):

@@ -5,6 +5,7 @@ A seed names an endless array of random numbers, and a draw copies a window of i
 
 import inspect as _inspect
 import sys as _sys
+from importlib.util import find_spec as _find_spec
 
 __version__ = "2.0.0"
 
@@ -13,6 +14,12 @@ from . import _cli
 # Python imports a package before its __main__, and a program under `run` imports torch itself.
 if _cli.needs_no_torch():
     _sys.exit(_cli.main())
+
+if _find_spec(f"{__name__}._C") is None:
+    raise ImportError(
+        f"the fastnoise in {__path__[0]} has not been built; after `pip install .`, start Python"
+        " outside the clone, or else install with `pip install --editable .`"
+    )
 
 from . import data, distributions, nn, replay
 from ._backends import use_backend

@@ -19,7 +19,8 @@ INTEGRAL = (*_SIGNED, torch.uint8, torch.uint16, torch.uint32, torch.uint64, tor
 
 def whole(name: str, value: Any) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
+        is_array = math.prod(getattr(value, "shape", ())) != 1
+        if isinstance(value, bool) or is_array or not hasattr(value, "__index__"):
             raise RefusedTypeError(f"{name} must be an integer; got {value!r}")
         value = operator.index(value)
     return cast(int, value)

@@ -18,6 +18,15 @@ assert all(nvrtc.source(variant) for variant in VARIANTS[:2])
 from fastnoise.__main__ import main
 sys.exit(main(["verify"]))
 """
+# A torch that was built without CUDA lacks some private names. Only draws on a GPU may need those.
+NAMES = """
+import gc, importlib, pkgutil
+from fastnoise import _torch
+for module in pkgutil.iter_modules(_torch.__path__, "fastnoise._torch."):
+    importlib.import_module(module.name)
+lacking = [each.message for each in gc.get_objects() if type(each) is _torch.names.Missing]
+assert all("torch._C._cuda_" in message for message in lacking), lacking
+"""
 
 
 def main(torch, folder):
@@ -37,6 +46,10 @@ def main(torch, folder):
         run(*install, "--no-deps", "--force-reinstall", source)
         run(python, "-c", USE)
     run(folder / "venv/bin/fastnoise", "info")
+    run(python, "-c", NAMES)
+    run(python, folder / "clone/examples/zeroth_order.py")
+    unbuilt = subprocess.run([python, "-c", USE], cwd=folder / "clone", capture_output=True)
+    assert b"start Python outside the clone" in unbuilt.stderr, unbuilt.stderr
 
 
 if __name__ == "__main__":

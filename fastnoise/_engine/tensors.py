@@ -64,8 +64,9 @@ def listed(target: Any, dtypes: tuple[torch.dtype, ...] | None) -> list[Tensor]:
     found = items(target)
     for tensor in found:
         if not isinstance(tensor, Tensor):
+            hint = ". Pass its parameters()" if isinstance(target, torch.nn.Module) else ""
             raise RefusedTypeError(
-                f"expected a tensor or an iterable of them; got {type(tensor).__name__}"
+                f"expected a tensor or an iterable of them; got {type(tensor).__name__}{hint}"
             )
         if dtypes is not None and tensor.dtype not in dtypes:
             names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ def signed(word: int) -> int:
 
 def stays_a_tensor(name: str, value: Any, rows: int | None) -> bool:
     """Whether a seed or an offset is to be read by the device. Otherwise it is one integer."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         raise RefusedTypeError(
             f"{name} must be an integer, or for one {name} for each row an int64 tensor on the"
             f" draw's device; got a {type(value).__name__}, so pass torch.tensor({name},"

@@ -169,7 +169,9 @@ def test_a_row_with_none_draws_as_a_call_with_no_generator(device, compiled, in_
     torch.testing.assert_close(run(together), run(one_by_one), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("key", [{"seed": [1, 2]}, {"seed": 1, "offset": (1, 2)}])
+@pytest.mark.parametrize(
+    "key", [{"seed": [1, 2]}, {"seed": torch.arange(2).numpy()}, {"seed": 1, "offset": (1, 2)}]
+)
 def test_a_list_of_seeds_or_offsets_is_pointed_to_a_tensor(key):
     with pytest.raises(TypeError, match=r"pass torch\.tensor\("):
         fastnoise.randn(2, 3, **key)

@@ -21,6 +21,7 @@ class Machine(NamedTuple):
 
 README = "tests/test_docs.py::test_snippets[README.md]"
 ON_QEMU = [README, "tests/backends/test_backends.py", "tests/replay"]  # These start no process.
+ON_QEMU += ["tests/test_docs.py::test_snippets[bfloat16.md]"]
 ON_LINUX = [*ON_QEMU, "tests/backends/test_cpu.py", "tests/engine/test_shortcut.py"]
 ON_WINE = [
     *ON_LINUX,

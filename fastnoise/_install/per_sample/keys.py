@@ -1,5 +1,6 @@
 """The keys of a per_sample block's draws, as docs/stream.md defines them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ class Keys:
     """It reads no tensor on a GPU from the host, so in a CUDA graph those can change."""
 
     def __init__(self, ids: Any, seed: Any, step: Any) -> None:
+        if isinstance(seed, list | tuple) or math.prod(getattr(seed, "shape", ())) != 1:
+            raise TypeError("seed must be one integer; pass each request's own seed in ids")
         self._has_cpu_tensors = any(isinstance(x, Tensor) and x.is_cpu for x in (ids, seed, step))
         self.ids = _checked_ids(ids)
         self._seed = seed if _is_on_gpu(seed) else _checks.word("seed", seed)

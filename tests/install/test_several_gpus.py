@@ -168,9 +168,9 @@ def on_a_rank(rank, folder, programs):
 
 def test_megatrons_tracker_and_dtensors(tmp_path):
     pytest.importorskip("megatron")
-    torch.multiprocessing.spawn(
-        on_a_rank, (tmp_path, [megatron, dtensors, shards_equal_the_whole]), nprocs=2
-    )
+    # Megatron needs TorchScript to be imported.
+    programs = [megatron] * hasattr(torch.jit, "script") + [dtensors, shards_equal_the_whole]
+    torch.multiprocessing.spawn(on_a_rank, (tmp_path, programs), nprocs=2)
     ranks = (torch.load(tmp_path / f"{rank}.pt", "cpu") for rank in range(2))
     for first, second in zip(*ranks, strict=True):
         assert_same(first["same"], second["same"])

@@ -22,8 +22,8 @@ _ANY_TENSOR = torch.empty(0, device="cpu")
 
 def _has_parameters(operation: Operation) -> bool:
     """Whether its operands shape the noise. Those of dropout or of rounding are only data."""
-    has_ranges = any(each.highest is not None for each in operation.operands)
-    return not operation.has_inputs or has_ranges or operation.picks
+    is_marked = any(each.highest is not None or each.is_parameter for each in operation.operands)
+    return not operation.has_inputs or is_marked or operation.picks
 
 
 @functools.cache

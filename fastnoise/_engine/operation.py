@@ -31,6 +31,7 @@ class Operand(NamedTuple):
     highest: float | None = None  # If it is given, values must be finite, and from 0 to this.
     asserts: bool = False  # Whether a GPU's kernel stops the device at any other.
     integral: bool = False  # Whether they must also be whole numbers. Only a first operand may ask.
+    is_parameter: bool = False  # Whether a trace records it although it has no `highest`.
 
     def check_number(self, value: Any) -> None:
         number = _checks.bounded(self.name, value, self.highest or 0)

@@ -176,7 +176,8 @@ class Capture:
     def _follow_stream(self) -> None:
         """A replay on another stream may still be reading the tables."""
         stream = torch.cuda.current_stream(self.device)
-        if stream != self._last_stream:
+        # In torch 2.11, a stream is neither equal nor unequal to None.
+        if self._last_stream is None or stream != self._last_stream:
             if self._last_stream is not None:
                 stream.wait_stream(self._last_stream)
             for table in self._tables:

@@ -57,7 +57,8 @@ def _of_concentration(
     title: str | None = None,
 ) -> Operation:
     """A lenient one is for `install`. It gives NaN for a bad concentration, and does not raise."""
-    alpha = Operand("concentration", None if is_lenient else math.inf, asserts=not is_lenient)
+    highest = None if is_lenient else math.inf
+    alpha = Operand("concentration", highest, asserts=not is_lenient, is_parameter=True)
 
     def constants(dtype: torch.dtype) -> Scalars:
         return *bounds(dtype), float(is_lenient)

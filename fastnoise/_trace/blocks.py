@@ -43,10 +43,13 @@ def note_keys(table: Tensor, block: Block, number: int) -> None:
 
 
 def of_keys(key: Any) -> tuple[Block, int] | None:
-    """What `note_keys` was told, if `key` is that table or a view of it.
+    """What `note_keys` was told, if `key` is that table, a view of it, or a copy.
 
     Compiled code runs the operator that makes keys and the one that records a draw in turn, too.
+    In between, torch 2.11's Inductor may copy the table into a CUDA graph's memory.
     """
     table, block, number = vars(_thread).pop("noted", (None, None, None))
-    is_noted = table is not None and table.data_ptr() == key.data_ptr()
+    is_noted = table is not None and (
+        table.data_ptr() == key.data_ptr() or table.shape == key.shape
+    )
     return (block, number) if is_noted else None

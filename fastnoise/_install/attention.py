@@ -23,8 +23,9 @@ from .settings import settings
 FUSED = (
     "dropout inside torch's fused attention depends on the device. fastnoise's attention takes its"
     " place in calls of torch.nn.functional.scaled_dot_product_attention on plain tensors and"
-    ' DTensors, outside context_parallel, unless install has attention="torch". Otherwise run it'
-    " under torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or set the attention's dropout to 0"
+    " DTensors, outside context_parallel and compiled subgraphs, unless install has"
+    ' attention="torch". Otherwise run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or'
+    " set the attention's dropout to 0"
 )
 
 
@@ -57,6 +58,7 @@ def _with_dropout(
         return dispatcher.fuses_attention(*inputs, p, causal, scale=scale, enable_gqa=enable_gqa)
 
     is_ours = 0 < p <= 1 and settings.attention == "fastnoise" and not tracing.exporting()
+    is_ours = is_ours and not fused.is_left_to_the_compiler()
     if is_ours and (tracing.transformed() or all(map(_is_taken, inputs.tensors()))):
         options, keys = Options(p, causal, scale), source(TORCH_DEFAULT)
         drop = functools.partial(torch.dropout, p=p, train=True)

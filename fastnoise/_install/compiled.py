@@ -15,11 +15,17 @@ from torch import Tensor
 from .._engine.operators import library
 from .._keys.source import TORCH_DEFAULT
 from .._torch import dispatcher
-from . import notices
+from . import fused, notices
 from .table import row_of
 
 
 def in_order(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    if fused.is_left_to_the_compiler():
+        notices.not_reproduced(
+            "a draw inside a compiled cond, loop or nested_compile_region gets the compiler's own"
+            " noise, which depends on the device; draw before the call, and pass the noise in"
+        )
+        return NotImplemented
     given = dispatcher.by_name(operator, args, kwargs)
     if given.get("generator") is not None:
         notices.not_reproduced(

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.fx import traceback
 
 from . import caches
 from .compilers import _FUNCTIONAL, _SELECTIVE, _choose_kept
@@ -53,6 +54,21 @@ def rewrite(
     kinds = [private(name, _FEATURE) for name in (_FUNCTIONAL, *_SELECTIVE)]
     for kind in kinds:
         torch.library.register_torch_dispatch(operator, kind, rule, lib=library)
+
+
+def refuses_effects() -> bool:
+    """Whether AOTAutograd is tracing a subgraph in which torch cannot compile an effect."""
+    calls = traceback.get_current_meta().get("source_fn_stack", ())
+    names = {getattr(function, "__name__", function) for _, function in calls}
+    if "invoke_subgraph" in names and _began_with_gradients():  # That is nested_compile_region.
+        return True
+    return not names.isdisjoint(("cond", "while_loop", "scan", "map_impl"))
+
+
+@needs("compiling a draw in a nested region", "torch._guards:TracingContext")
+def _began_with_gradients() -> bool:
+    context = torch._guards.TracingContext.try_get()
+    return bool(context and context.global_context.global_state.get("grad_enabled", (0, 0))[1])
 
 
 @needs(_FEATURE, "torch.compiler.config:_config", "torch.compiler.config:cache_key_tag")

@@ -230,6 +230,48 @@ def test_a_compiled_step_may_write_to_an_input_that_overlaps_another(installed, 
     assert_same(seeded(run, compiled), seeded(run, step))
 
 
+def dropped(x):
+    attended = functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+    return functional.dropout(x) + 0 * (attended + torch.randn_like(x))
+
+
+region = torch.compiler.nested_compile_region(dropped)
+SUBGRAPHS = {
+    "region": lambda x: region(region(x)),
+    "cond": lambda x: torch.cond(x.sum() > 0, lambda x: dropped(dropped(x)), torch.neg, (x,)),
+    "loop": lambda x: torch.while_loop(
+        lambda i, _: i < 2, lambda i, x: (i + 1, dropped(x)), (torch.tensor(0), x)
+    )[1],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch's fused attention")
+@pytest.mark.parametrize(
+    ("name", "compiler"), [*((name, "aot_eager") for name in SUBGRAPHS), ("region", "inductor")]
+)
+def test_a_draw_in_a_subgraph_compiles_as_in_torch_and_says_so(device, name, compiler):
+    fastnoise.install()
+    x = torch.ones(2, 8, 64, device=device, requires_grad=name == "region")
+    compiled = torch.compile(SUBGRAPHS[name], backend=compiler, fullgraph=True)
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        pytest.warns(RuntimeWarning, match="compiler's own noise"),
+    ):
+        first = seeded(compiled, x)[0]
+    assert set(first.unique().tolist()) == {0, 4}
+    assert 0.18 < first.bool().float().mean() < 0.32
+    assert torch.equal(seeded(compiled, x)[0], first)
+    assert not torch.equal(compiled(x), compiled(x))
+    if x.requires_grad:
+        assert_same(torch.autograd.grad(first.sum(), x)[0], first.detach())
+
+
+@torch.no_grad()
+def test_a_region_without_gradients_has_the_eager_noise(installed):
+    compiled = torch.compile(SUBGRAPHS["region"], backend="aot_eager", fullgraph=True)
+    assert_same(seeded(compiled, x := torch.ones(2, 8, 8)), seeded(SUBGRAPHS["region"], x))
+
+
 def test_compiled_autograd_follows_an_eager_dropout(installed, device):
     compiler = torch.compile(backend="aot_eager", fullgraph=True)
     for _ in range(3):  # Each has a key of its own.

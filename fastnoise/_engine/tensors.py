@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _C
 from .._errors import RefusedTypeError, RefusedValueError
 from .._torch.tensors import base, has_version, is_read_only
+from .._torch.tracing import is_surely
 
 
 def operand(name: str, value: Tensor, targets: list[Tensor]) -> None:
@@ -35,7 +36,9 @@ def operand(name: str, value: Tensor, targets: list[Tensor]) -> None:
 
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and not any(have != 1 and have != want for have, want in pairs)
+    return len(shape) <= len(to) and all(
+        is_surely(have == 1) or have == want for have, want in pairs
+    )
 
 
 def items(target: Any) -> list[Any]:

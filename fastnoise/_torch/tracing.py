@@ -131,6 +131,15 @@ def untransformed_apply(function: Any) -> Any:
     return base.apply
 
 
+def is_surely(condition: Any) -> bool:
+    """For a condition on sizes. If they depend on a tensor's values, it counts as false."""
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
+
+    return guard_or_false(condition)
+
+
 def end_graph(reason: str) -> None:
     """Call it only while torch.compile is tracing."""
     torch._dynamo.graph_break(msg=reason)

@@ -160,6 +160,30 @@ def test_a_call_that_torch_would_not_fuse_acts_as_its_formula_does(installed, dt
     assert_same(gradient(torch.Tensor.add_), gradient(torch.add))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("shape", [(4, 2, 16), (3, 4, 2, 16)])
+def test_the_result_is_laid_out_as_torchs(shape, dtype):
+    x = torch.ones(shape, dtype=dtype, device="cuda").transpose(-2, -3)
+    want = attend(x, x, x).stride()
+    fastnoise.install()
+    assert attend(x, x, x).stride() == want
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_a_compiled_size_may_depend_on_the_data(installed, device, dim):
+    def chosen(x):
+        x = x[keep] if dim == 0 else x[:, :, keep.repeat(4)]
+        return attend(x, x, x)
+
+    if (device.type, dim) == ("cuda", 2) and torch.__version__ < "2.16":
+        pytest.skip("torch itself cannot choose a kernel for such a length")
+    compiled = torch.compile(chosen, backend="aot_eager", fullgraph=True)
+    for kept in ([True, True], [False, True], [False, False]):
+        keep = torch.tensor(kept, device=device)
+        close(*(seeded(step, each, device)[0][:2] for each in (compiled, chosen)))
+
+
 @pytest.mark.usefixtures("_never_small")
 def test_the_profiler_can_record_the_shapes(installed, device):
     def steps():

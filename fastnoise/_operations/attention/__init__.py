@@ -146,6 +146,8 @@ def attend(
     )
     if query.is_cuda and not is_fused and out.requires_grad:
         out = out.clone()  # The flash kernels keep theirs, but the program may write to this one.
+    if is_fused and len(batch) == 1 and not like_query:  # torch takes that dimension for heads.
+        return out[:, 0].transpose(0, 1).contiguous().transpose(0, 1)
     return out if len(batch) == 2 else out.reshape(*batch, query.shape[-2], value.shape[-1])
 
 
@@ -187,7 +189,11 @@ def _needs_plain(inputs: Inputs, heads: int, is_sharded: bool) -> bool:
     if tracing.transformed() or query.is_meta:
         return True
     for each in inputs.tensors():
-        if each.numel() == 0 or has_tangent(each) or not (is_sharded or operator.takes(each)):
+        if (
+            tracing.is_surely(each.numel() == 0)
+            or has_tangent(each)
+            or not (is_sharded or operator.takes(each))
+        ):
             return True
     return query.is_cpu and is_small(heads * query.shape[-2] * key.shape[-2])
 

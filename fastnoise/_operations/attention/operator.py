@@ -227,6 +227,9 @@ def _run(*given: Any) -> tuple[Tensor, Tensor]:
     batch = len(inputs.query)
     if key.dtype != torch.int64 or key.shape not in ((3,), (batch, 3), (batch, 1, 1, 1, 3)):
         raise RefusedValueError(f"key must be an int64 table, 3 wide; got {key.dtype}, {key.shape}")
+    if _is_empty(inputs):
+        out, sums = _outputs(inputs, options)
+        return out.zero_(), sums
     for each in inputs.tensors():
         tensors.check_memory(each)
     with torch.no_grad():
@@ -236,7 +239,14 @@ def _run(*given: Any) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def _run_backward(*given: Any) -> tuple[Tensor, ...]:
     inputs, options, key = _unpacked(given)
+    if _is_empty(inputs):
+        return tuple(each.zero_() for each in _gradients(inputs, options, given[13]))
     return _backward(inputs, options, key, given[10:12], *given[12:])
+
+
+def _is_empty(inputs: Inputs) -> bool:
+    """Only a size that depends on a tensor's values can turn out to be 0 when a graph runs."""
+    return not (inputs.query.numel() and inputs.key.numel())
 
 
 def _with_autograd(*given: Any) -> Any:

@@ -14,6 +14,7 @@ import json
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -138,6 +139,9 @@ def _seed_others(seed: int) -> None:
 
 if __name__ == "sitecustomize":
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != FOLDER]
+    # The first finalizer registers an exit handler, which will remove fastnoise's kernels. Handlers
+    # run in reverse order, so the program's own then still have them.
+    weakref.finalize(weakref, int)
     after_import(["torch", "fastnoise"], _install)
     if "seed" in options():
         _seed_others(options()["seed"])

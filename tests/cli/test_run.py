@@ -150,6 +150,21 @@ def test_bad_usage(python, arguments, capsys):
     assert "usage: fastnoise run" in capsys.readouterr().err
 
 
+def test_an_exit_handler_from_before_torchs_import_draws_from_fastnoise(python):
+    program = """
+import atexit
+def draw():
+    print(torch.manual_seed(0) and torch.randn(1).item())
+atexit.register(draw)
+import torch
+draw()
+"""
+    Path("at_exit.py").write_text(program)
+    status, output, _ = run("at_exit.py")
+    during, at_exit = output.split()
+    assert (status, at_exit) == (0, during)
+
+
 def test_a_console_script_runs(python):
     status, output, _ = run("fastnoise", "diff", "--help")
     assert (status, output.split()[:3]) == (0, ["usage:", "fastnoise", "diff"])

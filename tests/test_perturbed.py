@@ -3,6 +3,7 @@
 import copy
 import io
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,6 +167,14 @@ class Keeps(torch.autograd.Function):
         return grad * ctx.weight, None
 
 
+class KeepsByAnotherName(Keeps):
+    def multiply(ctx, x, weight):
+        ctx.weight = weight
+        return x * weight
+
+    forward = staticmethod(multiply)
+
+
 def checkpointed(wrap, function=torch.mul, **options):
     return lambda x, weight: wrap(lambda x: function(x, weight), x, **options)
 
@@ -176,6 +185,7 @@ def checkpointed(wrap, function=torch.mul, **options):
         Saves.apply,
         SavesLater.apply,
         Keeps.apply,
+        KeepsByAnotherName.apply,
         checkpointed(checkpoint, use_reentrant=False),
         checkpointed(checkpoint, use_reentrant=True),
         checkpointed(checkpoint, checkpointed(checkpoint, use_reentrant=True), use_reentrant=True),
@@ -204,6 +214,34 @@ def test_a_backward_pass_that_reads_a_weight_again_needs_its_forward_passs_block
     assert_same(torch.autograd.grad(inside[3], x)[0], want)
     before[1].backward()
     assert_same(x.grad, layer.weight.detach())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_may_enter_a_block_of_its_own(device, reentrant):
+    def noisy(x):
+        with perturbed(layer, 0.1, **KEY):
+            return layer(x)
+
+    layer, x = nn.PReLU().to(device), torch.full((1,), -1.0, device=device, requires_grad=True)
+    checkpoint(noisy, x, use_reentrant=reentrant).backward()
+    assert_same([x.grad, layer.weight.grad], [changed(layer).weight.detach(), x.detach()])
+
+
+def test_a_hook_may_enter_a_block_or_follow_another_threads_forward_pass():
+    def in_a_block(grad):
+        with perturbed(layer, 0.1, **KEY):
+            return grad * layer.weight
+
+    def forward(hook):
+        (y := layer(x)).register_hook(hook)
+        return y
+
+    layer, x = nn.PReLU(), torch.ones(1, requires_grad=True)
+    want = changed(layer).weight.detach()
+    assert_same(torch.autograd.grad(forward(in_a_block), x)[0], want)
+    with perturbed(layer, 0.1, **KEY), ThreadPoolExecutor(1) as pool:
+        y = pool.submit(forward, lambda grad: grad * layer.weight).result()
+        assert_same(torch.autograd.grad(y, x)[0], want)
 
 
 def test_a_checkpoint_needs_only_the_block_whose_weights_it_read():

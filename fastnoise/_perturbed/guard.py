@@ -5,9 +5,11 @@ itself again: from a saved tensor, from a Function's `ctx`, or by recomputing a 
 """
 
 import itertools
+import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._torch import backward, checkpoints
@@ -21,6 +23,10 @@ class Guard:
 
     def __init__(self, weights: list[Tensor]) -> None:
         self._is_open, self._first_node = True, backward.next_node_number()
+        self._thread, self._outer_pass = threading.get_ident(), checkpoints.backward_pass()
+        # A checkpoint or a Function round the whole block has to enter it again by itself.
+        for owner, _ in checkpoints.unfinished():
+            checkpoints.notes(owner)[self] = None
         # Each block shows other versions of the weights, as if it had written them. So torch
         # refuses a weight that was saved on the other side, and caches by version miss.
         self._weights, self._shift = weights, 2**20 * (1 + next(_blocks) % 4095)
@@ -30,14 +36,19 @@ class Guard:
         shift_versions(self._weights, -self._shift)
         self._is_open, self._weights = False, []
 
-    def follow_functions(self) -> None:
-        """Call it at a read of a weight, which an autograd.Function may also keep in its `ctx`."""
-        for owner in self._new_readers(checkpoint=False):
-            owner.register_prehook(lambda _: self._require_open("an autograd.Function"))
+    def note_read(self) -> None:
+        """Call it when eager code reads a weight."""
+        if torch.is_grad_enabled():
+            if threading.get_ident() != self._thread:
+                self._first_node = 0  # That thread's nodes have numbers of their own.
+        elif not torch.is_inference_mode_enabled():  # A Function may keep the weight in its `ctx`.
+            for owner in self._new_readers(checkpoint=False):
+                owner.register_prehook(lambda _: self._require_open("an autograd.Function"))
 
     def follow_checkpoints(self) -> None:
         """Call it before a noisy weight is made."""
-        if checkpoints.backward_pass() != -1 and not self._forward_ran_inside():
+        is_new_pass = checkpoints.backward_pass() not in (-1, self._outer_pass)
+        if is_new_pass and not self._forward_ran_inside():
             raise RuntimeError(
                 "this backward pass would read a noisy weight, but its forward pass ran before"
                 " fastnoise.perturbed began; call backward outside the block"

@@ -32,10 +32,8 @@ class Noise(NamedTuple):
     real: Any = None  # The weight's own values, once it has been adopted.
 
     def added_to(self, weight: Tensor) -> Tensor:
-        if not (
-            is_dynamo_compiling() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()
-        ):
-            self.block.guard.follow_functions()
+        if not is_dynamo_compiling():
+            self.block.guard.note_read()
         with as_plain_tensors():
             if self.shard is not None:
                 shard: Any = self.shard.fastnoise_noise.added_to(self.shard)

@@ -147,7 +147,7 @@ def _first_argument(frame: FrameType) -> Any:
 
 def _unfinished(hooks: Any) -> list[Pending]:
     found: dict[int, Pending | None] = {}
-    hidden = False
+    hidden, others = False, []
     for frame in frames():
         code, owner, is_checkpoint, needed = frame.f_code, None, True, False
         if code is hide_checkpoint.__code__:
@@ -161,9 +161,15 @@ def _unfinished(hooks: Any) -> list[Pending]:
         elif code.co_name in ("checkpoint", "_checkpoint_impl") and "gen" in frame.f_locals:
             state = getattr(frame.f_locals["gen"], "gi_frame", None)  # Non-reentrant.
             owner, needed = state and state.f_locals.get("new_frame"), hooks is not None
+        elif code.co_varnames[:1] == ("ctx",) and code.co_name != "backward":
+            others.append(_first_argument(frame))  # A Function's forward may have another name.
         if owner is not None and id(owner) not in found:
             found[id(owner)] = Pending(owner, is_checkpoint) if needed and not hidden else None
             hidden = False
+    for other in others:
+        if isinstance(other, FunctionCtx) and other is not current_node():
+            is_needed = any(getattr(other, "needs_input_grad", ()))
+            found.setdefault(id(other), Pending(other, False) if is_needed else None)
     # One that works through module hooks leaves no frame.
     if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook"):
         owner = hooks[0].__closure__[hooks[0].__code__.co_freevars.index("frame")].cell_contents

@@ -133,8 +133,8 @@ def untransformed_apply(function: Any) -> Any:
 
 def is_surely(condition: Any) -> bool:
     """For a condition on sizes. If they depend on a tensor's values, it counts as false."""
-    if type(condition) is bool:
-        return condition
+    if not isinstance(condition, torch.SymBool):  # Under torch.jit.trace it is a tensor.
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
 
     return guard_or_false(condition)

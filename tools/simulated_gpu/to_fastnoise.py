@@ -22,6 +22,11 @@ def _are_probabilities(constants: Any, p: torch.Tensor) -> Any:
     return not checks or ((p >= 0) & (p <= 1)).all()
 
 
+def _are_concentrations(constants: Any, alpha: torch.Tensor) -> Any:
+    is_lenient = constants[2]
+    return is_lenient or _are_parameters(constants, alpha)
+
+
 def _are_trials(constants: Any, count: torch.Tensor, prob: torch.Tensor) -> Any:
     is_lenient = constants[1]
     return is_lenient or ((count >= 0) & (count % 1 == 0) & (prob >= 0) & (prob <= 1)).all()
@@ -30,7 +35,8 @@ def _are_trials(constants: Any, count: torch.Tensor, prob: torch.Tensor) -> Any:
 # What the real kernels assert, given a job's constants and its inputs.
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("bernoulli32", "bernoulli64"), _are_probabilities),
-    **dict.fromkeys(("gamma", "beta", "log_gamma32", "log_gamma64", "poisson"), _are_parameters),
+    **dict.fromkeys(("gamma", "log_gamma32", "log_gamma64"), _are_concentrations),
+    **dict.fromkeys(("beta", "poisson"), _are_parameters),
     "binomial": _are_trials,
 }
 

@@ -245,7 +245,6 @@ SUBGRAPHS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch's fused attention")
 @pytest.mark.parametrize(
     ("name", "compiler"), [*((name, "aot_eager") for name in SUBGRAPHS), ("region", "inductor")]
 )
@@ -255,9 +254,10 @@ def test_a_draw_in_a_subgraph_compiles_as_in_torch_and_says_so(device, name, com
     compiled = torch.compile(SUBGRAPHS[name], backend=compiler, fullgraph=True)
     with (
         torch._functorch.config.patch(enable_autograd_cache=False),
-        pytest.warns(RuntimeWarning, match="compiler's own noise"),
+        pytest.warns(RuntimeWarning) as said,
     ):
         first = seeded(compiled, x)[0]
+    assert any("compiler's own noise" in str(each.message) for each in said)
     assert set(first.unique().tolist()) == {0, 4}
     assert 0.18 < first.bool().float().mean() < 0.32
     assert torch.equal(seeded(compiled, x)[0], first)

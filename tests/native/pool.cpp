@@ -1,4 +1,4 @@
-// Drives the thread pool, for ThreadSanitizer to watch. Without OpenMP, Linux uses the pool too.
+// Drives the thread pool, which Linux too uses without OpenMP. Usage: pool [fork].
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -33,7 +33,7 @@ static void job(int threads, int meet = 0) {
   require(std::count(visits.begin(), visits.end(), 1) == 100, "an item was not done once");
 }
 
-int main() {
+int main(int argc, char**) {
   alarm(100);
   for (int i = 0; i < 20; ++i) job(4, 4);
   require(threads_seen == 4, "the threads were not kept");
@@ -47,6 +47,7 @@ int main() {
   }
   for (int i = 1; i <= 10; ++i) {
     while (done < 100 * i) job(3);
+    if (argc == 1) continue;
     if (fork() == 0) {
       alarm(100);
       job(3, 3);

@@ -358,7 +358,7 @@ def draw(x, g):
 for x in torch.empty(1024, 1024).T, torch.empty(8):
     fastnoise.normal_(x, seed=0)
     threading.Thread(target=draw, args=(x, fastnoise.Generator(0)), daemon=True).start()
-time.sleep(0.1)
-assert x._version > 1
+    while x._version < 20:  # Until the thread is drawing.
+        time.sleep(0.01)
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == 0

@@ -17,10 +17,14 @@ _SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
 INTEGRAL = (*_SIGNED, torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.bool)
 
 
+def is_array(value: Any) -> bool:
+    """Whether it is a tensor or a NumPy array that holds other than one value."""
+    return bool(math.prod(getattr(value, "shape", ())) != 1)
+
+
 def whole(name: str, value: Any) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
-        is_array = math.prod(getattr(value, "shape", ())) != 1
-        if isinstance(value, bool) or is_array or not hasattr(value, "__index__"):
+        if isinstance(value, bool) or is_array(value) or not hasattr(value, "__index__"):
             raise RefusedTypeError(f"{name} must be an integer; got {value!r}")
         value = operator.index(value)
     return cast(int, value)

@@ -281,6 +281,9 @@ def test_a_refused_draw_leaves_autograd_intact():
 
 def test_iterables_that_would_mislead():
     refused(TypeError, "no fixed order", lambda x, g: normal_({x}, generator=g))
+    for module in (torch.nn.Linear(1, 1), torch.nn.Sequential(torch.nn.Linear(1, 1))):
+        with pytest.raises(TypeError, match=r"Pass its parameters\(\)"):
+            add_normal_(module, seed=0)
     parameters = iter([torch.ones(3)])
     add_normal_(parameters, seed=0)
     with pytest.raises(ValueError, match="used before"):

@@ -1,6 +1,5 @@
 """The keys of a per_sample block's draws, as docs/stream.md defines them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ class Keys:
     """It reads no tensor on a GPU from the host, so in a CUDA graph those can change."""
 
     def __init__(self, ids: Any, seed: Any, step: Any) -> None:
-        if isinstance(seed, list | tuple) or math.prod(getattr(seed, "shape", ())) != 1:
+        if isinstance(seed, list | tuple) or _checks.is_array(seed):
             raise TypeError("seed must be one integer; pass each request's own seed in ids")
         self._has_cpu_tensors = any(isinstance(x, Tensor) and x.is_cpu for x in (ids, seed, step))
         self.ids = _checked_ids(ids)

@@ -40,7 +40,14 @@ def kernel(operator: Any, original: Kernel) -> Kernel:
         # A transform, a mode or a trace expects one of torch's operators.
         if tracing.transformed():  # vmap may scale the input itself, in the input's dtype.
             wide = input.to(working_type(input.dtype))
-            result = torch.native_dropout(wide, p, True)[0].to(input.dtype)
+            try:
+                result = torch.native_dropout(wide, p, True)[0].to(input.dtype)
+            except RuntimeError as error:
+                # Before it draws, native_dropout refuses a vmap whose randomness is "same" inside
+                # one whose randomness is "different". torch's own dropout may still serve.
+                if "different inplace randomness" not in str(error):
+                    raise
+                return original(dispatch_keys, input, p, train)
         elif has_memory and not tracing.traced() and is_tracked(input):
             result = _Watched.apply(input, p)
         elif has_memory or is_stand_in(input) or is_dtensor(input):

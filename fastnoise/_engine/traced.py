@@ -70,7 +70,11 @@ def _write(parts: list[Part], key: Tensor, key_count: int, is_direct: bool) -> N
     for part in parts:
         encoded, is_written = encode(part.request), not part.is_skipped()
         if is_written and is_direct:
-            fills.fill_([_untracked(tensor) for tensor in part.tensors], key, start, *encoded)
+            untracked = [_untracked(tensor) for tensor in part.tensors]
+            if len(untracked) == 1 and is_dynamo_compiling() and not exporting():
+                fills.fill_one_(untracked[0], key, start, *encoded)
+            else:
+                fills.fill_(untracked, key, start, *encoded)
         for tensor in part.tensors:
             if is_written and not is_direct:
                 values = fills.filled(tensor.detach(), key, start, *encoded)

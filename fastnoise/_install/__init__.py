@@ -70,6 +70,8 @@ def install(
                 graphs.keep_apart(undo, " match_cpu")
                 seeding.watch(undo)
                 cuda_graphs.watch(undo)
+            if strict and not settings.strict:  # A graph from before may hold what it refuses.
+                graphs.keep_apart(undo, " strict")
             if attention == "torch" != settings.attention:
                 graphs.keep_apart(undo, " attention=torch")
             writer.options.update(dataclasses.replace(settings, **asked.chosen()).for_a_trace())

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._keys import default, torch_gpu
 from .._keys.threads import per_thread
 from .._operations.as_torch import draws
-from .._torch import devices, dispatcher, graphs, modes, tracing
+from .._torch import devices, dispatcher, modes, subgraphs, tracing
 from .._torch.dispatcher import Kernel
 from .._torch.tensors import in_memory
 from . import notices
@@ -30,9 +30,9 @@ _swapped: set[torch.device] = set()
 def is_left_to_the_compiler() -> bool:
     """Whether a draw is in a subgraph that cannot hold our operators, and may do without them.
 
-    The compiler's own noise could not follow per_sample or match_cpu, so with those torch raises.
+    The compiler's own noise could not follow per_sample or match_cpu, so with those it raises.
     """
-    return graphs.refuses_effects() and per_thread.batch is None and not settings.match_cpu
+    return subgraphs.refuses_effects() and per_thread.batch is None and not settings.match_cpu
 
 
 @contextlib.contextmanager

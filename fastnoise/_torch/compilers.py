@@ -10,7 +10,7 @@ import torch
 from torch.fx import traceback
 from torch.utils import checkpoint
 
-from . import caches
+from . import caches, subgraphs
 from .names import missing, private
 from .tracing import exporting, recording
 from .wrappers import replace
@@ -131,6 +131,12 @@ def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
     configure_compiler()
     from torch._functorch import config
 
+    if subgraphs.refuses_effects() and not (mode.export or exporting()):
+        raise RuntimeError(
+            "fastnoise cannot take a key, or record a draw for a trace, inside a compiled cond,"
+            " loop or map, or in a nested_compile_region with gradients; draw before the call and"
+            " pass the noise in"
+        )
     if lowering := sys.modules.get("torch._inductor.lowering"):
         _register_lowering(lowering, operator)
     meta = traceback.current_meta

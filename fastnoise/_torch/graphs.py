@@ -7,7 +7,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx import traceback
 
 from . import caches
 from .compilers import _FUNCTIONAL, _SELECTIVE, _choose_kept
@@ -56,30 +55,24 @@ def rewrite(
         torch.library.register_torch_dispatch(operator, kind, rule, lib=library)
 
 
-def refuses_effects() -> bool:
-    """Whether AOTAutograd is tracing a subgraph in which torch cannot compile an effect."""
-    calls = traceback.get_current_meta().get("source_fn_stack", ())
-    names = {getattr(function, "__name__", function) for _, function in calls}
-    if "invoke_subgraph" in names and _began_with_gradients():  # That is nested_compile_region.
-        return True
-    return not names.isdisjoint(("cond", "while_loop", "scan", "map_impl"))
-
-
-@needs("compiling a draw in a nested region", "torch._guards:TracingContext")
-def _began_with_gradients() -> bool:
-    context = torch._guards.TracingContext.try_get()
-    return bool(context and context.global_context.global_state.get("grad_enabled", (0, 0))[1])
-
-
-@needs(_FEATURE, "torch.compiler.config:_config", "torch.compiler.config:cache_key_tag")
 def keep_apart(undo: contextlib.ExitStack, tag: str) -> None:
-    """Until `undo` closes, compiled code shares no graph with other times, even on disk."""
-    config: Any = torch.compiler.config
-    entry = config._config["cache_key_tag"]
+    """Until `undo` closes, compiled code shares no graph with other times, even on disk.
+
+    The tag joins each key as it is made. The setting `cache_key_tag` is the program's to change.
+    """
+    module = "torch._inductor.codecache"
+
+    def with_tag(original: Any, key: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(key, *args, **kwargs)
+        key.cache_key_tag += tag
+
+    def wrap(undo: contextlib.ExitStack) -> None:
+        if lacking := missing(_FEATURE, f"{module}:FxGraphHashDetails"):
+            lacking()
+        replace(undo, sys.modules[module].FxGraphHashDetails, "__init__", with_tag)
+
     undo.callback(_forget)
-    undo.callback(setattr, entry, "env_value_force", entry.env_value_force)
-    # An assignment to the setting would hold only in this thread, and only until the next.
-    entry.env_value_force = config.cache_key_tag + tag
+    once_imported(module, undo, wrap)
     _forget()
 
 

@@ -471,6 +471,7 @@ def test_opcheck(device):
     opcheck(
         fills.fill_, ([x.clone().T], key[0], 0, CODES["uniform"], [0.0, 1.0], None, None, False)
     )
+    opcheck(fills.fill_one_, (x.clone(), key, 2, CODES["add"], [1.0, 0.5], x[0], None, False))
     opcheck(fills.filled, (x, key, 2, CODES["normal"], [1.0, 0.0], x[0], x, False))
 
 
@@ -544,7 +545,7 @@ def test_inductor_keeps_every_operator_out_of_its_cuda_graphs(monkeypatch):
     )
     with pytest.raises(Exception, match="StopIteration"):
         compiled(Generator(0))
-    names = "draw_like", "take", "window", "fill_"
+    names = "draw_like", "take", "window", "fill_one_"
     assert kept_out == {f"fastnoise::{name}": True for name in names}
 
 

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from torch._inductor.codecache import FxGraphHashDetails
 from torch.nn import functional
 
 import fastnoise
@@ -264,7 +265,7 @@ def test_dropout_stores_no_mask(installed):
 
 def test_installing_twice_says_nothing_and_uninstalling_restores_torch(capfd):
     def state():
-        settings = torch.compiler.config.cache_key_tag, torch.cuda.manual_seed, torch.set_rng_state
+        settings = FxGraphHashDetails.__init__, torch.cuda.manual_seed, torch.set_rng_state
         return seeded(lambda: functional.dropout(torch.randn(20)))[0].tolist(), settings
 
     before = state()

@@ -1,7 +1,9 @@
 """Threads, backward, TorchScript, checkpoints, transforms and compilers, and the traps."""
 
+import contextlib
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import (
 from torch.utils.data import DataLoader
 
 import fastnoise
+from tests.engine.test_subgraphs import twice_in_subgraphs
 
 from .calls import OPERATORS, arguments, assert_same, call, seeded
 
@@ -84,6 +87,21 @@ def test_dropout_is_the_same_inside_torch_func(installed, device, p, dtype, inpl
     assert_same((rows, state), (want[0][:1].expand(2, -1), want[1]))
     with pytest.raises(RuntimeError, match="randomness"):
         torch.vmap(drop)(x)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("outer", ["same", "different"])
+@pytest.mark.parametrize("inner", ["same", "different"])
+def test_dropout_in_nested_vmaps(installed, outer, inner, inplace):
+    def drop(x):
+        return functional.dropout(x.clone(), inplace=inplace)
+
+    nested = torch.vmap(torch.vmap(drop, randomness=inner), randomness=outer)
+    y, state = seeded(nested, torch.ones(2, 2, 100))
+    assert set(y.unique().tolist()) == {0, 2}
+    assert torch.equal(y[0], y[1]) == (outer == "same")
+    assert torch.equal(y[:, 0], y[:, 1]) == (inner == "same")
+    assert_same(state, seeded(torch.rand, 1)[1])  # It took one key.
 
 
 def test_a_spawned_worker_draws_as_a_forked_one(installed):
@@ -235,14 +253,7 @@ def dropped(x):
     return functional.dropout(x) + 0 * (attended + torch.randn_like(x))
 
 
-region = torch.compiler.nested_compile_region(dropped)
-SUBGRAPHS = {
-    "region": lambda x: region(region(x)),
-    "cond": lambda x: torch.cond(x.sum() > 0, lambda x: dropped(dropped(x)), torch.neg, (x,)),
-    "loop": lambda x: torch.while_loop(
-        lambda i, _: i < 2, lambda i, x: (i + 1, dropped(x)), (torch.tensor(0), x)
-    )[1],
-}
+SUBGRAPHS = twice_in_subgraphs(dropped)
 
 
 @pytest.mark.parametrize(
@@ -264,6 +275,44 @@ def test_a_draw_in_a_subgraph_compiles_as_in_torch_and_says_so(device, name, com
     assert not torch.equal(compiled(x), compiled(x))
     if x.requires_grad:
         assert_same(torch.autograd.grad(first.sum(), x)[0], first.detach())
+
+
+@pytest.mark.parametrize("name", SUBGRAPHS)
+@pytest.mark.parametrize("promise", ["match_cpu", "per_sample"])
+def test_a_draw_in_a_subgraph_raises_where_the_compilers_noise_would_be_wrong(name, promise):
+    fastnoise.install(match_cpu=promise == "match_cpu")
+    block = fastnoise.per_sample([0, 1], seed=0, step=0) if promise == "per_sample" else None
+    x, before = torch.ones(2, 2, 2, 64, requires_grad=name == "region"), torch.get_rng_state()
+    with (
+        block or contextlib.nullcontext(),
+        pytest.raises(RuntimeError, match="draw before the call"),
+    ):
+        torch.compile(SUBGRAPHS[name], backend="aot_eager", fullgraph=True)(x)
+    assert_same(torch.get_rng_state(), before)
+
+
+def test_strict_uses_no_graph_that_was_compiled_without_it():
+    compiled = torch.compile(SUBGRAPHS["region"], fullgraph=True)
+    fastnoise.install()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compiled(x := torch.ones(2, 8, 64, requires_grad=True)).sum().backward()
+    fastnoise.install(strict=True)
+    with pytest.raises(RuntimeError, match="compiler's own noise"):
+        compiled(x)
+
+
+def test_a_region_keeps_its_gradients_where_the_compiled_function_turns_them_on():
+    fastnoise.install()
+    region, x = torch.compiler.nested_compile_region(dropped), torch.ones(2, 8, 8).requires_grad_()
+    step = torch.enable_grad()(lambda x: region(x * 1) + region(x * 2))
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch.no_grad(),
+        pytest.warns(RuntimeWarning),
+    ):
+        y = torch.compile(step, backend="aot_eager", fullgraph=True)(x)
+    assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
 
 
 @torch.no_grad()

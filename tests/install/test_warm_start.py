@@ -56,6 +56,25 @@ print(gradients)
 """
 
 
+# A library that changes an operator's gradient sets a new tag, so that no old graph is used.
+TAGGED = """
+import sys, torch, fastnoise
+
+fastnoise.install()
+torch.compiler.config.cache_key_tag = sys.argv[1]
+
+@torch.library.custom_op("other::copy", mutates_args=())
+def copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+copy.register_fake(torch.empty_like)
+copy.register_autograd(lambda _, grad: grad * int(sys.argv[1]))
+step = torch.compile(lambda x: copy(x) + torch.rand_like(x))
+step(x := torch.ones((), requires_grad=True)).backward()
+print(x.grad.item())
+"""
+
+
 def launch(folder, program, *arguments):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder)}
     command = [sys.executable, "-c", program, *arguments]
@@ -72,3 +91,7 @@ def test_a_second_launch_compiles_nothing_but_another_release_does(tmp_path):
 @pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch itself caches such a graph")
 def test_another_librarys_effects_stay_out_of_the_cache(tmp_path):
     assert [launch(tmp_path, FOREIGN, factor) for factor in "23"] == [[2, 2], [3, 3]]
+
+
+def test_a_tag_that_is_set_after_install_keeps_old_graphs_out(tmp_path):
+    assert [launch(tmp_path, TAGGED, factor) for factor in "23"] == [2, 3]

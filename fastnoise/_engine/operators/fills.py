@@ -109,6 +109,12 @@ check = define(
     twin=False,
 )
 fill_ = define(f"fill_(Tensor(a!)[] tensors, {_FILL}) -> ()", _fill_, _fill_fake)
+# torch cannot compile an operator that writes to a list inside a cond, a loop or a nested region.
+fill_one_ = define(
+    f"fill_one_(Tensor(a!) tensor, {_FILL}) -> ()",
+    lambda tensor, *rest: _fill_([tensor], *rest),
+    lambda tensor, *rest: _fill_fake([tensor], *rest),
+)
 # For tensors that can be written only by torch's own copy_.
 filled: Any = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
 register_vmap(filled, _batch_filled)

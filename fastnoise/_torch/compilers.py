@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ _SETTINGS = (
 
 _stateful: list[Any] = []  # The operators that `run_once` has been told of.
 _twins: dict[Any, Any] = {}
+_by_copies: dict[Any, Callable[..., None]] = {}
 # Whether Inductor's CUDA graphs can take default keys. `install` replaces it.
 graphs_have_keys: Callable[[], bool] = bool
 
@@ -42,6 +43,16 @@ def add_twin(library: Any, operator: Any, twin: Any) -> None:
         torch.library.register_torch_dispatch(
             operator, private(_FUNCTIONAL, ""), _trace, lib=library
         )
+
+
+def copy_into_views(operator: Any, by_copies: Callable[..., None]) -> None:
+    """Compiled code calls `by_copies` in the operator's place, where it would write to a view.
+
+    For an operator that is not its own, torch makes the view again as if its base began at the
+    start of the storage. If the base is a slice, that is other elements, and may be outside it.
+    The operator must have a twin, and must write to its first argument: a tensor or a list.
+    """
+    _by_copies[operator] = by_copies
 
 
 def run_once(library: Any, operator: Any) -> None:
@@ -118,13 +129,25 @@ def is_recording_cuda_graph(device: torch.device) -> bool:
 
 def _trace(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """What AOTAutograd does with a call of one of our operators."""
-    flat = [
-        each for value in args for each in (value if isinstance(value, list | tuple) else [value])
-    ]
+    if operator in _by_copies and any(map(_is_view, _listed(args[0]))):
+        with mode:
+            return _by_copies[operator](_listed(args[0]), *args[1:], **kwargs)
+    flat = [each for value in args for each in _listed(value)]
     on_gpu = all(each.is_cuda for each in flat if isinstance(each, torch.Tensor))
     capturable = graphs_have_keys() and on_gpu and not (mode.export or exporting())
     call = _twins[operator] if capturable else operator, types, args, kwargs
     return _mark_kept(mode, *call) if operator in _stateful else mode.__torch_dispatch__(*call)
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _is_view(tensor: torch.Tensor) -> bool:
+    """Whether the graph has made it as a view. What `detach` gives is safe, and does not count."""
+    module, feature = "torch._higher_order_ops.auto_functionalize", "compiling a draw"
+    base = private(f"{module}:get_base", feature)(tensor)
+    return base is not None and not private(f"{module}:is_alias", feature)(base, tensor)
 
 
 def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
@@ -134,8 +157,8 @@ def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:
     if subgraphs.refuses_effects() and not (mode.export or exporting()):
         raise RuntimeError(
             "fastnoise cannot take a key, or record a draw for a trace, inside a compiled cond,"
-            " loop or map, or in a nested_compile_region with gradients; draw before the call and"
-            " pass the noise in"
+            " loop or map, or in a nested_compile_region outside torch.no_grad(); draw before the"
+            " call and pass the noise in"
         )
     if lowering := sys.modules.get("torch._inductor.lowering"):
         _register_lowering(lowering, operator)

@@ -1,5 +1,7 @@
 """Where torch cannot compile an effect: in `cond`, a loop, `map` and some nested regions."""
 
+import inspect
+
 import torch
 from torch.fx import traceback
 
@@ -14,7 +16,8 @@ def refuses_effects() -> bool:
     In control flow torch would fail. In a region it may silently drop the gradients instead.
     """
     calls = traceback.get_current_meta().get("source_fn_stack", ())
-    names = {getattr(function, "__name__", function) for _, function in calls}
+    operators = [each for _, each in calls if not inspect.isfunction(each)]
+    names = {getattr(each, "__name__", each) for each in operators}
     if "invoke_subgraph" in names and _may_have_gradients():  # That is nested_compile_region.
         return True
     return not names.isdisjoint(("cond", "while_loop", "scan", "map_impl"))
@@ -22,11 +25,15 @@ def refuses_effects() -> bool:
 
 @needs(_FEATURE, "torch._guards:TracingContext", "torch._C:_set_grad_enabled")
 def _may_have_gradients() -> bool:
-    """Whether gradients were on when the compiled function was called, or it turns them on."""
+    """Whether gradients are on at any call of a subgraph in the function that is being compiled."""
     context = torch._guards.TracingContext.try_get()
-    if context and context.global_context.global_state.get("grad_enabled", (0, 0))[1]:
-        return True
+    are_on = bool(context and context.global_context.global_state.get("grad_enabled", (0, 0))[1])
     state = private("torch._dynamo.symbolic_convert:tls", _FEATURE)
-    translator = getattr(state, "current_tx", None)
-    nodes = translator.output.graph.nodes if translator else ()
-    return any(node.target is torch._C._set_grad_enabled and node.args[0] for node in nodes)
+    if (translator := getattr(state, "current_tx", None)) is None:
+        return are_on
+    for node in translator.output.graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            are_on = node.args[0]
+        elif are_on and getattr(node.target, "namespace", None) == "higher_order":
+            return True
+    return False

@@ -315,11 +315,11 @@ def test_inductor_fills_in_place(device):
     def function(x, parameters, g):
         with torch.no_grad():
             fastnoise.add_normal_(parameters, 0.1, generator=g)
-        fastnoise.normal_(x[1:, ::2], generator=g)
+        fastnoise.normal_(x, generator=g)
         return fastnoise.randn(50, device=device)
 
     def program(function):
-        x = ramp(device=device)
+        x = ramp(device=device)[:, ::2]
         parameters = [torch.nn.Parameter(ramp(n, device=device)) for n in (1, 2)]
         result = function(x, parameters, Generator(0))
         assert all(tensor._version for tensor in (x, *parameters))
@@ -333,6 +333,35 @@ def test_inductor_fills_in_place(device):
     ]
     assert "_fused" not in calls  # Inductor's name for any kernel of its own.
     assert ".copy_(" not in calls
+
+
+VIEWS = {
+    "rows": lambda x, **key: fastnoise.normal_(x[1:], **key),
+    "column": lambda x, **key: fastnoise.add_normal_(x[:, 1], **key),
+    "transposed": lambda x, **key: fastnoise.uniform_(x.T, **key),
+    "list": lambda x, **key: fastnoise.add_normal_([x[2, ::2], x[0]], **key),
+    "whole": lambda x, **key: fastnoise.add_normal_(x.detach(), **key),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("compiler", "dynamic"), [("aot_eager", False), ("aot_eager", True), ("inductor", None)]
+)
+def test_a_view_of_an_input_that_is_a_slice(compiler, dynamic, mode, device):
+    def function(parts, g):
+        for x, fill in zip(parts, VIEWS.values(), strict=True):
+            fill(x, generator=g)
+
+    @mode()
+    def program(function):
+        g, seen = Generator(0), []
+        for first in (0, 1, 2):
+            seen.append([torch.ones(7, 4, device=device) for _ in VIEWS])
+            function([each[first : first + 3] for each in seen[-1]], g)
+        return seen
+
+    check(function, program, compiler, graphs=2, dynamic=dynamic)
 
 
 def test_in_place_on_a_tracked_input():

@@ -53,17 +53,34 @@ def test_a_draw_from_a_generator_raises_and_names_the_way_out(name):
     assert g.offset == 0
 
 
-def test_a_region_may_draw_from_a_generator_only_while_gradients_are_off():
-    """torch would give `x` no gradient, and say nothing."""
+@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_region_may_draw_from_a_generator_only_while_gradients_are_off(compiler, outside):
+    """With them on, torch would give `x` no gradient from the region, and say nothing."""
     g, x = fastnoise.Generator(1), torch.ones(3, requires_grad=True)
     region = torch.compiler.nested_compile_region(lambda x: x * fastnoise.randn(3, generator=g))
 
-    def step(x, has_gradients):
-        with torch.set_grad_enabled(has_gradients):
-            return region(x * 1) + region(x * 2)
+    def step(x, inside):
+        with torch.set_grad_enabled(inside):
+            noise = region(x * 1) + region(x * 2)
+        return x * noise
 
-    compiled, noise = torch.compile(step, backend="aot_eager"), fastnoise.randn(2, 3, seed=1)
-    with torch.no_grad():
+    compiled, noise = torch.compile(step, backend=compiler), fastnoise.randn(2, 3, seed=1)
+    with torch.set_grad_enabled(outside):
         with pytest.raises(RuntimeError, match="draw before the call"):
             compiled(x, True)
-        same(compiled(x, False), noise[0] + 2 * noise[1])
+        same(y := compiled(x, False), noise[0] + 2 * noise[1])
+    if outside:
+        same(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_a_function_of_the_programs_is_no_subgraph_whatever_its_name():
+    @torch.compiler.allow_in_graph
+    def scan(x):
+        return fastnoise.randn_like(x)
+
+    compiled, results = torch.compile(lambda x: scan(x), backend="aot_eager", fullgraph=True), []
+    for each in (scan, compiled):
+        torch.manual_seed(0)
+        results.append(each(torch.ones(3)))
+    same(*results)

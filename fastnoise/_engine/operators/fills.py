@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._errors import RefusedValueError
 from ..._keys import numbering
 from ..._keys.source import taken
+from ..._torch import compilers
 from ..._torch.devices import capturing
 from .. import shortcut
 from ..operation import Request, is_known
@@ -71,6 +72,15 @@ def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, *encoded: Any) ->
             operation.constants(scalars, tensor.dtype)
 
 
+def _fill_by_copies(tensors: list[Tensor], key: Tensor, start: int, *encoded: Any) -> None:
+    values = []  # All are made before any is written, since an operand may be one of the tensors.
+    for tensor in tensors:
+        values.append(filled(tensor, key, start, *encoded))
+        start += positions(tensor) // math.prod(key.shape[:-1])
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
+
+
 def _filled(tensor: Tensor, key: Tensor, start: int, *encoded: Any) -> Tensor:
     request, out = Encoded(*encoded).request(), tensor.new_empty(tensor.shape)
     if request.operation.reads_output:
@@ -118,3 +128,5 @@ fill_one_ = define(
 # For tensors that can be written only by torch's own copy_.
 filled: Any = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
 register_vmap(filled, _batch_filled)
+compilers.copy_into_views(fill_, _fill_by_copies)
+compilers.copy_into_views(fill_one_, _fill_by_copies)

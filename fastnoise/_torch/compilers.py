@@ -28,6 +28,7 @@ _SETTINGS = (
 _stateful: list[Any] = []  # The operators that `run_once` has been told of.
 _twins: dict[Any, Any] = {}
 _by_copies: dict[Any, Callable[..., None]] = {}
+_in_place: dict[Any, Any] = {}
 # Whether Inductor's CUDA graphs can take default keys. `install` replaces it.
 graphs_have_keys: Callable[[], bool] = bool
 
@@ -45,14 +46,22 @@ def add_twin(library: Any, operator: Any, twin: Any) -> None:
         )
 
 
-def copy_into_views(operator: Any, by_copies: Callable[..., None]) -> None:
-    """Compiled code calls `by_copies` in the operator's place, where it would write to a view.
+def write_by_copies(operator: Any, by_copies: Callable[..., None]) -> None:
+    """A compiler gets `by_copies` in place of an operator that writes to its first argument.
 
-    For an operator that is not its own, torch makes the view again as if its base began at the
-    start of the storage. If the base is a slice, that is other elements, and may be outside it.
-    The operator must have a twin, and must write to its first argument: a tensor or a list.
+    torch goes silently wrong with such an operator that is not its own. It writes other elements
+    of a view whose base is a slice, and Inductor may return the written tensor itself for a clone
+    of it. The operator must have a twin. `by_copies` gets that argument as a list.
     """
     _by_copies[operator] = by_copies
+
+
+def allow_in_place(operator: Any, in_place: Any) -> None:
+    """Inductor may call `in_place` where the operator's result is only copied to its first input.
+
+    Both must have twins. That saves a pass and a tensor, as when a step ends by updating weights.
+    """
+    _in_place[operator], _in_place[_twins[operator]] = in_place, _twins[in_place]
 
 
 def run_once(library: Any, operator: Any) -> None:
@@ -129,7 +138,8 @@ def is_recording_cuda_graph(device: torch.device) -> bool:
 
 def _trace(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """What AOTAutograd does with a call of one of our operators."""
-    if operator in _by_copies and any(map(_is_view, _listed(args[0]))):
+    if operator in _by_copies:
+        _register_in_place()
         with mode:
             return _by_copies[operator](_listed(args[0]), *args[1:], **kwargs)
     flat = [each for value in args for each in _listed(value)]
@@ -143,11 +153,16 @@ def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _is_view(tensor: torch.Tensor) -> bool:
-    """Whether the graph has made it as a view. What `detach` gives is safe, and does not count."""
-    module, feature = "torch._higher_order_ops.auto_functionalize", "compiling a draw"
-    base = private(f"{module}:get_base", feature)(tensor)
-    return base is not None and not private(f"{module}:is_alias", feature)(base, tensor)
+def _register_in_place() -> None:
+    def is_only_copied_back(node: Any) -> bool:
+        uses = [(user.target, user.args) for user in node.users]
+        return uses == [(torch.ops.aten.copy_.default, (node.args[0], node))]
+
+    module = "torch._inductor.fx_passes.reinplace"
+    names = f"{module}:inplaceable_ops", f"{module}:InplaceableOp"
+    if module in sys.modules and not missing("", *names):
+        table, entry = (private(name, "") for name in names)
+        table.update({key: entry(each, 0, is_only_copied_back) for key, each in _in_place.items()})
 
 
 def _mark_kept(mode: Any, operator: Any, *call: Any) -> Any:

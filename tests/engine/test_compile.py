@@ -319,7 +319,7 @@ def test_inductor_fills_in_place(device):
         return fastnoise.randn(50, device=device)
 
     def program(function):
-        x = ramp(device=device)[:, ::2]
+        x = ramp(device=device)
         parameters = [torch.nn.Parameter(ramp(n, device=device)) for n in (1, 2)]
         result = function(x, parameters, Generator(0))
         assert all(tensor._version for tensor in (x, *parameters))
@@ -340,6 +340,7 @@ VIEWS = {
     "column": lambda x, **key: fastnoise.add_normal_(x[:, 1], **key),
     "transposed": lambda x, **key: fastnoise.uniform_(x.T, **key),
     "list": lambda x, **key: fastnoise.add_normal_([x[2, ::2], x[0]], **key),
+    "detached": lambda x, **key: fastnoise.add_normal_(x.T[1:].detach(), **key),
     "whole": lambda x, **key: fastnoise.add_normal_(x.detach(), **key),
 }
 
@@ -362,6 +363,22 @@ def test_a_view_of_an_input_that_is_a_slice(compiler, dynamic, mode, device):
         return seen
 
     check(function, program, compiler, graphs=2, dynamic=dynamic)
+
+
+def test_inductor_keeps_copies_of_a_filled_input_apart_from_it(device):
+    def function(x, y, z, saved, g):
+        copies = [fastnoise.add_normal_(each, generator=g).clone() for each in (x, y)]
+        saved.copy_(fastnoise.uniform_(z, generator=g))
+        x.mul_(2), fastnoise.normal_(z, generator=g)
+        return copies
+
+    def program(function):
+        tensors = [ramp(device=device) for _ in range(4)]
+        copies = function(*tensors, Generator(0))
+        tensors[1].zero_()
+        return copies, tensors
+
+    check(function, program, "inductor")
 
 
 def test_in_place_on_a_tracked_input():
@@ -566,15 +583,16 @@ def test_inductor_keeps_every_operator_out_of_its_cuda_graphs(monkeypatch):
     monkeypatch.setattr(scheduler.BaseSchedulerNode, "is_gpu", lambda _: True)
     monkeypatch.setattr(scheduler.Scheduler, "codegen", choose)
     compiled = torch.compile(
-        lambda g: (
+        lambda g, x: (
             fastnoise.randn(3, generator=g) + fastnoise.randn(3, seed=1),
+            fastnoise.add_normal_(x, seed=2).shape,
             fastnoise.randn(1000, generator=g),
         ),
         mode="reduce-overhead",
     )
     with pytest.raises(Exception, match="StopIteration"):
-        compiled(Generator(0))
-    names = "draw_like", "take", "window", "fill_one_"
+        compiled(Generator(0), ramp())
+    names = "draw_like", "take", "window", "filled", "fill_one_"
     assert kept_out == {f"fastnoise::{name}": True for name in names}
 
 

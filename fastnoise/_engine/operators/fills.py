@@ -75,6 +75,7 @@ def _fill_fake(tensors: list[Tensor], key: Tensor, start: int, *encoded: Any) ->
 def _fill_by_copies(tensors: list[Tensor], key: Tensor, start: int, *encoded: Any) -> None:
     values = []  # All are made before any is written, since an operand may be one of the tensors.
     for tensor in tensors:
+        unshared(tensor)
         values.append(filled(tensor, key, start, *encoded))
         start += positions(tensor) // math.prod(key.shape[:-1])
     for tensor, value in zip(tensors, values, strict=True):
@@ -128,5 +129,6 @@ fill_one_ = define(
 # For tensors that can be written only by torch's own copy_.
 filled: Any = define(f"filled(Tensor tensor, {_FILL}) -> Tensor", _filled, _filled_fake)
 register_vmap(filled, _batch_filled)
-compilers.copy_into_views(fill_, _fill_by_copies)
-compilers.copy_into_views(fill_one_, _fill_by_copies)
+compilers.write_by_copies(fill_, _fill_by_copies)
+compilers.write_by_copies(fill_one_, _fill_by_copies)
+compilers.allow_in_place(filled, fill_one_)

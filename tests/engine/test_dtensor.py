@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import faulthandler
 import functools
 import itertools
 import multiprocessing
@@ -48,6 +49,7 @@ def strided(dim, pieces):
 
 
 def serve(rank, store, pipe):
+    faulthandler.enable()
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     store = dist.FileStore(store, RANKS)
@@ -392,14 +394,18 @@ def test_nothing_the_size_of_a_shard_is_allocated(world):
     size = 2**20
     for placements in [(Shard(0), Shard(0)), (strided(0, 2), Shard(0)), (strided(0, 8), R)]:
         sharded = spread(torch.zeros(size), grid(), *placements)
-        tracemalloc.start()
+        fastnoise.add_normal_(sharded)  # A rank's first draw imports modules.
         with torch.profiler.profile(profile_memory=True) as profile:
             fastnoise.add_normal_(sharded)
-            in_python = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert in_python < size // 4
         assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 1024
         assert {e.name for e in profile.events() if "gloo" in e.name} == {"gloo:broadcast"}
+        # A new size, so that nothing is cached. A seed keeps gloo's threads out of the count.
+        sharded = spread(torch.zeros(size + 32), grid(), *placements)
+        tracemalloc.start()
+        fastnoise.add_normal_(sharded, seed=1)
+        in_python = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert in_python < size // 4
 
 
 @on_ranks

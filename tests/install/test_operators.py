@@ -232,6 +232,7 @@ def test_tensors_without_values_are_as_with_torch_and_take_no_key(device):
         pytest.skip("needs a CUDA build of torch")
 
     def outcomes():
+        FakeTensorMode.cache_clear()  # It remembers results from other tests, and other kernels.
         found = {}
         for name in OPERATORS:
             given, kind = arguments(name, "meta"), device.removeprefix("fake ")

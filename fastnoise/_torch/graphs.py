@@ -135,4 +135,7 @@ def notice_aot_exports(undo: contextlib.ExitStack) -> None:
 
 def _forget() -> None:
     if "torch._dynamo" in sys.modules:  # It is slow to import.
+        # On torch 2.16 a reset can import a module that calls `disable`. The first such call adds
+        # to the table of back ends, which raises while the reset is going through that table.
+        torch.compiler.disable(_forget)
         torch.compiler.reset()

@@ -342,6 +342,20 @@ assert _api._dtensor_init_helper is wrapper.__wrapped__
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_install_survives_a_back_end_whose_reset_calls_disable():
+    """Inductor's does, by an import, if mode="reduce-overhead" has compiled nothing yet."""
+    resets = []
+
+    def backend(graph, _):
+        return graph
+
+    backend.reset = lambda: resets.append(torch.compiler.disable(dropped))
+    torch.compiler.reset()
+    torch.compile(dropped, backend=backend)
+    fastnoise.install()
+    assert len(resets) == 1
+
+
 def test_another_thread_compiles_after_a_strict_export(installed):
     class Noisy(torch.nn.Module):
         def forward(self, x):

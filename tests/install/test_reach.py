@@ -350,6 +350,7 @@ def test_install_survives_a_back_end_whose_reset_calls_disable():
         return graph
 
     backend.reset = lambda: resets.append(torch.compiler.disable(dropped))
+    torch.compile(dropped, backend="eager")  # The first in a process calls `disable` for itself.
     torch.compiler.reset()
     torch.compile(dropped, backend=backend)
     fastnoise.install()
